@@ -1,0 +1,74 @@
+// One call from Python: turns its tensors into checked views, picks the backend, lends scratch.
+// Tensors are read through their Python attributes, so the binary needs no libtorch.
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include <string>
+#include <vector>
+
+#include "common/kernels.h"
+
+namespace ox::bindings {
+
+namespace py = pybind11;
+
+// Throws ValueError.
+void require(bool condition, const char* name, const char* complaint);
+
+Reduce parse_reduce(const std::string& name);
+
+// Which build of the CPU kernels serves host tensors.
+const char* cpu_variant();
+void set_cpu_variant(const std::string& name);
+
+struct IndexArray {
+  Index* data;  // null for None
+  Index size;
+};
+
+class Call final : public Context {
+ public:
+  // `out` is freshly allocated by the caller. Every other tensor must be on its device.
+  explicit Call(py::handle out);
+
+  bool on_cpu() const { return device_index_ < 0; }
+
+  // Fixes the dtype and width that all matrices of this call share, and returns `tensor`'s rows.
+  Index set_layout(py::handle tensor, const char* name);
+  Dtype dtype() const { return dtype_; }
+  int64_t width() const { return width_; }
+
+  Matrix matrix(py::handle tensor, const char* name, Index rows) const;
+  Matrix output_matrix(py::handle tensor, Index rows) const;
+  IndexArray indices(py::handle tensor, const char* name) const;
+  // One accumulator for each entry of `csr`; null for None.
+  void* per_edge(py::handle tensor, const char* name, const Csr& csr) const;
+  // From a tuple (ptr or None, index, edge or None).
+  Csr csr(const py::tuple& arrays, Index columns) const;
+  // From a tuple (x, weight or None, best), which only Reduce::kTied reads.
+  Ties ties(const py::tuple& tensors, Reduce reduce, const Csr& csr, bool transposed) const;
+
+  template <class Args>
+  void run(void (*Kernels::*kernel)(const Args&, Context&), const Args& args) {
+    const auto function = kernels().*kernel;
+    const py::gil_scoped_release unlocked;
+    function(args, *this);
+  }
+
+  void* scratch(size_t bytes) override;
+
+ private:
+  struct View;
+  View view(py::handle tensor, const char* name, size_t dimensions) const;
+  const Kernels& kernels() const;
+
+  py::handle out_;
+  int device_index_;
+  Dtype dtype_ = Dtype::kOther;
+  int64_t width_ = 0;
+  // Released once the work is queued: torch reuses a block only on the stream it was taken for.
+  std::vector<py::object> scratch_;
+};
+
+}  // namespace ox::bindings

@@ -1,0 +1,12 @@
+// The kernels of one instruction set. The build names it in OX_ISA.
+#pragma once
+
+#include "common/kernels.h"
+
+namespace ox::cpu::OX_ISA {
+
+void aggregate(const AggregateArgs& args, Context& context);
+void aggregate_others(const AggregateOthersArgs& args, Context& context);
+void edge_dot(const EdgeDotArgs& args, Context& context);
+
+}  // namespace ox::cpu::OX_ISA

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <cstdint>
+
+#include "common/views.h"
+
+namespace ox::cpu {
+namespace {
+
+// Below this many elements, waking other threads costs more than it saves.
+constexpr int64_t kParallelWork = 1 << 17;
+constexpr int64_t kTasksPerThread = 8;
+
+// All threads or one: OpenMP tears down pool threads that a smaller team leaves out.
+inline int threads_for(int64_t work, int available) { return work < kParallelWork ? 1 : available; }
+
+inline int64_t tasks_for(int threads) { return threads > 1 ? threads * kTasksPerThread : 1; }
+
+// Part `part` of [0, total) cut into `parts`.
+inline Span share(Index total, int64_t part, int64_t parts) {
+  return {static_cast<Index>(total * part / parts), static_cast<Index>(total * (part + 1) / parts)};
+}
+
+// `body` must not throw.
+template <class Body>
+void parallel_for(int64_t tasks, [[maybe_unused]] int threads, const Body& body) {
+#ifdef _OPENMP
+  if (threads > 1 && tasks > 1) {
+#pragma omp parallel for schedule(dynamic) num_threads(threads)
+    for (int64_t task = 0; task < tasks; ++task) body(task);
+    return;
+  }
+#endif
+  for (int64_t task = 0; task < tasks; ++task) body(task);
+}
+
+// Calls `body` on spans that cover [0, count), each item being `work_per_item` elements of work.
+template <class Body>
+void parallel_spans(Index count, int64_t work_per_item, int available, const Body& body) {
+  const int threads = threads_for(count * work_per_item, available);
+  const int64_t tasks = tasks_for(threads);
+  parallel_for(tasks, threads, [&](int64_t task) { body(share(count, task, tasks)); });
+}
+
+}  // namespace
+}  // namespace ox::cpu

@@ -1,0 +1,125 @@
+// Runs a job (see common/aggregate.h) over every row of a CSR matrix. Threads share the work by
+// entries, and heavy rows are split as common/pieces.h describes.
+#pragma once
+
+#include "common/kernels.h"
+#include "common/pack.h"
+#include "common/pieces.h"
+#include "cpu/parallel.h"
+#include "cpu/validate.h"
+
+namespace ox::cpu::OX_ISA {
+
+template <class Job>
+class RowReduction {
+ public:
+  RowReduction(const Job& job, const Csr& csr) : job_(job), csr_(csr) {}
+
+  void run(Context& context) {
+    const bool has_heavy_rows = validate(csr_) > kPiece;
+    const Index slots = has_heavy_rows ? slot_count(csr_) : 0;
+    if (has_heavy_rows) {
+      partials_ = static_cast<State*>(context.scratch(slots * tiles() * sizeof(State)));
+    }
+    const int threads = threads_for(int64_t{csr_.entries + csr_.rows} * width(), context.threads);
+    const int64_t tasks = tasks_for(threads);
+    parallel_for(tasks, threads, [&](int64_t task) {
+      // A private copy, which stores through the output pointer cannot be taken to change.
+      const RowReduction self = *this;
+      const Span costs = share(csr_.entries + csr_.rows, task, tasks);
+      self.reduce_light_rows({first_row_from(costs.begin), first_row_from(costs.end)});
+      self.reduce_pieces(share(slots, task, tasks));
+    });
+    if (has_heavy_rows) {
+      parallel_spans(slots, 16 * width(), threads, [&](Span some) { finish_heavy_rows(some); });
+    }
+  }
+
+ private:
+  using Tile = typename Job::Tile;
+  using State = typename Job::State;
+  static constexpr Index kPrefetchDistance = 12;
+
+  int64_t width() const { return job_.args.width; }
+  int64_t tiles() const { return tile_count<Tile>(width()); }
+  State& partial(Index slot, int64_t tile) const { return partials_[slot * tiles() + tile]; }
+
+  // A row costs one for each entry that it reads and one for the result that it writes.
+  Index first_row_from(Index cost) const {
+    Index low = 0, high = csr_.rows;
+    while (low < high) {
+      const Index middle = (low + high) / 2;
+      if (csr_.offset(middle) + middle < cost) {
+        low = middle + 1;
+      } else {
+        high = middle;
+      }
+    }
+    return low;
+  }
+
+  OX_INLINE void prefetch(Index entry, int64_t channel) const {
+    using T = typename Tile::Stored;
+    const Index column = csr_.index[lesser(entry, csr_.entries - 1)];
+    const T* ahead = job_.args.x.template row<T>(column) + channel;
+    OX_UNROLL
+    for (int i = 0; i < Tile::kWidth; i += 64 / sizeof(T)) __builtin_prefetch(ahead + i);
+  }
+
+  OX_INLINE State reduce(Index row, Span entries, int64_t tile) const {
+    const int64_t channel = tile_start<Tile>(tile, width());
+    State state;
+    state.reset();
+    for (Index entry = entries.begin; entry < entries.end; ++entry) {
+      prefetch(entry + kPrefetchDistance, channel);
+      state.add(job_.message(job_.link(row, entry), channel));
+    }
+    return state;
+  }
+
+  OX_INLINE void reduce_light_rows(Span rows) const {
+    for (Index row = rows.begin; row < rows.end; ++row) {
+      const Span entries = csr_.span(row);
+      if (is_heavy(entries)) continue;
+      for (int64_t tile = 0; tile < tiles(); ++tile) {
+        job_.finish(row, entries.size(), tile, reduce(row, entries, tile));
+      }
+    }
+  }
+
+  OX_INLINE void reduce_pieces(Span slots) const {
+    for (Index slot = slots.begin, row = 0; slot < slots.end; ++slot) {
+      row = csr_.row_of(slot * kPiece, row);
+      const Span entries = csr_.span(row);
+      if (!owns_slot(entries, slot)) continue;
+      for (int64_t tile = 0; tile < tiles(); ++tile) {
+        partial(slot, tile) = reduce(row, piece_in(entries, slot), tile);
+      }
+    }
+  }
+
+  // Finishes the rows whose first slot is among `slots`.
+  void finish_heavy_rows(Span slots) const {
+    for (Index slot = slots.begin, row = 0; slot < slots.end; ++slot) {
+      row = csr_.row_of(slot * kPiece, row);
+      const Span entries = csr_.span(row), own = slots_of(entries);
+      if (!is_heavy(entries) || slot != own.begin) continue;
+      for (int64_t tile = 0; tile < tiles(); ++tile) {
+        State state = reduce(row, remainder_of(entries), tile);
+        for (Index other = own.begin; other < own.end; ++other) state.merge(partial(other, tile));
+        job_.finish(row, entries.size(), tile, state);
+      }
+    }
+  }
+
+  Job job_;
+  Csr csr_;
+  State* partials_ = nullptr;
+};
+
+template <class Job>
+void reduce_rows(const Job& job, const Csr& csr, Context& context) {
+  RowReduction<Job>(job, csr).run(context);
+}
+
+}  // namespace ox::cpu::OX_ISA

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <cstddef>
+
+#include "common/views.h"
+
+namespace ox::cpu {
+
+// Out of line, so that no exception code is compiled per instruction set.
+[[noreturn]] void reject_graph(const char* fault);
+
+namespace {
+
+inline Index largest(const Index* values, Index count) {
+  Index result = 0;
+  for (Index i = 0; i < count; ++i) result = greater(result, values[i]);
+  return result;
+}
+
+// Throws unless `ptr` climbs from 0 to `entries`. Returns the longest row's length.
+inline Index validate_offsets(const Index* ptr, Index rows, Index entries) {
+  if (!ptr) return 1;
+  // A step down wraps to 2^31 or more, unless an offset is itself that large.
+  Index longest = 0, highest = 0;
+  for (size_t row = 0; row < rows; ++row) {
+    longest = greater(longest, ptr[row + 1] - ptr[row]);
+    highest = greater(highest, ptr[row]);
+  }
+  if (ptr[0] != 0 || ptr[rows] != entries || greater(longest, highest) > entries) {
+    reject_graph("its offsets must climb from 0 to the number of edges");
+  }
+  return longest;
+}
+
+// Throws unless `csr` is well formed. Returns the longest row's length.
+inline Index validate(const Csr& csr) {
+  if (csr.entries > 0 && largest(csr.index, csr.entries) >= csr.columns) {
+    reject_graph("a node index is out of range");
+  }
+  if (csr.entries > 0 && csr.edge && largest(csr.edge, csr.entries) >= csr.entries) {
+    reject_graph("an edge number is out of range");
+  }
+  return validate_offsets(csr.ptr, csr.rows, csr.entries);
+}
+
+}  // namespace
+}  // namespace ox::cpu
