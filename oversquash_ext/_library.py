@@ -1,0 +1,76 @@
+"""Registers ops with torch, so that autograd, torch.compile and torch.func all see them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+_LIBRARY = torch.library.Library("oversquash_ext", "DEF")
+
+
+def define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    """Registers an op. `fake` gives its output shapes without reading any data."""
+    name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"oversquash_ext::{name}", fake, lib=_LIBRARY)
+    return getattr(torch.ops.oversquash_ext, name).default
+
+
+def define_differentiable(
+    schema: str,
+    kernel: Callable[..., Tensor],
+    fake: Callable[..., Tensor],
+    save: Callable[[Any, tuple[Any, ...], Tensor], None],
+    backward: Callable[..., tuple[Tensor | None, ...]],
+) -> Callable[..., Tensor]:
+    """Registers an op with its gradient, and returns the function to call it by.
+
+    `save` and `backward` are an autograd.Function's `setup_context` and `backward`.
+    """
+    op = define(schema, kernel, fake)
+
+    def below_autograd(*args: Any) -> Tensor:
+        with torch._C._AutoDispatchBelowAutograd():
+            return op(*args)
+
+    def forward_and_save(ctx: Any, *args: Any) -> Tensor:
+        out = below_autograd(*args)
+        save(ctx, args, out)
+        return out
+
+    # torch.func needs a Function that wraps the op from outside and has `setup_context`. That kind
+    # inspects its signature on every call, so plain autograd gets the cheaper kind.
+    recorded = _function(op, forward=forward_and_save, backward=backward)
+    transformable = _function(
+        op, forward=lambda *args: op(*args), setup_context=save, backward=backward
+    )
+
+    def autograd_kernel(*args: Any) -> Tensor:
+        # In forward mode the Function raises, where the bare op would drop the tangent silently.
+        if (
+            torch.is_grad_enabled() and torch._C._any_requires_grad(*args)
+        ) or forward_ad._current_level >= 0:
+            return recorded.apply(*args)
+        return below_autograd(*args)
+
+    _LIBRARY.impl(op, autograd_kernel, "Autograd")
+
+    def call(*args: Any) -> Tensor:
+        if torch._C._are_functorch_transforms_active():
+            return transformable.apply(*args)
+        return op(*args)
+
+    return call
+
+
+def _function(op: Any, **methods: Callable[..., Any]) -> Any:
+    name = op.overloadpacket.__name__.title().replace("_", "")
+    members = {key: staticmethod(method) for key, method in methods.items()}
+    return type(name, (torch.autograd.Function,), members)
+
+
+def unbacked_size(at_least: int = 0) -> Any:
+    """In a fake kernel: a count that only the data can tell."""
+    return torch.library.get_ctx().new_dynamic_size(min=at_least)

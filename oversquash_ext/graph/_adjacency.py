@@ -1,0 +1,104 @@
+import torch
+from torch import Tensor
+
+from oversquash_ext.graph._checks import as_count, check_index_type, check_same_device
+from oversquash_ext.graph._links import Groups, group, sort_edges
+
+
+class Adjacency:
+    """The listed edges of a graph, checked and sorted once for any number of ops.
+
+    Edges may come in any order, and a repeated edge counts each time. The graph keeps its own copy,
+    so later changes to `edge_index` do not reach it.
+
+    Args:
+        edge_index: int32 or int64, [2, E]. Row 0 holds the sources and row 1 the targets.
+        num_nodes: the number of nodes, or a pair (sources, targets).
+        edge_type: int32 or int64, [E], the relation of each edge.
+        num_types: the number of relations; by default the largest `edge_type` plus one.
+    """
+
+    def __init__(
+        self,
+        edge_index: Tensor,
+        num_nodes: int | tuple[int, int],
+        *,
+        edge_type: Tensor | None = None,
+        num_types: int | None = None,
+    ) -> None:
+        check_index_type(edge_index, "edge_index")
+        if edge_index.dim() != 2 or edge_index.size(0) != 2:
+            raise ValueError(f"edge_index must have shape [2, E], not {list(edge_index.shape)}")
+        sizes = num_nodes if isinstance(num_nodes, (tuple, list)) else (num_nodes, num_nodes)
+        if len(sizes) != 2:
+            raise ValueError(f"num_nodes must be a number or (sources, targets), not {num_nodes}")
+        self._types = _group_types(edge_type, num_types, edge_index)
+        # Both directions are sorted now, so that a graph never changes once built. Threads, CUDA
+        # streams, captured graphs and compiled functions can then share it freely.
+        self._edge_index, self._links = sort_edges(
+            edge_index, as_count(sizes[0], "num_nodes"), as_count(sizes[1], "num_nodes")
+        )
+
+    @property
+    def num_sources(self) -> int:
+        return self._links.source_ptr.size(0) - 1  # type: ignore[union-attr]
+
+    @property
+    def num_targets(self) -> int:
+        return self._links.target_ptr.size(0) - 1  # type: ignore[union-attr]
+
+    @property
+    def num_edges(self) -> int:
+        return self._edge_index.size(1)
+
+    @property
+    def num_types(self) -> int:
+        """1 for a graph without edge types."""
+        return 1 if self._types is None else self._types.size
+
+    @property
+    def edge_index(self) -> Tensor:
+        """An int64 copy of the edges, in the order in which they were given."""
+        return self._edge_index.long()
+
+    @property
+    def edge_type(self) -> Tensor | None:
+        """An int64 copy of the edge types, or None."""
+        return None if self._types is None else self._types.group_of.long()
+
+    @property
+    def device(self) -> torch.device:
+        return self._edge_index.device
+
+    def to(self, device: torch.device | str | int) -> "Adjacency":
+        """The same graph on `device`, without checking or sorting it again."""
+        device = torch.device(device)
+        moved = object.__new__(type(self))
+        moved._edge_index = self._edge_index.to(device)
+        moved._links = self._links.to(device)
+        moved._types = None if self._types is None else self._types.to(device)
+        return moved
+
+    def __repr__(self) -> str:
+        return (
+            f"Adjacency(num_sources={self.num_sources}, num_targets={self.num_targets}, "
+            f"num_edges={self.num_edges}, num_types={self.num_types}, device='{self.device}')"
+        )
+
+
+def _group_types(
+    edge_type: Tensor | None, num_types: int | None, edge_index: Tensor
+) -> Groups | None:
+    if edge_type is None:
+        if num_types is not None:
+            raise ValueError("num_types was given without edge_type")
+        return None
+    check_index_type(edge_type, "edge_type")
+    check_same_device(edge_type, "edge_type", edge_index.device, "edge_index")
+    if edge_type.shape != edge_index.shape[1:]:
+        raise ValueError(
+            f"edge_type must have shape [{edge_index.size(1)}], one entry for each edge, "
+            f"not {list(edge_type.shape)}"
+        )
+    count = None if num_types is None else as_count(num_types, "num_types")
+    return group(edge_type, count, "edge_type", "num_types")

@@ -1,0 +1,29 @@
+"""Brings tensors into the form that kernels read: rows of adjacent elements."""
+
+import math
+
+import torch
+from torch import Tensor
+
+FLOAT_TYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+
+
+def as_matrix(x: Tensor) -> Tensor:
+    return x if x.dim() == 2 else x.reshape(x.size(0), math.prod(x.shape[1:]))
+
+
+def shaped_like_rows_of(matrix: Tensor, x: Tensor) -> Tensor:
+    return matrix if x.dim() == 2 else matrix.reshape(matrix.size(0), *x.shape[1:])
+
+
+def dense_rows(x: Tensor) -> Tensor:
+    """Copies only where the elements of a row lie apart: kernels take any stride between rows."""
+    if x.dim() != 2 or x.stride(1) == 1:
+        return x
+    if x.stride(0) == 0:  # The gradient of a sum: one row stands for all.
+        return x[:1].contiguous().expand_as(x)
+    return x.contiguous()
+
+
+def dense_vector(values: Tensor | None) -> Tensor | None:
+    return None if values is None else values.contiguous()

@@ -1,0 +1,181 @@
+"""`scatter` with torch_scatter's signature, broadcasting and results."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from oversquash_ext.graph._checks import as_count, check_dense, check_index_type, check_same_device
+from oversquash_ext.graph._links import Groups, group
+from oversquash_ext.ops._pool import pool
+from oversquash_ext.ops._rows import FLOAT_TYPES, as_matrix, shaped_like_rows_of
+from oversquash_ext.reference import accumulator
+
+_TORCH_NAMES = {"sum": "sum", "mean": "sum", "max": "amax", "min": "amin", "mul": "prod"}
+
+
+def scatter_sum(
+    src: Tensor,
+    index: Tensor,
+    dim: int = -1,
+    out: Tensor | None = None,
+    dim_size: int | None = None,
+) -> Tensor:
+    """`scatter` with `reduce="sum"`."""
+    return scatter(src, index, dim, out, dim_size)
+
+
+def scatter(
+    src: Tensor,
+    index: Tensor,
+    dim: int = -1,
+    out: Tensor | None = None,
+    dim_size: int | None = None,
+    reduce: str = "sum",
+) -> Tensor:
+    """Reduces the entries of `src` that share an `index` along `dim`.
+
+    A segment without entries gets 0, or 1 for "mul". The index is checked and sorted on every call:
+    to reuse it, build an `Adjacency` and call `aggregate`.
+
+    Args:
+        src: floating-point or integer values. An integer mean is rounded down.
+        index: int32 or int64. A 1-D index runs along `dim`. Any other gains trailing dimensions and
+            is broadcast to the shape of `src`.
+        dim: the dimension to reduce along.
+        out: updated in place and returned. Its values join the reduction; for "mean" they join the
+            sum but not the count.
+        dim_size: the size of the result along `dim`; by default the largest index plus one. `out`
+            overrides it.
+        reduce: "sum" (or "add"), "mean", "max", "min" or "mul".
+    """
+    reduce = "sum" if reduce == "add" else reduce
+    dim = _check_arguments(src, index, dim, reduce)
+    if out is not None:
+        _check_out(out, src, dim)
+        size, size_name = out.size(dim), f"out.size({dim})"
+    else:
+        size, size_name = None if dim_size is None else as_count(dim_size, "dim_size"), "dim_size"
+
+    # From here on, the reduction runs along dimension 0.
+    index = _compact_index(index, src, dim)
+    values = src.movedim(dim, 0) if dim else src
+    initial = out.movedim(dim, 0) if out is not None and dim else out
+    groups = group(index.reshape(-1), size, "index", size_name)
+    if index.dim() == 1:
+        result = _scatter_rows(values, groups, reduce, initial)
+    else:
+        result = _scatter_elements(values, index, groups.size, reduce, initial)
+    result = result.movedim(0, dim) if dim else result
+    return result.contiguous() if out is None else out.copy_(result)
+
+
+def _scatter_elements(
+    values: Tensor, index: Tensor, size: int, reduce: str, initial: Tensor | None
+) -> Tensor:
+    """For an index that varies across columns: every element becomes a row of its own."""
+    shape = values.shape[1:]
+    width = math.prod(shape)
+    places = index.long() * width + torch.arange(width, device=index.device).view(shape)
+    groups = group(places.reshape(-1), size * width, "index", "the size of the result")
+    initial = None if initial is None else initial.reshape(-1)
+    return _scatter_rows(values.reshape(-1), groups, reduce, initial).reshape(size, *shape)
+
+
+def _scatter_rows(values: Tensor, groups: Groups, reduce: str, initial: Tensor | None) -> Tensor:
+    rows = as_matrix(values)
+    initial = None if initial is None else as_matrix(initial)
+    if rows.dtype not in FLOAT_TYPES or reduce == "mul":
+        result = _reduce_with_torch(rows, groups, reduce, initial)
+    elif initial is None:
+        result = pool(rows, groups, reduce)
+    else:
+        result = _pool_onto(initial, rows, groups, reduce)
+    return shaped_like_rows_of(result, values)
+
+
+def _pool_onto(initial: Tensor, rows: Tensor, groups: Groups, reduce: str) -> Tensor:
+    if reduce in ("max", "min"):
+        own = torch.arange(groups.size, dtype=torch.int32, device=rows.device)
+        joined = group(torch.cat([own, groups.group_of]), groups.size, "index", "dim_size")
+        return pool(torch.cat([initial, rows]), joined, reduce)
+    total = initial + pool(rows.to(accumulator(rows.dtype)), groups, "sum")
+    return total / _divisors(groups) if reduce == "mean" else total
+
+
+def _reduce_with_torch(rows: Tensor, groups: Groups, reduce: str, initial: Tensor | None) -> Tensor:
+    wide = rows.dtype
+    if rows.dtype in FLOAT_TYPES:
+        wide = accumulator(rows.dtype)
+    elif reduce == "mean" and not rows.is_complex():
+        wide = torch.int64  # The mean of small integers fits where their sum does not.
+    if initial is None:
+        start = rows.new_full((groups.size, rows.size(1)), int(reduce == "mul"), dtype=wide)
+    else:
+        start = initial.to(wide, copy=True)  # `out` is overwritten before backward reads this.
+    result = start.scatter_reduce(
+        0,
+        groups.group_of.long().unsqueeze(1).expand(rows.shape),
+        rows.to(wide),
+        _TORCH_NAMES[reduce],
+        include_self=initial is not None or reduce not in ("max", "min"),
+    )
+    if reduce == "mean":
+        result = result.div(_divisors(groups), rounding_mode=None if rows.is_complex() else "floor")
+    return result.to(rows.dtype)
+
+
+def _divisors(groups: Groups) -> Tensor:
+    return groups.counts().clamp(min=1).unsqueeze(1)
+
+
+def _compact_index(index: Tensor, src: Tensor, dim: int) -> Tensor:
+    """1-D if the index varies along `dim` alone; otherwise shaped like `src` with `dim` first."""
+    if index.dim() == 1 and index.size(0) == src.size(dim):
+        return index
+    leading = dim if index.dim() == 1 else 0
+    shape = [1] * leading + list(index.shape) + [1] * (src.dim() - index.dim() - leading)
+    if len(shape) != src.dim() or any(
+        a != 1 and a != b for a, b in zip(shape, src.shape, strict=True)
+    ):
+        raise ValueError(
+            f"index of shape {list(index.shape)} does not fit src of shape {list(src.shape)} "
+            f"along dimension {dim}"
+        )
+    index = index.reshape(shape).expand(src.shape).movedim(dim, 0)
+    if all(
+        n == 1 or (n > 1 and step == 0)
+        for n, step in zip(index.shape[1:], index.stride()[1:], strict=True)
+    ):
+        return index[(slice(None),) + (0,) * (index.dim() - 1)]
+    return index
+
+
+def _check_arguments(src: Tensor, index: Tensor, dim: int, reduce: str) -> int:
+    """Returns `dim` counted from the front."""
+    if reduce not in _TORCH_NAMES:
+        raise ValueError(
+            f"reduce must be 'sum', 'add', 'mean', 'max', 'min' or 'mul', not {reduce!r}"
+        )
+    check_dense(src, "src")
+    check_index_type(index, "index")
+    check_same_device(index, "index", src.device, "src")
+    if src.is_floating_point() and src.dtype not in FLOAT_TYPES:
+        raise TypeError(f"src cannot be {src.dtype}: convert it to a 16-bit or wider type")
+    if not -src.dim() <= dim < src.dim():
+        raise IndexError(f"dim is {dim}, but src has {src.dim()} dimensions")
+    return dim % src.dim()
+
+
+def _check_out(out: Tensor, src: Tensor, dim: int) -> None:
+    check_dense(out, "out")
+    check_same_device(out, "out", src.device, "src")
+    if out.dtype != src.dtype:
+        raise TypeError(f"out is {out.dtype}, but src is {src.dtype}")
+    if out.dim() != src.dim() or any(
+        out.size(other) != src.size(other) for other in range(src.dim()) if other != dim
+    ):
+        raise ValueError(
+            f"out of shape {list(out.shape)} must match src of shape {list(src.shape)} "
+            f"in every dimension but {dim}"
+        )

@@ -1,0 +1,9 @@
+"""Each op in plain PyTorch: its specification, and the path for devices without kernels.
+
+These functions trust their input, and are not public.
+"""
+
+from oversquash_ext.reference._aggregate import aggregate
+from oversquash_ext.reference._scatter import accumulator, scatter_rows
+
+__all__ = ["accumulator", "aggregate", "scatter_rows"]
