@@ -1,0 +1,36 @@
+"""The `oversquash` command."""
+
+import argparse
+import json
+import sys
+from collections.abc import Sequence
+
+from oversquash_ext._native import __version__
+from oversquash_ext.cli import _demo, _doctor
+from oversquash_ext.cli._command import CommandError
+
+# Each has `add_arguments(parser)`, `run(options) -> report` and `describe(report) -> text`.
+_COMMANDS = {"demo": _demo, "doctor": _doctor}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Returns 0, 1 if a check failed, or 2 if the command could not run."""
+    parser = argparse.ArgumentParser(
+        prog="oversquash", description="Fully-adjacent graph layers for PyTorch."
+    )
+    parser.add_argument("--version", action="version", version=f"oversquash-ext {__version__}")
+    subparsers = parser.add_subparsers(dest="command", required=True)
+    for name, module in _COMMANDS.items():
+        subparser = subparsers.add_parser(name, help=module.__doc__, description=module.__doc__)
+        subparser.add_argument("--json", action="store_true", help="print one JSON object")
+        module.add_arguments(subparser)
+    options = parser.parse_args(arguments)
+
+    command = _COMMANDS[options.command]
+    try:
+        report = command.run(options)
+    except CommandError as error:
+        print(f"oversquash {options.command}: {error}", file=sys.stderr)
+        return 2
+    print(json.dumps(report, allow_nan=False) if options.json else command.describe(report))
+    return 0 if report["ok"] else 1

@@ -1,0 +1,3 @@
+from oversquash_ext.cli import main
+
+raise SystemExit(main())

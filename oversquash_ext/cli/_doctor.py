@@ -1,0 +1,137 @@
+"""Prints what was built, and checks each kernel against its reference on your devices."""
+
+import argparse
+import platform
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from oversquash_ext import _native, ops, reference
+from oversquash_ext.cli._command import Report, available_devices, parse_device, progress, table
+from oversquash_ext.cli._measure import relative_error
+from oversquash_ext.graph import Adjacency, Complete
+from oversquash_ext.ops._rows import FLOAT_TYPES
+
+_NODES, _EDGES = 700, 3000
+# Makes the op under test (or, given True, its reference) for a device.
+_Maker = Callable[[torch.device, bool], Callable[..., Tensor]]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", help="check only this device, such as cpu or cuda:1")
+
+
+def run(options: argparse.Namespace) -> Report:
+    devices = [parse_device(options.device)] if options.device else available_devices()
+    checks = []
+    for device in devices:
+        progress(f"checking {device}")
+        checks += list(_check_device(device))
+    return {
+        "version": _native.__version__,
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+        "threads": torch.get_num_threads(),
+        "instruction_set": _native.binary.instruction_set(),
+        **_native.binary.build_info(),
+        "devices": {str(device): _device_name(device) for device in devices},
+        "checks": checks,
+        "ok": all(check["ok"] for check in checks),
+    }
+
+
+def _device_name(device: torch.device) -> str:
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine()
+    return name if _native.has_kernels(device) else f"{name} (no kernels built: uses the reference)"
+
+
+def _check_device(device: torch.device) -> Iterator[Report]:
+    generator = torch.Generator().manual_seed(0)
+    for name, makers, shapes in _cases(generator):
+        for dtype in FLOAT_TYPES:
+            inputs = [torch.randn(shape, generator=generator).to(dtype) for shape in shapes]
+            # One rounding of the result, plus summing in the accumulator.
+            tolerance = torch.finfo(dtype).eps + 100 * torch.finfo(reference.accumulator(dtype)).eps
+            check = {"device": str(device), "kernel": name, "dtype": str(dtype).split(".")[1]}
+            try:
+                error = _error(makers, inputs, device)
+            except RuntimeError as failure:
+                yield {**check, "error": None, "ok": False, "message": str(failure)}
+            else:
+                yield {**check, "error": error, "ok": error is not None and error <= tolerance}
+
+
+def _error(makers: list[_Maker], inputs: list[Tensor], device: torch.device) -> float | None:
+    """Over outputs and gradients, against the float64 reference on the CPU."""
+    actual, expected = [], []
+    for make in makers:
+        actual += _with_gradients(make(device, False), [tensor.to(device) for tensor in inputs])
+        exact = make(torch.device("cpu"), True)
+        expected += _with_gradients(exact, [tensor.double() for tensor in inputs])
+    return relative_error(actual, expected)
+
+
+def _with_gradients(function: Callable[..., Tensor], inputs: list[Tensor]) -> list[Tensor]:
+    leaves = [tensor.detach().requires_grad_() for tensor in inputs]
+    out = function(*leaves)
+    # Small integers, which every dtype holds exactly.
+    upstream = (torch.arange(out.numel()) % 7 - 2).view(out.shape).to(out)
+    return [out, *torch.autograd.grad(out, leaves, upstream)]
+
+
+def _cases(generator: torch.Generator) -> Iterator[tuple[str, list[_Maker], list[tuple[int, ...]]]]:
+    # Cubing makes some rows heavy enough to be split.
+    edge_index = (torch.rand(2, _EDGES, generator=generator) ** 3 * _NODES).long()
+    batch = (torch.rand(_NODES, generator=generator) ** 3 * 9).long()
+
+    def scatter(reduce: str, device: torch.device, plain: bool) -> Callable[..., Tensor]:
+        if plain:
+            return lambda x: reference.scatter_rows(x, batch, 9, reduce)
+        return lambda x: ops.scatter(x, batch.to(device), 0, dim_size=9, reduce=reduce)
+
+    def aggregate(
+        graph: Adjacency | Complete, reduce: str, device: torch.device, plain: bool
+    ) -> Callable[..., Tensor]:
+        function = reference.aggregate if plain else ops.aggregate
+        return lambda x, *weight: function(x, graph.to(device), reduce, *weight)
+
+    x = (_NODES, 24)
+    for name, make, shapes in [
+        ("scatter", scatter, [x]),
+        (
+            "aggregate, weighted edges",
+            partial(aggregate, Adjacency(edge_index, _NODES)),
+            [x, (_EDGES,)],
+        ),
+        ("aggregate, all pairs", partial(aggregate, Complete(batch)), [x]),
+        ("aggregate, no self pairs", partial(aggregate, Complete(batch, self_pairs=False)), [x]),
+    ]:
+        yield name, [partial(make, reduce) for reduce in ("sum", "mean", "max", "min")], shapes  # type: ignore[arg-type, misc]
+
+
+def describe(report: Report) -> str:
+    cuda = (
+        f"{report['cuda']}, for {report['cuda_architectures']}" if report["cuda"] else "not built"
+    )
+    threads = f"{report['threads']} threads" if report["openmp"] else "one thread (no OpenMP)"
+    lines = [
+        f"oversquash-ext {report['version']}, torch {report['torch']}, Python {report['python']}",
+        f"compiler: {report['compiler']}",
+        f"CPU kernels: {report['instruction_set']} (of {', '.join(report['instruction_sets'])}), {threads}",
+        f"CUDA kernels: {cuda}",
+    ]
+    for device, name in report["devices"].items():
+        rows: dict[str, list[str]] = {"": [str(dtype).split(".")[1] for dtype in FLOAT_TYPES]}
+        for check in report["checks"]:
+            if check["device"] == device:
+                error = "" if check["error"] is None else f"{check['error']:.0e} "
+                rows.setdefault(check["kernel"], []).append(
+                    error + ("ok" if check["ok"] else "FAILED")
+                )
+        lines += ["", f"{device}: {name}", table([[key, *row] for key, row in rows.items()])]
+    lines += ["", "Errors cover outputs and gradients, relative to the float64 reference."]
+    lines += sorted({check["message"] for check in report["checks"] if "message" in check})
+    lines.append("All checks passed." if report["ok"] else "Some checks FAILED.")
+    return "\n".join(lines)

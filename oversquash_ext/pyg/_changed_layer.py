@@ -1,0 +1,56 @@
+"""Gives one layer instance a fully-adjacent `forward`, by swapping its class for a subclass.
+
+Its parameters, keys and hooks stay as they are, and so do the original class and its other
+instances.
+"""
+
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from oversquash_ext.nn._adapters import Formula
+from oversquash_ext.pyg._boundary import Boundary
+
+
+class _Change(NamedTuple):
+    name: str
+    formula: Formula
+    boundary: Boundary
+
+
+def is_changed(layer: torch.nn.Module) -> bool:
+    return "_fully_adjacent" in vars(layer)
+
+
+def change(layer: torch.nn.Module, name: str, formula: Formula, boundary: Boundary) -> None:
+    vars(layer)["_fully_adjacent"] = _Change(name, formula, boundary)
+    layer.__class__ = _subclass(type(layer))
+
+
+def _forward(self: Any, x: Tensor, *edge_args: Any, **edge_kwargs: Any) -> Tensor:
+    # The real edges and their weights play no part: every pair has weight 1.
+    name, formula, boundary = self._fully_adjacent
+    return formula(self, x, boundary.graph_for(name, x))
+
+
+def _repr(self: Any) -> str:
+    return f"FullyAdjacent({type(self).__base__.__repr__(self)})"  # type: ignore[call-arg]
+
+
+def _reduce_ex(self: Any, protocol: int) -> tuple[Any, ...]:
+    return _blank_instance, (type(self).__base__,), self.__getstate__()
+
+
+def _blank_instance(original: type) -> Any:
+    return object.__new__(_subclass(original))
+
+
+@cache
+def _subclass(original: type) -> type:
+    # PyG finds its generated `propagate` by module and class name, and would generate it anew.
+    members = {"__module__": original.__module__, "forward": _forward}
+    return type(
+        original.__name__, (original,), {**members, "__repr__": _repr, "__reduce_ex__": _reduce_ex}
+    )
