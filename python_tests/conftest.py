@@ -1,0 +1,71 @@
+import importlib.util
+import os
+import sys
+
+import hypothesis
+import pytest
+import torch
+
+# The simulator's tests run this suite again with another binary, loaded before the package looks.
+if binary_path := os.environ.get("OVERSQUASH_TEST_BINARY"):
+    spec = importlib.util.spec_from_file_location("oversquash_ext._C", binary_path)
+    sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules[spec.name])
+
+from oversquash_ext import _native
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=40,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+GPU = ["cuda"] if torch.cuda.is_available() and _native.has_kernels(torch.device("cuda")) else []
+
+
+def pytest_itemcollected(item):
+    if "backend" in item.fixturenames:
+        item.add_marker(pytest.mark.kernel)
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["cpu", *GPU])
+def device(request):
+    """Each real device."""
+    return torch.device(request.param)
+
+
+@pytest.fixture(params=[*_native.binary.build_info()["instruction_sets"], *GPU])
+def backend(request):
+    """The device for each build of the kernels: instruction sets, a GPU, or simulator orders."""
+    if request.param == "cuda":
+        yield torch.device("cuda")
+        return
+    before = _native.binary.instruction_set()
+    _native.binary.set_instruction_set(request.param)
+    yield torch.device("cpu")
+    _native.binary.set_instruction_set(before)
+
+
+@pytest.fixture
+def set_threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+@pytest.fixture
+def compile_whole():
+    """torch.compile with no graph break allowed. Inductor's own tests pass `backend="inductor"`."""
+    torch.compiler.reset()
+    return lambda target, backend="aot_eager": torch.compile(
+        target, fullgraph=True, backend=backend
+    )

@@ -1,0 +1,122 @@
+"""The registered ops and the binary, handed arrays that no graph would hold."""
+
+import contextlib
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import oversquash_ext as ox
+from oversquash_ext import _native
+
+from support import REDUCTIONS, SIMULATED, assert_equal, random_edges, shuffled_batch
+
+OPS = torch.ops.oversquash_ext
+NO_TIES = (None, None, None)
+
+
+@given(
+    array=st.integers(0, 5),
+    value=st.sampled_from([-1, -(2**31), 2**31 - 1, 10_000]),
+    reduce=st.sampled_from(REDUCTIONS),
+    seed=st.integers(0, 999),
+)
+def test_corrupt_arrays_raise_on_the_cpu_and_stay_in_bounds_on_cuda(
+    backend, array, value, reduce, seed
+):
+    """On CUDA it is the simulator's sanitizers, or compute-sanitizer, that would object."""
+    torch.manual_seed(seed)
+    x, weight = torch.ones(5, 4, device=backend), torch.ones(1500, device=backend)
+    links = list(ox.Adjacency(random_edges(5, 5, 1500).to(backend), 5)._links)
+    groups = list(ox.Complete(shuffled_batch([2, 0, 598]).to(backend))._graphs)
+    for victim in (links[array], groups[array % 3]):
+        victim[torch.randint(len(victim), (2,))] = value
+
+    calls = [
+        lambda: OPS.aggregate(x, weight, reduce, array >= 3, *links, *NO_TIES),
+        lambda: OPS.aggregate_complete(x[:1].expand(600, -1), reduce, seed % 2 == 0, *groups),
+    ]
+    if array < 3:
+        calls.append(lambda: OPS.edge_dot(x, x, "mean", *links, *NO_TIES))
+    raises = backend.type == "cpu" and not SIMULATED
+    for call in calls:
+        with pytest.raises(ValueError, match="corrupt") if raises else contextlib.nullcontext():
+            call().cpu()
+    assert_equal(ox.ops.aggregate(x, ox.Complete.from_sizes([5]).to(backend)), 5 * x)
+
+
+def ints(*values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
+def test_offsets_that_step_down_are_refused():
+    links = (ints(0, 2, 1, 2), ints(0, 0), None, None, ints(0, 0), None)
+    with pytest.raises(ValueError, match="offsets must climb"):
+        OPS.aggregate(torch.ones(2, 1), None, "sum", False, *links, *NO_TIES)
+
+
+def storage_freed():
+    x = torch.ones(3, 4)
+    x.untyped_storage().resize_(0)
+    return x
+
+
+# Lambdas, because pytest would read a tensor without storage to print it.
+@pytest.mark.parametrize(
+    ("name", "make", "message"),
+    [
+        ("out", lambda: torch.ones(1, 4), "one row for each node"),
+        ("out", lambda: torch.ones(2, 3), "another width"),
+        ("out", lambda: torch.ones(2, 4).half(), "another dtype"),
+        ("out", lambda: torch.ones(1, 4).expand(2, 4), "overlapping"),
+        ("x", lambda: torch.ones(3), "number of dimensions"),
+        ("x", lambda: torch.ones(4, 3).T, "contiguous"),
+        ("x", lambda: torch.ones(3, 4).int(), "floating point"),
+        ("x", lambda: torch.ones(3, 4).bool(), "unsupported dtype"),
+        ("x", lambda: torch.ones(0, 4), "edges but no nodes"),
+        ("x", lambda: torch.ones(3, 4, device="meta"), "CPU or a CUDA device"),
+        ("x", lambda: torch.ones(1, 4).expand(2**31, 4), "exceeds"),
+        (
+            "x",
+            lambda: torch.frombuffer(bytearray(49), dtype=torch.float32, offset=1).view(3, 4),
+            "aligned",
+        ),
+        ("x", storage_freed, "no storage"),
+        ("x", lambda: 1234, "must be a tensor"),
+        ("weight", lambda: torch.ones(1), "one value for each edge"),
+        ("weight", lambda: torch.ones(2).double(), "float32 otherwise"),
+        ("csr", lambda: (ints(), ints(0, 1), ints(0, 1)), "must not be empty"),
+        ("csr", lambda: (ints(0, 1, 2).float(), ints(0, 1), ints(0, 1)), "must be int32"),
+        ("csr", lambda: (ints(0, 1, 2), ints(0, 1), ints(0)), "as long as index"),
+        ("csr", lambda: (ints(0, 1, 2), ints(0, 1), None), "numbers its edges"),
+        ("csr", lambda: (ints(0, 1, 2), None, None), "ptr, index, edge"),
+        ("reduce", lambda: "median", "unknown reduction"),
+        ("reduce", lambda: "tied", "tie_x must be a tensor"),
+    ],
+)
+def test_the_binary_checks_each_argument(name, make, message):
+    arguments = {
+        "out": torch.ones(2, 4),
+        "x": torch.ones(3, 4),
+        "weight": torch.ones(2),
+        "csr": (ints(0, 1, 2), ints(0, 1), ints(0, 1)),
+        "reduce": "sum",
+    }
+    _native.binary.aggregate(*arguments.values(), False, None, NO_TIES)
+    with pytest.raises((TypeError, ValueError), match=message):
+        _native.binary.aggregate(*{**arguments, name: make()}.values(), False, None, NO_TIES)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ((ints(0, 0), ints(0), None, ints(1), None), "out of range"),
+        ((ints(0), ints(0), None, ints(0), None), "out of range"),
+        ((ints(0, 0), ints(), None, ints(0), None), "as long as keys"),
+        ((ints(0, 0), ints(0), None, ints(0), ints(0)), "as long as keys"),
+    ],
+)
+def test_the_counting_sort_checks_each_argument(arguments, message):
+    with pytest.raises(ValueError, match=message):
+        _native.binary.counting_sort(*arguments)

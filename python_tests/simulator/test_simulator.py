@@ -1,0 +1,104 @@
+"""Builds the simulator, and runs every test that takes the `backend` fixture inside it."""
+
+import os
+import platform
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+
+import pybind11
+import pytest
+
+from support import ROOT
+
+pytestmark = pytest.mark.skipif(
+    (sys.platform, platform.machine()) != ("linux", "x86_64") or not shutil.which("g++"),
+    reason="the simulator needs g++ on x86-64 Linux",
+)
+
+SANITIZERS = {
+    # Fresh memory is filled with NaN, so that an output which is never written shows.
+    "ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0:"
+    "malloc_fill_byte=255:max_malloc_fill_size=16777216",
+    "UBSAN_OPTIONS": "print_stacktrace=1",
+}
+
+
+def run(*command, **variables):
+    path = sysconfig.get_path("scripts") + os.pathsep + os.environ["PATH"]
+    return subprocess.run(
+        command,
+        env={**os.environ, "PATH": path, "OVERSQUASH_ISA": "", **SANITIZERS, **variables},
+        cwd=ROOT,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+
+
+@pytest.fixture(scope="module")
+def built():
+    folder = ROOT / "build" / f"simulator-{sys.implementation.cache_tag}"
+    configure = [
+        *("-S", ROOT / "python_tests" / "simulator", "-B", folder, "-G", "Ninja"),
+        "-DCMAKE_CXX_COMPILER=g++",
+        f"-DPython_EXECUTABLE={sys.executable}",
+        f"-Dpybind11_DIR={pybind11.get_cmake_dir()}",
+    ]
+    (folder / "CMakeCache.txt").unlink(missing_ok=True)  # It may name another environment's tools.
+    for arguments in (configure, ["--build", folder]):
+        result = run("cmake", *arguments)
+        assert result.returncode == 0, result.stdout
+    return folder
+
+
+def run_tests(binary, *arguments):
+    # libstdc++ too: ASan must find its exception functions at start-up, and Python does not link it.
+    libraries = [
+        run("g++", f"-print-file-name={name}").stdout.strip()
+        for name in ("libasan.so", "libstdc++.so")
+    ]
+    return run(
+        *(sys.executable, "-P", "-m", "pytest", "-q", "-s", "-p", "no:cacheprovider"),
+        *("-m", "kernel", *arguments),
+        LD_PRELOAD=" ".join(libraries),
+        CUDA_VISIBLE_DEVICES="",
+        OVERSQUASH_TEST_BINARY=str(binary),
+    )
+
+
+def test_cuda_kernels_pass_the_op_tests_under_sanitizers(built):
+    result = run_tests(built / "sound.so", "-x", "python_tests/ops")
+    assert result.returncode == 0, result.stdout[-8000:]
+    assert int(re.search(r"(\d+) passed", result.stdout)[1]) > 100
+
+
+def test_a_removed_barrier_fails_the_op_tests(built):
+    test = "python_tests/ops/test_aggregate.py::test_rows_on_both_sides_of_a_split"
+    result = run_tests(built / "no_barrier.so", "--tb=line", test)
+    assert result.returncode == pytest.ExitCode.TESTS_FAILED, result.stdout[-8000:]
+    assert re.search(r"FAILED .*\[forward", result.stdout)
+    assert "Tensor-likes are not" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("kernel", "report"),
+    [
+        ("write_out_of_bounds", "heap-buffer-overflow"),
+        ("overrun_shared_memory", "heap-buffer-overflow"),
+        ("misalign_wide_load", "misaligned address"),
+        ("diverge_at_shuffle", "divergent warp exchange"),
+        ("diverge_at_barrier", "divergent barrier"),
+    ],
+)
+def test_planted_faults_are_reported(built, kernel, report):
+    result = run(built / "faults", kernel)
+    assert result.returncode != 0
+    assert report in result.stdout
+
+
+def test_a_sound_kernel_is_not_reported(built):
+    result = run(built / "faults", "sound")
+    assert result.returncode == 0, result.stdout

@@ -1,0 +1,131 @@
+"""Slow, plain answers that share no code with the package, and helpers to compare against them."""
+
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+from oversquash_ext import _native
+
+ROOT = Path(__file__).resolve().parent.parent
+SIMULATED = _native.binary.build_info()["compiler"] == "simulator"
+REDUCTIONS = ["sum", "mean", "max", "min"]
+FLOAT_TYPES = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
+
+
+def real_data(name):
+    folder = os.environ.get("OVERSQUASH_DATA")
+    if not folder:
+        pytest.skip("OVERSQUASH_DATA is not set")
+    return Path(folder) / name
+
+
+def complete_edges(batch, self_pairs=True):
+    pairs = batch[:, None] == batch[None, :]
+    if not self_pairs:
+        pairs.fill_diagonal_(False)
+    return pairs.nonzero().T
+
+
+def random_edges(sources, targets, count):
+    return torch.stack([torch.randint(sources, (count,)), torch.randint(targets, (count,))])
+
+
+def shuffled_batch(sizes):
+    batch = torch.repeat_interleave(torch.tensor(sizes, dtype=torch.int64))
+    return batch[torch.randperm(len(batch))]
+
+
+def aggregate_by_loop(x, edge_index, num_targets, reduce, weight=None):
+    """One target at a time. torch.amax shares the gradient equally among ties."""
+    messages = x[edge_index[0]]
+    if weight is not None:
+        messages = messages * weight.view(-1, *[1] * (x.dim() - 1))
+    reducer = {"sum": torch.sum, "mean": torch.mean, "max": torch.amax, "min": torch.amin}[reduce]
+    rows = messages[edge_index[1].argsort()].split(
+        edge_index[1].bincount(minlength=num_targets).tolist()
+    )
+    if not rows:
+        return messages
+    return torch.stack([reducer(row, 0) if len(row) else row.sum(0) for row in rows])
+
+
+def with_gradients(function, inputs, upstream=None):
+    """The output and its gradient for each input, then the upstream gradient that was used."""
+    leaves = [tensor.detach().requires_grad_() for tensor in inputs]
+    out = function(*leaves)
+    upstream = torch.randn(out.shape).to(out) if upstream is None else upstream.to(out)
+    return [out, *torch.autograd.grad(out, leaves, upstream)], upstream
+
+
+def assert_matches_float64(ours, exact, inputs, device):
+    """Allows one rounding to the inputs' dtype, on top of the error of summing in float32."""
+    got, upstream = with_gradients(ours, [tensor.to(device) for tensor in inputs])
+    wanted, _ = with_gradients(exact, [tensor.double() for tensor in inputs], upstream)
+    dtype = inputs[0].dtype
+    summing = 8 * torch.finfo(torch.promote_types(dtype, torch.float32)).eps
+    for actual, expected in zip(got, wanted, strict=True):
+        assert actual.dtype == dtype
+        scale = max(1.0, expected.abs().max().item()) if expected.numel() else 1.0
+        torch.testing.assert_close(
+            actual.double().cpu(), expected, rtol=torch.finfo(dtype).eps, atol=summing * scale * 4
+        )
+
+
+def assert_equal(actual, expected):
+    expected = torch.as_tensor(expected, dtype=actual.dtype, device=actual.device)
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def assert_same_training_step(ours, theirs, run_ours, run_theirs, x):
+    """Two modules with equal keys agree in output, and in every gradient and buffer."""
+    ours.zero_grad()
+    theirs.zero_grad()
+    results, upstream = [], None
+    for module, run in ((ours, run_ours), (theirs, run_theirs)):
+        leaf = x.detach().requires_grad_()
+        out = run(leaf)
+        upstream = torch.randn_like(out) if upstream is None else upstream
+        out.backward(upstream)
+        grads = {name: parameter.grad for name, parameter in module.named_parameters()}
+        results.append((out, leaf.grad, grads, dict(module.named_buffers())))
+    torch.testing.assert_close(*results)
+
+
+def randomized(module):
+    """Biases start at zero, which would hide their mishandling."""
+    with torch.no_grad():
+        for parameter in module.parameters():
+            parameter.add_(0.3 * torch.randn_like(parameter))
+    return module.double()
+
+
+# Each layer with each of its options. Every one takes five channels.
+LAYERS = [
+    ("GCNConv", {}),
+    ("GCNConv", {"improved": True, "bias": False}),
+    ("GCNConv", {"add_self_loops": False}),
+    ("GCNConv", {"normalize": False, "bias": False}),
+    ("GCNConv", {"aggr": "max"}),
+    ("GCNConv", {"aggr": "mean", "add_self_loops": False}),
+    ("GINConv", {}),
+    ("GINConv", {"eps": 0.3, "train_eps": True, "aggr": "max"}),
+    ("SAGEConv", {}),
+    ("SAGEConv", {"aggr": "sum", "normalize": True, "project": True}),
+    ("SAGEConv", {"aggr": "min", "root_weight": False, "bias": False}),
+    ("GraphConv", {}),
+    ("GraphConv", {"aggr": "max", "bias": False, "flow": "target_to_source"}),
+    ("GatedGraphConv", {}),
+    ("GatedGraphConv", {"aggr": "mean", "bias": False}),
+    ("GatedGraphConv", {"aggr": "max"}),
+]
+
+
+def make_layer(package, name, options):
+    if name == "GINConv":
+        nn = torch.nn
+        arguments = [nn.Sequential(nn.Linear(5, 8), nn.BatchNorm1d(8), nn.Tanh(), nn.Linear(8, 6))]
+    else:
+        arguments = [6, 2] if name == "GatedGraphConv" else [5, 6]
+    return getattr(package, name)(*arguments, **options)
