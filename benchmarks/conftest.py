@@ -1,0 +1,50 @@
+import pytest
+import torch
+
+from oversquash_ext import _native
+from oversquash_ext.cli._command import table
+
+import racing
+import workloads
+
+RESULTS = []
+
+
+@pytest.fixture(params=["cpu", *(["cuda"] if torch.cuda.is_available() else [])])
+def device(request):
+    torch.manual_seed(0)
+    return request.param
+
+
+@pytest.fixture
+def race(benchmark, device):
+    """Races `ours` against named peers. The targets are for the CPU and for a GPU."""
+
+    def run(work, workload, ours, peers, *, cpu=None, cuda=None, same_result=True):
+        if same_result:
+            for peer in peers.values():
+                racing.assert_agree(ours(), peer())
+        if benchmark.disabled:
+            return benchmark(ours)
+        benchmark.group = work
+        seconds, medians = racing.run_in_turns(benchmark, ours, peers, device)
+        peer = min(medians, key=medians.get)
+        target = (cuda if device == "cuda" else cpu) or racing.Target()
+        RESULTS.append(racing.Result(work, workload, device, seconds, peer, medians[peer], target))
+
+    return run
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_terminal_summary(terminalreporter):
+    yield
+    if not RESULTS:
+        return
+    terminalreporter.section("speed beside the peers")
+    terminalreporter.line(table(racing.summary(RESULTS)))
+    card = f", {torch.cuda.get_device_name()}" if torch.cuda.is_available() else ""
+    terminalreporter.line(
+        f"Medians; means are geometric. {'Real' if workloads.DATA else 'Generated'} graphs, torch "
+        f"{torch.__version__}, {torch.get_num_threads()} threads, "
+        f"{_native.binary.instruction_set()}{card}."
+    )

@@ -1,0 +1,124 @@
+"""Times our code and its peers in turns, and judges the ratios against their targets."""
+
+import statistics
+import time
+from dataclasses import dataclass, field
+
+import torch
+
+TURNS = 7
+TURN_SECONDS = 0.1
+
+
+@dataclass(frozen=True)
+class Target:
+    """The least speed-ups to aim for: as a geometric mean, on each workload, or on named ones."""
+
+    mean: float | None = None
+    each: float | None = None
+    named: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Result:
+    work: str
+    workload: str
+    device: str
+    seconds: float
+    peer: str
+    peer_seconds: float
+    target: Target
+
+    @property
+    def ratio(self):
+        return self.peer_seconds / self.seconds
+
+
+def forward_and_backward(function, inputs, parameters=()):
+    """A training step whose upstream gradient is dense, and the same for every entrant."""
+    leaves = [tensor.detach().requires_grad_() for tensor in inputs]
+    with torch.no_grad():
+        out = function(*leaves)
+    upstream = torch.randn(out.shape, generator=torch.Generator().manual_seed(0)).to(out)
+    wanted = [*leaves, *parameters]
+
+    def step():
+        out = function(*leaves)
+        return out, *torch.autograd.grad(out, wanted, upstream)
+
+    return step
+
+
+def assert_agree(ours, theirs):
+    """A race means nothing unless both compute the same thing."""
+    ours, theirs = (value if isinstance(value, tuple) else (value,) for value in (ours, theirs))
+    for actual, expected in zip(ours, theirs, strict=True):
+        assert (actual - expected).norm() <= 1e-3 * expected.norm() + 1e-3
+
+
+def run_in_turns(benchmark, ours, peers, device):
+    """Returns the median seconds of `ours`, and of each peer by name."""
+
+    def finished(work):
+        if device != "cuda":
+            return work
+        return lambda: (work(), torch.cuda.synchronize())
+
+    ours, peers = finished(ours), {name: finished(peer) for name, peer in peers.items()}
+    calls_per_turn = len(_one_turn(ours))
+    peer_times = {name: [] for name in peers}
+    calls = 0
+
+    def let_peers_run():
+        nonlocal calls
+        if calls % calls_per_turn == 0:
+            for name, peer in peers.items():
+                peer_times[name] += _one_turn(peer)
+        calls += 1
+
+    benchmark.pedantic(ours, setup=let_peers_run, rounds=TURNS * calls_per_turn)
+    medians = {name: statistics.median(times) for name, times in peer_times.items()}
+    benchmark.extra_info["peer_seconds"] = medians
+    return benchmark.stats["median"], medians
+
+
+def _one_turn(work):
+    times = []
+    while sum(times) < TURN_SECONDS:
+        start = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - start)
+    return times
+
+
+def summary(results):
+    """The rows of the table of ratios."""
+    rows = [["work", "device", "workload", "ours ms", "fastest peer", "peer ms", "ratio", "target"]]
+    for work, device in dict.fromkeys((result.work, result.device) for result in results):
+        group = [result for result in results if (result.work, result.device) == (work, device)]
+        target = group[0].target
+        for result in group:
+            least = target.named.get(result.workload, target.each)
+            ours, peer = (f"{1e3 * value:.3f}" for value in (result.seconds, result.peer_seconds))
+            rows.append(
+                [
+                    work,
+                    device,
+                    result.workload,
+                    ours,
+                    result.peer,
+                    peer,
+                    *_judge(result.ratio, least),
+                ]
+            )
+        if target.mean is not None:
+            mean = statistics.geometric_mean(result.ratio for result in group)
+            rows.append(
+                [work, device, f"mean of {len(group)}", "", "", "", *_judge(mean, target.mean)]
+            )
+    return rows
+
+
+def _judge(ratio, least):
+    verdict = "" if least is None else f"{least:g} {'met' if ratio >= least else 'SHORT'}"
+    return f"{ratio:.2f}", verdict

@@ -1,0 +1,101 @@
+import pytest
+import torch
+from torch_geometric.utils import scatter as pyg_scatter
+
+import oversquash_ext as ox
+
+import workloads
+from racing import Target, forward_and_backward
+
+pytestmark = pytest.mark.filterwarnings("ignore:Sparse (CSR tensor support|invariant checks)")
+
+
+def csr_arrays(data):
+    source, target = data.edge_index
+    ends = target.bincount(minlength=data.nodes).cumsum(0)
+    return torch.nn.functional.pad(ends, (1, 0)).int(), source[target.argsort(stable=True)].int()
+
+
+def csr_matrix(data):
+    ptr, index = csr_arrays(data)
+    ones = torch.ones(len(index), device=index.device)
+    return torch.sparse_csr_tensor(ptr, index, ones, (data.nodes, data.nodes))
+
+
+@pytest.mark.parametrize("name", workloads.SPARSE)
+def test_forward(race, device, name):
+    data = workloads.load(name, device)
+    x, graph = data.features(), ox.Adjacency(data.edge_index, data.nodes)
+    (ptr, index), matrix = csr_arrays(data), csr_matrix(data)
+    peers = {
+        "embedding_bag": lambda: torch.nn.functional.embedding_bag(
+            index, x, ptr, mode="sum", include_last_offset=True
+        ),
+        "sparse.mm": lambda: torch.sparse.mm(matrix, x),
+    }
+    race(
+        "aggregate forward",
+        name,
+        lambda: ox.ops.aggregate(x, graph),
+        peers,
+        cpu=Target(mean=1),
+        cuda=Target(mean=1),
+    )
+
+
+@pytest.mark.parametrize("name", workloads.SPARSE)
+def test_forward_and_backward(race, device, name):
+    data = workloads.load(name, device)
+    x, graph, matrix = data.features(), ox.Adjacency(data.edge_index, data.nodes), csr_matrix(data)
+    source, target = data.edge_index
+    peers = {
+        "PyG": lambda x: pyg_scatter(x.index_select(0, source), target, 0, data.nodes),
+        "sparse.mm": lambda x: torch.sparse.mm(matrix, x),
+    }
+    race(
+        "aggregate",
+        name,
+        forward_and_backward(lambda x: ox.ops.aggregate(x, graph), [x]),
+        {peer: forward_and_backward(function, [x]) for peer, function in peers.items()},
+        cpu=Target(mean=3.5, each=1.5),
+        cuda=Target(mean=1),
+    )
+
+
+@pytest.mark.parametrize("name", workloads.SPARSE)
+def test_complete_sum_beside_a_copy(race, device, name):
+    """Both read every node once and write it once, so the ratio is the share of copy bandwidth."""
+    data = workloads.load(name, device)
+    x, graph = data.features(), ox.Complete(data.batch)
+    ours, copy = (replayed(work, device) for work in (lambda: ox.ops.aggregate(x, graph), x.clone))
+    race(
+        "Complete sum forward", name, ours, {"copy": copy}, cuda=Target(mean=0.7), same_result=False
+    )
+
+
+def replayed(work, device):
+    """On a GPU, twenty calls in one CUDA graph: a single copy is shorter than its launch."""
+    if device != "cuda":
+        return work
+    work()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for _ in range(20):
+            work()
+    return graph.replay
+
+
+@pytest.mark.parametrize("name", workloads.SPARSE)
+def test_building_an_adjacency(race, device, name):
+    data = workloads.load(name, device)
+
+    def sort_both_ways():
+        return [row.sort(stable=True) for row in data.edge_index]
+
+    race(
+        "Adjacency()",
+        name,
+        lambda: ox.Adjacency(data.edge_index, data.nodes),
+        {"torch.sort": sort_both_ways},
+        same_result=False,
+    )
