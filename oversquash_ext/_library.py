@@ -60,7 +60,8 @@ def define_differentiable(
     def call(*args: Any) -> Tensor:
         if torch._C._are_functorch_transforms_active():
             return transformable.apply(*args)
-        return op(*args)
+        # Entering at the autograd step saves one trip through the dispatcher.
+        return op(*args) if torch.compiler.is_compiling() else autograd_kernel(*args)
 
     return call
 

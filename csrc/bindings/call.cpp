@@ -4,6 +4,7 @@
 
 #include <atomic>
 
+#include "cpu/huge_pages.h"
 #include "cpu/variants.h"
 #ifdef OX_CUDA
 #include "cuda/kernels.h"
@@ -145,6 +146,7 @@ Matrix Call::matrix(py::handle tensor, const char* name, Index rows) const {
 Matrix Call::output_matrix(py::handle tensor, Index rows) const {
   const Matrix out = matrix(tensor, "out", rows);
   require(rows <= 1 || out.stride >= width_, "out", "has overlapping rows");
+  if (on_cpu()) cpu::prefer_huge_pages(out.data, rows * width_ * size_of(dtype_));
   return out;
 }
 

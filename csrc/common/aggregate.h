@@ -59,6 +59,20 @@ struct AggregateJob {
   }
 };
 
+// The commonest case, with nothing to look up or multiply.
+template <class Tile>
+struct UnweightedSumJob : AggregateJob<Tile, Sum> {
+  using Link = const typename Tile::Stored*;
+
+  OX_INLINE Link link(Index, Index entry) const {
+    return this->args.x.template row<typename Tile::Stored>(this->args.csr.column(entry));
+  }
+
+  OX_INLINE Values<Tile> message(Link link, int64_t channel) const {
+    return Tile::load(link + channel);
+  }
+};
+
 template <class Tile>
 struct TiedSumJob : AggregateJob<Tile, Sum> {
   using T = typename Tile::Stored;
@@ -84,7 +98,10 @@ struct TiedSumJob : AggregateJob<Tile, Sum> {
 // Calls `run` with the job for `args.reduce`.
 template <class Tile, class Run>
 void with_aggregate_job(const AggregateArgs& args, Run run) {
-  if (args.reduce == Reduce::kSum || args.reduce == Reduce::kMean) {
+  const bool sums = args.reduce == Reduce::kSum || args.reduce == Reduce::kMean;
+  if (sums && !args.weight && !args.column_ptr) {
+    run(UnweightedSumJob<Tile>{{args}});
+  } else if (sums) {
     run(AggregateJob<Tile, Sum>{args});
   } else if (args.reduce != Reduce::kTied) {
     run(AggregateJob<Tile, Max>{args});

@@ -6,6 +6,7 @@
 #include "common/pack.h"
 #include "common/pieces.h"
 #include "cpu/parallel.h"
+#include "cpu/tile.h"
 #include "cpu/validate.h"
 
 namespace ox::cpu::OX_ISA {
@@ -24,11 +25,9 @@ class RowReduction {
     const int threads = threads_for(int64_t{csr_.entries + csr_.rows} * width(), context.threads);
     const int64_t tasks = tasks_for(threads);
     parallel_for(tasks, threads, [&](int64_t task) {
-      // A private copy, which stores through the output pointer cannot be taken to change.
-      const RowReduction self = *this;
       const Span costs = share(csr_.entries + csr_.rows, task, tasks);
-      self.reduce_light_rows({first_row_from(costs.begin), first_row_from(costs.end)});
-      self.reduce_pieces(share(slots, task, tasks));
+      reduce_light_rows({first_row_from(costs.begin), first_row_from(costs.end)});
+      reduce_pieces(share(slots, task, tasks));
     });
     if (has_heavy_rows) {
       parallel_spans(slots, 16 * width(), threads, [&](Span some) { finish_heavy_rows(some); });
@@ -38,7 +37,8 @@ class RowReduction {
  private:
   using Tile = typename Job::Tile;
   using State = typename Job::State;
-  static constexpr Index kPrefetchDistance = 12;
+  static constexpr Index kPrefetchDistance = 16;
+  static constexpr Index kRowBlock = 16;
 
   int64_t width() const { return job_.args.width; }
   int64_t tiles() const { return tile_count<Tile>(width()); }
@@ -61,7 +61,7 @@ class RowReduction {
   OX_INLINE void prefetch(Index entry, int64_t channel) const {
     using T = typename Tile::Stored;
     const Index column = csr_.index[lesser(entry, csr_.entries - 1)];
-    const T* ahead = job_.args.x.template row<T>(column) + channel;
+    const T* ahead = pinned(job_.args.x.template row<T>(column) + channel);
     OX_UNROLL
     for (int i = 0; i < Tile::kWidth; i += 64 / sizeof(T)) __builtin_prefetch(ahead + i);
   }
@@ -77,13 +77,29 @@ class RowReduction {
     return state;
   }
 
+  // A few rows at a time, tile by tile: the rows stay in cache and the inner loops stay small.
   OX_INLINE void reduce_light_rows(Span rows) const {
-    for (Index row = rows.begin; row < rows.end; ++row) {
-      const Span entries = csr_.span(row);
-      if (is_heavy(entries)) continue;
+    const Index block = tiles() > 1 ? kRowBlock : rows.size();
+    for (Index first = rows.begin; first < rows.end; first += block) {
       for (int64_t tile = 0; tile < tiles(); ++tile) {
-        job_.finish(row, entries.size(), tile, reduce(row, entries, tile));
+        reduce_tile_of_rows({first, lesser(first + block, rows.end)}, tile);
       }
+    }
+  }
+
+  __attribute__((noinline)) void reduce_tile_of_rows(Span rows, int64_t tile) const {
+    // A private copy, which stores through the output pointer cannot be taken to change.
+    const RowReduction self = *this;
+    if (!self.csr_.ptr) {
+      for (Index row = rows.begin; row < rows.end; ++row) {
+        self.job_.finish(row, 1, tile, self.reduce(row, {row, row + 1}, tile));
+      }
+      return;
+    }
+    for (Index row = rows.begin; row < rows.end; ++row) {
+      const Span entries{self.csr_.ptr[row], self.csr_.ptr[row + 1]};
+      if (is_heavy(entries)) continue;
+      self.job_.finish(row, entries.size(), tile, self.reduce(row, entries, tile));
     }
   }
 
