@@ -17,18 +17,25 @@ class RowReduction {
   RowReduction(const Job& job, const Csr& csr) : job_(job), csr_(csr) {}
 
   void run(Context& context) {
-    const bool has_heavy_rows = validate(csr_) > kPiece;
+    const bool has_heavy_rows = validate_offsets(csr_.ptr, csr_.rows, csr_.entries) > kPiece;
     const Index slots = has_heavy_rows ? slot_count(csr_) : 0;
     if (has_heavy_rows) {
       partials_ = static_cast<State*>(context.scratch(slots * tiles() * sizeof(State)));
     }
     const int threads = threads_for(int64_t{csr_.entries + csr_.rows} * width(), context.threads);
     const int64_t tasks = tasks_for(threads);
+    const char* fault = nullptr;
     parallel_for(tasks, threads, [&](int64_t task) {
       const Span costs = share(csr_.entries + csr_.rows, task, tasks);
-      reduce_light_rows({first_row_from(costs.begin), first_row_from(costs.end)});
+      const Span rows{first_row_from(costs.begin), first_row_from(costs.end)};
+      // Each task checks the entries that it is about to read. Reads are clamped meanwhile.
+      if (auto found = fault_among(csr_, {csr_.offset(rows.begin), csr_.offset(rows.end)})) {
+        __atomic_store_n(&fault, found, __ATOMIC_RELAXED);
+      }
+      reduce_light_rows(rows);
       reduce_pieces(share(slots, task, tasks));
     });
+    if (fault) reject_graph(fault);
     if (has_heavy_rows) {
       parallel_spans(slots, 16 * width(), threads, [&](Span some) { finish_heavy_rows(some); });
     }
@@ -38,6 +45,7 @@ class RowReduction {
   using Tile = typename Job::Tile;
   using State = typename Job::State;
   static constexpr Index kPrefetchDistance = 16;
+  static constexpr Index kOutputPrefetchDistance = 8;
   static constexpr Index kRowBlock = 16;
 
   int64_t width() const { return job_.args.width; }
@@ -58,12 +66,13 @@ class RowReduction {
     return low;
   }
 
-  OX_INLINE void prefetch(Index entry, int64_t channel) const {
+  template <bool ForWriting>
+  static OX_INLINE void prefetch(const Matrix& matrix, Index row, int64_t channel) {
     using T = typename Tile::Stored;
-    const Index column = csr_.index[lesser(entry, csr_.entries - 1)];
-    const T* ahead = pinned(job_.args.x.template row<T>(column) + channel);
+    const T* ahead = pinned(matrix.row<T>(row) + channel);
     OX_UNROLL
-    for (int i = 0; i < Tile::kWidth; i += 64 / sizeof(T)) __builtin_prefetch(ahead + i);
+    for (int i = 0; i < Tile::kWidth; i += 64 / sizeof(T))
+      __builtin_prefetch(ahead + i, ForWriting);
   }
 
   OX_INLINE State reduce(Index row, Span entries, int64_t tile) const {
@@ -71,7 +80,8 @@ class RowReduction {
     State state;
     state.reset();
     for (Index entry = entries.begin; entry < entries.end; ++entry) {
-      prefetch(entry + kPrefetchDistance, channel);
+      const Index ahead = lesser(entry + kPrefetchDistance, csr_.entries - 1);
+      prefetch<false>(job_.args.x, csr_.index[ahead], channel);
       state.add(job_.message(job_.link(row, entry), channel));
     }
     return state;
@@ -87,19 +97,25 @@ class RowReduction {
     }
   }
 
+  OX_INLINE void reduce_light_row(Index row, Span entries, int64_t tile) const {
+    // The processor's own prefetcher runs too little ahead of a stream of stores.
+    const Index ahead = lesser(row + kOutputPrefetchDistance, csr_.rows - 1);
+    prefetch<true>(job_.args.out, ahead, tile_start<Tile>(tile, width()));
+    job_.finish(row, entries.size(), tile, reduce(row, entries, tile));
+  }
+
   __attribute__((noinline)) void reduce_tile_of_rows(Span rows, int64_t tile) const {
     // A private copy, which stores through the output pointer cannot be taken to change.
     const RowReduction self = *this;
     if (!self.csr_.ptr) {
       for (Index row = rows.begin; row < rows.end; ++row) {
-        self.job_.finish(row, 1, tile, self.reduce(row, {row, row + 1}, tile));
+        self.reduce_light_row(row, {row, row + 1}, tile);
       }
       return;
     }
     for (Index row = rows.begin; row < rows.end; ++row) {
       const Span entries{self.csr_.ptr[row], self.csr_.ptr[row + 1]};
-      if (is_heavy(entries)) continue;
-      self.job_.finish(row, entries.size(), tile, self.reduce(row, entries, tile));
+      if (!is_heavy(entries)) self.reduce_light_row(row, entries, tile);
     }
   }
 

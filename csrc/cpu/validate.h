@@ -32,14 +32,21 @@ inline Index validate_offsets(const Index* ptr, Index rows, Index entries) {
   return longest;
 }
 
+// What is wrong with some of the entries, or null.
+inline const char* fault_among(const Csr& csr, Span entries) {
+  if (entries.size() == 0) return nullptr;
+  if (largest(csr.index + entries.begin, entries.size()) >= csr.columns) {
+    return "a node index is out of range";
+  }
+  if (csr.edge && largest(csr.edge + entries.begin, entries.size()) >= csr.entries) {
+    return "an edge number is out of range";
+  }
+  return nullptr;
+}
+
 // Throws unless `csr` is well formed. Returns the longest row's length.
 inline Index validate(const Csr& csr) {
-  if (csr.entries > 0 && largest(csr.index, csr.entries) >= csr.columns) {
-    reject_graph("a node index is out of range");
-  }
-  if (csr.entries > 0 && csr.edge && largest(csr.edge, csr.entries) >= csr.entries) {
-    reject_graph("an edge number is out of range");
-  }
+  if (const char* fault = fault_among(csr, {0, csr.entries})) reject_graph(fault);
   return validate_offsets(csr.ptr, csr.rows, csr.entries);
 }
 
