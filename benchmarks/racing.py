@@ -60,9 +60,14 @@ def run_in_turns(benchmark, ours, peers, device):
     """Returns the median seconds of `ours`, and of each peer by name."""
 
     def finished(work):
-        if device != "cuda":
-            return work
-        return lambda: (work(), torch.cuda.synchronize())
+        # Returns nothing: pytest-benchmark would hold our last result, and no peer's, during the
+        # next call, which doubles the memory that one entrant cycles through.
+        def call():
+            work()
+            if device == "cuda":
+                torch.cuda.synchronize()
+
+        return call
 
     ours, peers = finished(ours), {name: finished(peer) for name, peer in peers.items()}
     calls_per_turn = len(_one_turn(ours))
