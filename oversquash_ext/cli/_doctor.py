@@ -4,6 +4,7 @@ import argparse
 import platform
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -97,18 +98,15 @@ def _cases(generator: torch.Generator) -> Iterator[tuple[str, list[_Maker], list
         function = reference.aggregate if plain else ops.aggregate
         return lambda x, *weight: function(x, graph.to(device), reduce, *weight)
 
-    x = (_NODES, 24)
-    for name, make, shapes in [
-        ("scatter", scatter, [x]),
-        (
-            "aggregate, weighted edges",
-            partial(aggregate, Adjacency(edge_index, _NODES)),
-            [x, (_EDGES,)],
-        ),
-        ("aggregate, all pairs", partial(aggregate, Complete(batch)), [x]),
-        ("aggregate, no self pairs", partial(aggregate, Complete(batch, self_pairs=False)), [x]),
-    ]:
-        yield name, [partial(make, reduce) for reduce in ("sum", "mean", "max", "min")], shapes  # type: ignore[arg-type, misc]
+    def each_reduction(make: Callable[..., Any], *graph: Adjacency | Complete) -> list[_Maker]:
+        return [partial(make, *graph, reduce) for reduce in ("sum", "mean", "max", "min")]
+
+    sparse, full = Adjacency(edge_index, _NODES), Complete(batch)
+    others, x = Complete(batch, self_pairs=False), (_NODES, 24)
+    yield "scatter", each_reduction(scatter), [x]
+    yield "aggregate, weighted edges", each_reduction(aggregate, sparse), [x, (_EDGES,)]
+    yield "aggregate, all pairs", each_reduction(aggregate, full), [x]
+    yield "aggregate, no self pairs", each_reduction(aggregate, others), [x]
 
 
 def describe(report: Report) -> str:
@@ -116,10 +114,11 @@ def describe(report: Report) -> str:
         f"{report['cuda']}, for {report['cuda_architectures']}" if report["cuda"] else "not built"
     )
     threads = f"{report['threads']} threads" if report["openmp"] else "one thread (no OpenMP)"
+    choices = ", ".join(report["instruction_sets"])
     lines = [
         f"oversquash-ext {report['version']}, torch {report['torch']}, Python {report['python']}",
         f"compiler: {report['compiler']}",
-        f"CPU kernels: {report['instruction_set']} (of {', '.join(report['instruction_sets'])}), {threads}",
+        f"CPU kernels: {report['instruction_set']} (of {choices}), {threads}",
         f"CUDA kernels: {cuda}",
     ]
     for device, name in report["devices"].items():

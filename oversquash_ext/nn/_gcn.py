@@ -13,8 +13,8 @@ from oversquash_ext.reference import accumulator
 class GCNConv(GraphLayer):
     """The graph convolution of Kipf & Welling: D^-1/2 (A + I) D^-1/2 x W + b.
 
-    The arguments are those of PyG's `GCNConv`. `cached` is accepted and has no effect: to sort the
-    edges only once, pass an `Adjacency`. `add_self_loops` overrides a `Complete` without self pairs.
+    The arguments are those of PyG's `GCNConv`. `cached` has no effect: to sort the edges only
+    once, pass an `Adjacency`. `add_self_loops` overrides a `Complete` without self pairs.
     """
 
     def __init__(

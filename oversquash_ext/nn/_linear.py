@@ -13,7 +13,7 @@ class _LazyGlorotLinear(torch.nn.LazyLinear, _GlorotLinear):
     cls_to_become = _GlorotLinear
 
     def reset_parameters(self) -> None:
-        if self.in_features > 0 and not self.has_uninitialized_params():  # type: ignore[misc]
+        if self.in_features > 0 and not self.has_uninitialized_params():
             _GlorotLinear.reset_parameters(self)
 
 

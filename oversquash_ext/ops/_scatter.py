@@ -51,6 +51,7 @@ def scatter(
     """
     reduce = "sum" if reduce == "add" else reduce
     dim = _check_arguments(src, index, dim, reduce)
+    size: int | None
     if out is not None:
         _check_out(out, src, dim)
         size, size_name = out.size(dim), f"out.size({dim})"

@@ -60,8 +60,8 @@ def _is_data(value: Any) -> bool:
 class Boundary:
     """Shared by a model's hooks and its changed layers, and copied and pickled along with them.
 
-    The batch lives only while `model(...)` runs, and only in that thread. Left on a module, it would
-    be read by a checkpointed layer that is recomputed after another batch has passed through.
+    The batch lives only while `model(...)` runs, and only in that thread. Left on a module, it
+    would be read by a checkpointed layer that is recomputed after another batch has passed through.
     """
 
     def __init__(

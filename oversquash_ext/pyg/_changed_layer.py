@@ -26,7 +26,8 @@ def is_changed(layer: torch.nn.Module) -> bool:
 
 def change(layer: torch.nn.Module, name: str, formula: Formula, boundary: Boundary) -> None:
     vars(layer)["_fully_adjacent"] = _Change(name, formula, boundary)
-    layer.__class__ = _subclass(type(layer))
+    original: type = type(layer)
+    layer.__class__ = _subclass(original)
 
 
 def _forward(self: Any, x: Tensor, *edge_args: Any, **edge_kwargs: Any) -> Tensor:

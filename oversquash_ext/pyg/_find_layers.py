@@ -41,7 +41,7 @@ def last_to_run(
     trial = copy.deepcopy(model)
     order: list[str] = []
     for name, layer in graph_layers(trial).items():
-        layer.register_forward_pre_hook(lambda _module, _args, name=name: order.append(name))  # type: ignore[misc]
+        layer.register_forward_pre_hook(lambda _module, _args, name=name: order.append(name))
     cards = {tensor.get_device() for tensor in model.parameters() if tensor.is_cuda}
     with torch.no_grad(), torch.random.fork_rng(devices=cards):
         trial(*args, **kwargs)

@@ -23,7 +23,7 @@ def fully_adjacent(
     """Makes a model's last graph layer fully adjacent, in place, and returns the model.
 
     No weights are added or renamed. The model then needs the graph of each node on every call: from
-    its own `batch` argument, from a PyG `Batch`, or from `batch=`, which it now accepts in any case.
+    its own `batch` argument, from a PyG `Batch`, or from `batch=`, which it now always accepts.
 
     Args:
         model: a model that holds PyG layers or those of `oversquash_ext.nn`.

@@ -19,7 +19,7 @@ from support import (
     shuffled_batch,
 )
 
-# Around every tile size: 1, 4, 16, 64 and 128 channels on the CPU, and 32 lanes of 16 bytes on CUDA.
+# Around every tile size: 1, 4, 16, 64 and 128 channels on the CPU; 32 lanes of 16 bytes on CUDA.
 WIDTHS = [1, 2, 3, 4, 7, 8, 16, 17, 32, 33, 64, 100, 128, 136, 264]
 LAYOUTS = {
     "contiguous": lambda x: x,

@@ -55,7 +55,7 @@ def built():
 
 
 def run_tests(binary, *arguments):
-    # libstdc++ too: ASan must find its exception functions at start-up, and Python does not link it.
+    # libstdc++ too: ASan needs its exception functions at start-up, and Python does not link it.
     libraries = [
         run("g++", f"-print-file-name={name}").stdout.strip()
         for name in ("libasan.so", "libstdc++.so")
