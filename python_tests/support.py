@@ -1,6 +1,8 @@
 """Slow, plain answers that share no code with the package, and helpers to compare against them."""
 
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -19,6 +21,11 @@ def real_data(name):
     if not folder:
         pytest.skip("OVERSQUASH_DATA is not set")
     return Path(folder) / name
+
+
+def run_python(*arguments, **variables):
+    command = [sys.executable, "-P", *arguments]
+    return subprocess.run(command, env={**os.environ, **variables}, capture_output=True, text=True)
 
 
 def complete_edges(batch, self_pairs=True):

@@ -1,0 +1,53 @@
+# Each target sets up what it needs in $(VENV). To choose the torch: make test TORCH=torch==2.13.0
+PYTHON ?= python3
+TORCH ?= torch
+VENV ?= .venv
+
+BIN := $(VENV)/bin
+NATIVE := $(shell find csrc python_tests -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
+
+.PHONY: demo test bench lint format gpu-check wheelhouse FORCE
+
+demo: $(VENV)/.installed
+	$(BIN)/oversquash demo
+
+test: $(VENV)/.installed
+	$(BIN)/pytest
+
+bench: $(VENV)/.installed
+	$(BIN)/pytest benchmarks
+
+lint: $(VENV)/.installed
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	@$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+format: $(VENV)/.installed
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+	@$(BIN)/clang-format -i $(NATIVE)
+
+# Offline, with the torch that $(PYTHON) already has. See docs/cuda.md.
+gpu-check:
+	$(PYTHON) python_tests/gpu_check.py
+
+# The build and test tools, for a GPU machine that has no network.
+WHEEL_PYTHON ?= 3.12
+wheelhouse:
+	$(PYTHON) -m pip download --dest wheelhouse --only-binary=:all: --python-version $(WHEEL_PYTHON) \
+		scikit-build-core pybind11 pytest pytest-benchmark hypothesis
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+# Rewritten only when a choice changes, so that only then is anything installed again.
+CHOICES := $(TORCH) $(OVERSQUASH_CUDA) $(OVERSQUASH_OPENMP) $(CUDAARCHS)
+$(VENV)/.choices: FORCE | $(BIN)/pip
+	@echo '$(CHOICES)' | cmp -s - $@ || echo '$(CHOICES)' > $@
+
+$(VENV)/.installed: $(VENV)/.choices pyproject.toml CMakeLists.txt $(filter csrc/%,$(NATIVE))
+	$(BIN)/pip install '$(TORCH)'
+	$(BIN)/pip install --editable '.[test,lint]'
+	@touch $@

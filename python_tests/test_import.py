@@ -1,0 +1,29 @@
+import shutil
+
+from support import ROOT, run_python
+
+
+def test_import_loads_no_optional_library_and_takes_an_instruction_set():
+    program = (
+        "import sys, oversquash_ext as ox;"
+        "print('torch_geometric' in sys.modules, ox._native.binary.instruction_set())"
+    )
+    assert run_python("-c", program, OVERSQUASH_ISA="Baseline").stdout == "False baseline\n"
+
+
+def test_unknown_instruction_set():
+    result = run_python("-c", "import oversquash_ext", OVERSQUASH_ISA="neon9")
+    assert "OVERSQUASH_ISA: instruction set 'neon9' is not available" in result.stderr
+
+
+def test_a_source_folder_that_hides_the_installed_copy(tmp_path):
+    shutil.copytree(
+        ROOT / "oversquash_ext", tmp_path / "oversquash_ext", ignore=shutil.ignore_patterns("*.so")
+    )
+    # An editable install finds the binary through a finder of its own, which a plain one lacks.
+    program = (
+        "import sys;"
+        "sys.meta_path[:] = [f for f in sys.meta_path if 'ScikitBuild' not in type(f).__name__];"
+        f"sys.path.insert(0, {str(tmp_path)!r}); import oversquash_ext"
+    )
+    assert "that source folder hides an installed copy" in run_python("-c", program).stderr
