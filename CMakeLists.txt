@@ -50,19 +50,20 @@ endif()
 
 # NO_EXTRAS: link-time optimisation could move code between instruction sets.
 pybind11_add_module(_C NO_EXTRAS
-  csrc/bindings/call.cpp csrc/bindings/module.cpp
+  csrc/bindings/attention.cpp csrc/bindings/call.cpp csrc/bindings/module.cpp
   csrc/cpu/counting_sort.cpp csrc/cpu/validate.cpp csrc/cpu/variants.cpp)
 target_compile_definitions(_C PRIVATE
   OX_OPENMP=${has_openmp} OX_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")
 install(TARGETS _C LIBRARY DESTINATION oversquash_ext)
 
-set(ops aggregate aggregate_others edge_dot)
+set(ops aggregate aggregate_others edge_dot attend_edges attend_pairs attend_sorted)
 
 function(add_cpu_variant name)
   list(TRANSFORM ops REPLACE "(.+)" "csrc/cpu/\\1.cpp" OUTPUT_VARIABLE sources)
-  add_library(cpu_${name} OBJECT ${sources} csrc/cpu/kernels.cpp)
+  add_library(cpu_${name} OBJECT ${sources} csrc/cpu/kernels.cpp csrc/cpu/sort_events.cpp)
   target_compile_definitions(cpu_${name} PRIVATE OX_ISA=${name})
-  target_compile_options(cpu_${name} PRIVATE -ffp-contract=fast ${ARGN})
+  # Vectors wider than a register are only passed to inlined functions, so no ABI is involved.
+  target_compile_options(cpu_${name} PRIVATE -ffp-contract=fast -Wno-psabi ${ARGN})
   target_link_libraries(_C PRIVATE cpu_${name})
 endfunction()
 

@@ -58,11 +58,11 @@ Dtype dtype_of(py::handle tensor) {
   return static_cast<Dtype>(found);
 }
 
+}  // namespace
+
 size_t size_of(Dtype dtype) {
   return dtype == Dtype::kFloat64 ? 8 : dtype == Dtype::kFloat32 || dtype == Dtype::kInt32 ? 4 : 2;
 }
-
-}  // namespace
 
 void require(bool condition, const char* name, const char* complaint) {
   if (!condition) throw py::value_error(std::string(name) + " " + complaint);
@@ -150,6 +150,18 @@ Matrix Call::output_matrix(py::handle tensor, Index rows) const {
   return out;
 }
 
+Matrix Call::accumulators(py::handle tensor, const char* name, Index rows, int64_t width) const {
+  const View matrix = view(tensor, name, 2);
+  require_accumulator(matrix, name);
+  require(matrix.rows == rows && matrix.width == width, name, "has the wrong shape");
+  return {matrix.data, matrix.stride};
+}
+
+void Call::require_accumulator(const View& view, const char* name) const {
+  require(view.dtype == (dtype_ == Dtype::kFloat64 ? dtype_ : Dtype::kFloat32), name,
+          "must be float64 for float64 features, and float32 otherwise");
+}
+
 IndexArray Call::indices(py::handle tensor, const char* name) const {
   if (tensor.is_none()) return {nullptr, 0};
   const View array = view(tensor, name, 1);
@@ -160,8 +172,7 @@ IndexArray Call::indices(py::handle tensor, const char* name) const {
 void* Call::per_edge(py::handle tensor, const char* name, const Csr& csr) const {
   if (tensor.is_none()) return nullptr;
   const View array = view(tensor, name, 1);
-  require(array.dtype == (dtype_ == Dtype::kFloat64 ? dtype_ : Dtype::kFloat32), name,
-          "must be float64 for float64 features, and float32 otherwise");
+  require_accumulator(array, name);
   require(array.rows == csr.entries, name, "must have one value for each edge");
   require(csr.edge || csr.entries == 0, name, "needs a graph that numbers its edges");
   return array.data;

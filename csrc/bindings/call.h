@@ -16,6 +16,7 @@ namespace py = pybind11;
 // Throws ValueError.
 void require(bool condition, const char* name, const char* complaint);
 
+size_t size_of(Dtype dtype);
 Reduce parse_reduce(const std::string& name);
 
 // Which build of the CPU kernels serves host tensors.
@@ -41,6 +42,7 @@ class Call final : public Context {
 
   Matrix matrix(py::handle tensor, const char* name, Index rows) const;
   Matrix output_matrix(py::handle tensor, Index rows) const;
+  Matrix accumulators(py::handle tensor, const char* name, Index rows, int64_t width) const;
   IndexArray indices(py::handle tensor, const char* name) const;
   // One accumulator for each entry of `csr`; null for None.
   void* per_edge(py::handle tensor, const char* name, const Csr& csr) const;
@@ -48,6 +50,8 @@ class Call final : public Context {
   Csr csr(const py::tuple& arrays, Index columns) const;
   // From a tuple (x, weight or None, best), which only Reduce::kTied reads.
   Ties ties(const py::tuple& tensors, Reduce reduce, const Csr& csr, bool transposed) const;
+
+  const Kernels& kernels() const;
 
   template <class Args>
   void run(void (*Kernels::*kernel)(const Args&, Context&), const Args& args) {
@@ -61,7 +65,7 @@ class Call final : public Context {
  private:
   struct View;
   View view(py::handle tensor, const char* name, size_t dimensions) const;
-  const Kernels& kernels() const;
+  void require_accumulator(const View& view, const char* name) const;
 
   py::handle out_;
   int device_index_;

@@ -1,4 +1,5 @@
 // The functions of oversquash_ext._C. Each writes into tensors that Python allocated.
+#include "bindings/attention.h"
 #include "bindings/call.h"
 #include "cpu/counting_sort.h"
 #include "cpu/variants.h"
@@ -110,6 +111,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("aggregate", aggregate);
   module.def("aggregate_others", aggregate_others);
   module.def("edge_dot", edge_dot);
+  define_attention(module);
   module.def("counting_sort", counting_sort);
   module.def("build_info", build_info);
   module.def("instruction_set", cpu_variant);

@@ -67,11 +67,58 @@ struct AggregateOthersArgs {
   Matrix x, out;
 };
 
+// See common/scores.h.
+enum class Score { kGat, kGatv2, kDot };
+
+// Python pads each head to a multiple of this many channels, so no load is partial.
+constexpr int kHeadMultiple = 8;
+
+// out[i] = sum over the sources j of i of softmax_j(score(query[i], key[j])) * value[j], by head.
+// Rows hold `heads` runs of `width` channels. Anything with one value a head, such as GAT's queries
+// and keys, has the accumulator type.
+struct AttentionArgs {
+  Dtype dtype;
+  Score score;
+  Index targets, sources;
+  int64_t heads, width;
+  double scale, slope, dropout;
+  const Index* seed;  // [2]; null without dropout
+  Matrix query, key, value;
+  const void* weight;  // GATv2's [heads, width], accumulator type
+  Matrix bias;         // [edges + loops, heads]; may be null
+  // A row of `stats` holds each head's highest score, then the reciprocals of its normalisers.
+  Matrix out, stats;
+
+  // Going backward, `out` and `stats` are inputs. `grad_weight` has a row of accumulators for each
+  // target, which the caller adds up. `grad_bias` may be null.
+  bool backward;
+  Matrix grad, grad_query, grad_key, grad_value, grad_weight, grad_bias;
+};
+
+struct AttendEdgesArgs : AttentionArgs {
+  Csr by_target, by_source;
+  // The first `loops` nodes get one self loop each, in place of any that are listed. These count as
+  // edges after the last.
+  Index loops;
+};
+
+struct AttendPairsArgs : AttentionArgs {
+  Csr members;  // a row per graph, listing its nodes
+  Csr batch;    // a row per node, naming its graph
+  bool self_pairs;
+  // [heads, 2 nodes], for attend_sorted alone. See common/attend_sorted.h.
+  Index* events;
+};
+
 // Callers guarantee a width above zero and a non-empty output.
 struct Kernels {
   void (*aggregate)(const AggregateArgs&, Context&);
   void (*aggregate_others)(const AggregateOthersArgs&, Context&);
   void (*edge_dot)(const EdgeDotArgs&, Context&);
+  void (*attend_edges)(const AttendEdgesArgs&, Context&);
+  void (*attend_pairs)(const AttendPairsArgs&, Context&);
+  void (*attend_sorted)(const AttendPairsArgs&, Context&);
+  void (*sort_events)(const AttendPairsArgs&, Context&);  // null on CUDA, where torch sorts
 };
 
 }  // namespace ox

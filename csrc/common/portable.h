@@ -29,6 +29,12 @@ OX_INLINE T greater(T a, T b) {
   return a < b ? b : a;
 }
 
+// U is a scalar or a SIMD vector.
+template <class U>
+OX_INLINE U minus_infinity() {
+  return U{} - __builtin_huge_valf();
+}
+
 template <class T>
 OX_INLINE T ceil_div(T a, T b) {
   return (a + b - 1) / b;

@@ -6,11 +6,6 @@
 
 namespace ox {
 
-template <class U>
-OX_INLINE U minus_infinity() {
-  return U{} - __builtin_huge_valf();
-}
-
 // Keeps the larger of `top` and `x` in `top`, and returns the other. NaN counts as largest.
 template <class U>
 OX_INLINE U displace(U& top, U x) {

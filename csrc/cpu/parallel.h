@@ -2,6 +2,10 @@
 
 #include <cstdint>
 
+#ifdef _OPENMP
+#include <omp.h>
+#endif
+
 #include "common/views.h"
 
 namespace ox::cpu {
@@ -32,6 +36,36 @@ void parallel_for(int64_t tasks, [[maybe_unused]] int threads, const Body& body)
   }
 #endif
   for (int64_t task = 0; task < tasks; ++task) body(task);
+}
+
+// Within a `parallel_for` on `threads` threads: which of them this is.
+inline int thread_number([[maybe_unused]] int threads) {
+#ifdef _OPENMP
+  return omp_get_thread_num() % threads;  // A serial loop may itself be inside another team.
+#else
+  return 0;
+#endif
+}
+
+// The first row at which `cost` is reached, when a row costs one for each entry that it reads and
+// one for the result that it writes.
+inline Index first_row_from(const Csr& csr, Index cost) {
+  Index low = 0, high = csr.rows;
+  while (low < high) {
+    const Index middle = (low + high) / 2;
+    if (csr.offset(middle) + middle < cost) {
+      low = middle + 1;
+    } else {
+      high = middle;
+    }
+  }
+  return low;
+}
+
+// Part `part` of the rows, cut into `parts` of like cost.
+inline Span share_of_rows(const Csr& csr, int64_t part, int64_t parts) {
+  const Span costs = share(csr.entries + csr.rows, part, parts);
+  return {first_row_from(csr, costs.begin), first_row_from(csr, costs.end)};
 }
 
 // Calls `body` on spans that cover [0, count), each item being `work_per_item` elements of work.

@@ -26,8 +26,7 @@ class RowReduction {
     const int64_t tasks = tasks_for(threads);
     const char* fault = nullptr;
     parallel_for(tasks, threads, [&](int64_t task) {
-      const Span costs = share(csr_.entries + csr_.rows, task, tasks);
-      const Span rows{first_row_from(costs.begin), first_row_from(costs.end)};
+      const Span rows = share_of_rows(csr_, task, tasks);
       // Each task checks the entries that it is about to read. Reads are clamped meanwhile.
       if (auto found = fault_among(csr_, {csr_.offset(rows.begin), csr_.offset(rows.end)})) {
         __atomic_store_n(&fault, found, __ATOMIC_RELAXED);
@@ -51,20 +50,6 @@ class RowReduction {
   int64_t width() const { return job_.args.width; }
   int64_t tiles() const { return tile_count<Tile>(width()); }
   State& partial(Index slot, int64_t tile) const { return partials_[slot * tiles() + tile]; }
-
-  // A row costs one for each entry that it reads and one for the result that it writes.
-  Index first_row_from(Index cost) const {
-    Index low = 0, high = csr_.rows;
-    while (low < high) {
-      const Index middle = (low + high) / 2;
-      if (csr_.offset(middle) + middle < cost) {
-        low = middle + 1;
-      } else {
-        high = middle;
-      }
-    }
-    return low;
-  }
 
   template <bool ForWriting>
   static OX_INLINE void prefetch(const Matrix& matrix, Index row, int64_t channel) {

@@ -126,15 +126,21 @@ struct Codec<Float16, 16> {
 };
 #endif
 
-template <class T, int N>
-OX_INLINE T sum_of_lanes(Vector<T, N> value) {
-  if constexpr (N == 1) {
-    return value[0];
+// Adds halves until `Count` lanes are left.
+template <int Count, class T, int N>
+OX_INLINE Vector<T, Count> folded(Vector<T, N> value) {
+  if constexpr (N == Count) {
+    return value;
   } else {
     using Half = Vector<T, N / 2>;
     const char* bytes = reinterpret_cast<const char*>(&value);
-    return sum_of_lanes<T, N / 2>(read<Half>(bytes) + read<Half>(bytes + sizeof(Half)));
+    return folded<Count, T, N / 2>(read<Half>(bytes) + read<Half>(bytes + sizeof(Half)));
   }
+}
+
+template <class T, int N>
+OX_INLINE T sum_of_lanes(Vector<T, N> value) {
+  return folded<1, T, N>(value)[0];
 }
 
 }  // namespace ox::cpu::OX_ISA

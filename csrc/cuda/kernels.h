@@ -9,8 +9,12 @@ namespace ox::cuda {
 void aggregate(const AggregateArgs& args, Context& context);
 void aggregate_others(const AggregateOthersArgs& args, Context& context);
 void edge_dot(const EdgeDotArgs& args, Context& context);
+void attend_edges(const AttendEdgesArgs& args, Context& context);
+void attend_pairs(const AttendPairsArgs& args, Context& context);
+void attend_sorted(const AttendPairsArgs& args, Context& context);
 
-inline constexpr Kernels kKernels{aggregate, aggregate_others, edge_dot};
+inline constexpr Kernels kKernels{aggregate,    aggregate_others, edge_dot, attend_edges,
+                                  attend_pairs, attend_sorted,    nullptr};
 
 // The CUDA runtime that was linked, such as "13.0".
 std::string runtime_version();

@@ -22,6 +22,10 @@ constexpr Kernels kSimulated{
     in_order<order, cuda::aggregate>,
     in_order<order, cuda::aggregate_others>,
     in_order<order, cuda::edge_dot>,
+    in_order<order, cuda::attend_edges>,
+    in_order<order, cuda::attend_pairs>,
+    in_order<order, cuda::attend_sorted>,
+    nullptr,
 };
 
 }  // namespace

@@ -1,0 +1,171 @@
+// The attention functions of oversquash_ext._C. Their first four arguments are tuples:
+//   settings  (score, heads, scale, slope, dropout)
+//   inputs    (query, key, value, weight or None, bias or None, seed or None)
+//   results   (out, stats)
+//   grads     () going forward, or (grad, then one for each of the first five inputs)
+#include "bindings/attention.h"
+
+#include "bindings/call.h"
+
+namespace ox::bindings {
+namespace {
+
+Score parse_score(const std::string& name) {
+  if (name == "gat") return Score::kGat;
+  if (name == "gatv2") return Score::kGatv2;
+  if (name == "dot") return Score::kDot;
+  throw py::value_error("unknown score '" + name + "'");
+}
+
+class AttentionCall {
+ public:
+  AttentionCall(const py::tuple& settings, const py::tuple& inputs, const py::tuple& results,
+                const py::tuple& grads)
+      : call(results[0]), inputs_(inputs), results_(results), grads_(grads) {
+    args.score = parse_score(settings[0].cast<std::string>());
+    args.heads = settings[1].cast<int64_t>();
+    args.scale = settings[2].cast<double>();
+    args.slope = settings[3].cast<double>();
+    args.dropout = settings[4].cast<double>();
+    require(0 <= args.dropout && args.dropout <= 1, "dropout", "must lie between 0 and 1");
+    args.backward = !grads.empty();
+
+    args.targets = call.set_layout(results[0], "out");
+    args.sources = call.set_layout(inputs[2], "value");
+    args.dtype = call.dtype();
+    require(0 < args.heads && args.heads <= call.width() &&
+                call.width() % (args.heads * kHeadMultiple) == 0,
+            "value", "must hold heads whose width is a multiple of 8");
+    args.width = call.width() / args.heads;
+
+    args.query = scored(inputs[0], "query", args.targets, false);
+    args.key = scored(inputs[1], "key", args.sources, false);
+    args.value = heads(inputs[2], "value", args.sources, false);
+    args.out = heads(results[0], "out", args.targets, !args.backward);
+    const bool is_weighted = args.score == Score::kGatv2;
+    if (is_weighted) args.weight = call.accumulators(inputs[3], "weight", 1, call.width()).data;
+    const IndexArray seed = call.indices(inputs[5], "seed");
+    require(seed.size == (args.dropout > 0 ? 2 : 0), "seed",
+            "must be two words, given with dropout alone");
+    args.seed = seed.size > 0 ? seed.data : nullptr;
+    if (!args.backward) return;
+
+    args.grad = heads(grads[0], "grad", args.targets, false);
+    args.grad_query = scored(grads[1], "grad_query", args.targets, true);
+    args.grad_key = scored(grads[2], "grad_key", args.sources, true);
+    args.grad_value = heads(grads[3], "grad_value", args.sources, true);
+    if (is_weighted) args.grad_weight = packed(grads[4], "grad_weight", args.targets, call.width());
+  }
+
+  void read_stats(int per_head) {
+    args.stats = packed(results_[1], "stats", args.targets, per_head * args.heads);
+  }
+
+  void read_bias(Index edges) {
+    if (inputs_[4].is_none()) return;
+    args.bias = call.accumulators(inputs_[4], "bias", edges, args.heads);
+    if (args.backward && !grads_[5].is_none())
+      args.grad_bias = packed(grads_[5], "grad_bias", edges, args.heads);
+  }
+
+  Call call;
+  AttentionArgs args{};
+
+ private:
+  Matrix heads(py::handle tensor, const char* name, Index rows, bool is_output) const {
+    const Matrix matrix =
+        is_output ? call.output_matrix(tensor, rows) : call.matrix(tensor, name, rows);
+    const uintptr_t stride_bytes = rows > 1 ? matrix.stride * size_of(args.dtype) : 0;
+    require(rows == 0 || (reinterpret_cast<uintptr_t>(matrix.data) | stride_bytes) % 16 == 0, name,
+            "must have rows that start on 16 bytes");
+    return matrix;
+  }
+
+  Matrix packed(py::handle tensor, const char* name, Index rows, int64_t width) const {
+    const Matrix matrix = call.accumulators(tensor, name, rows, width);
+    require(rows <= 1 || matrix.stride == width, name, "must be contiguous");
+    return matrix;
+  }
+
+  Matrix scored(py::handle tensor, const char* name, Index rows, bool is_output) const {
+    if (args.score != Score::kGat) return heads(tensor, name, rows, is_output);
+    return is_output ? packed(tensor, name, rows, args.heads)
+                     : call.accumulators(tensor, name, rows, args.heads);
+  }
+
+  const py::tuple &inputs_, &results_, &grads_;
+};
+
+void attend_edges(const py::tuple& settings, const py::tuple& inputs, const py::tuple& results,
+                  const py::tuple& grads, const py::tuple& by_target, const py::tuple& by_source,
+                  Index loops) {
+  AttentionCall shared(settings, inputs, results, grads);
+  const Index targets = shared.args.targets, sources = shared.args.sources;
+  Csr rows = shared.call.csr(by_target, sources), columns = shared.call.csr(by_source, targets);
+  require(rows.rows == targets && columns.rows == sources && rows.entries == columns.entries,
+          "the graph", "does not match the rows of the inputs");
+  require(rows.entries == 0 || (rows.edge && columns.edge), "the graph", "must number its edges");
+  require(loops <= lesser(targets, sources), "loops", "exceeds the number of nodes");
+  shared.read_stats(2);
+  shared.read_bias(rows.entries + loops);
+  if (!shared.args.bias.data && !shared.args.seed) rows.edge = columns.edge = nullptr;
+  if (targets == 0 || sources == 0) return;
+  shared.call.run(&Kernels::attend_edges, AttendEdgesArgs{shared.args, rows, columns, loops});
+}
+
+AttendPairsArgs over_pairs(const AttentionCall& shared, const py::tuple& members,
+                           const py::tuple& batch) {
+  AttendPairsArgs args{shared.args, {}, {}, true, nullptr};
+  const Index nodes = args.sources;
+  args.members = shared.call.csr(members, nodes);
+  args.batch = shared.call.csr(batch, args.members.rows);
+  require(args.targets == nodes && args.members.entries == nodes && args.batch.rows == nodes &&
+              !args.batch.ptr,
+          "the graph", "does not match the rows of the inputs");
+  return args;
+}
+
+void attend_pairs(const py::tuple& settings, const py::tuple& inputs, const py::tuple& results,
+                  const py::tuple& grads, const py::tuple& members, const py::tuple& batch,
+                  bool self_pairs, int stats_per_head) {
+  AttentionCall shared(settings, inputs, results, grads);
+  require(stats_per_head >= 2, "stats", "needs two values for each head");
+  shared.read_stats(stats_per_head);
+  AttendPairsArgs args = over_pairs(shared, members, batch);
+  args.self_pairs = self_pairs;
+  if (args.targets > 0) shared.call.run(&Kernels::attend_pairs, args);
+}
+
+// Going forward, it first calls `fill_events()` if the backend cannot sort them itself.
+void attend_sorted(const py::tuple& settings, const py::tuple& inputs, const py::tuple& results,
+                   const py::tuple& grads, const py::tuple& members, const py::tuple& batch,
+                   py::handle events, const py::function& fill_events) {
+  AttentionCall shared(settings, inputs, results, grads);
+  shared.read_stats(4);
+  AttendPairsArgs args = over_pairs(shared, members, batch);
+  require(args.score == Score::kGat && !args.seed && args.scale == 1 && 0 <= args.slope &&
+              args.slope <= 1,
+          "sorting", "needs GAT's score, a slope from 0 to 1, and no dropout");
+  const IndexArray list = shared.call.indices(events, "events");
+  require(list.size == 2 * args.heads * args.targets, "events",
+          "must hold two for each node and head");
+  args.events = list.data;
+  if (args.targets == 0) return;
+  if (!args.backward && shared.call.kernels().sort_events) {
+    shared.call.run(&Kernels::sort_events, args);
+  } else if (!args.backward) {
+    fill_events();
+  }
+  shared.call.run(&Kernels::attend_sorted, args);
+}
+
+}  // namespace
+
+void define_attention(py::module_& module) {
+  module.attr("HEAD_MULTIPLE") = kHeadMultiple;
+  module.def("attend_edges", attend_edges);
+  module.def("attend_pairs", attend_pairs);
+  module.def("attend_sorted", attend_sorted);
+}
+
+}  // namespace ox::bindings

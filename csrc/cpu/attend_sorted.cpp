@@ -1,0 +1,287 @@
+// The two-sided scan of common/attend_sorted.h: total each chunk, carry the totals across each
+// graph, then scan each chunk into a table in which its takers look up their sums.
+#include "common/attend_sorted.h"
+
+#include "cpu/exp.h"
+#include "cpu/graph_items.h"
+#include "cpu/heads.h"
+#include "cpu/kernels.h"
+#include "cpu/validate.h"
+#include "cpu/widened.h"
+
+namespace ox::cpu::OX_ISA {
+namespace {
+
+constexpr Index kChunk = 128;
+using Chunks = EventChunks<kChunk>;
+
+// One chunk's events, parted into givers and takers.
+template <class Job, int L>
+class Chunk {
+  using T = typename Job::Stored;
+  using Unit = Vector<T, L>;
+  using Doubles = Vector<double, L>;
+
+ public:
+  static int64_t table_size(int64_t width) { return (kChunk + 1) * 2 * width; }
+
+  Chunk(const Job& job, const Chunks& chunks)
+      : job_(job), chunks_(chunks), width_(job.args.width) {}
+
+  OX_INLINE void open(Span graph, Index chunk, Index head) {
+    const Span events = Chunks::events(graph, chunk);
+    Index givers = 0, takers = 0;
+    for (Index position = events.begin; position < events.end; ++position) {
+      const Event event = event_at(job_, head, position);
+      giver_nodes_[givers] = event.node;
+      takers_[takers] = {event.node, givers};
+      givers += event.gives;
+      takers += !event.gives;
+    }
+    giver_count_ = givers;
+    taker_count_ = takers;
+    head_ = head;
+    for (Index i = 0; i < givers; ++i) {
+      gifts_[i] = job_.gift(giver_nodes_[i], head);
+      prefetch(gifts_[i].row);
+    }
+    const bool is_alone = Chunks::count(graph) == 1;
+    upward_ = is_alone ? nullptr : chunks_.sums(graph, chunk, head, false);
+    downward_ = is_alone ? nullptr : chunks_.sums(graph, chunk, head, true);
+  }
+
+  OX_INLINE void write_totals() const {
+    for (int64_t at = 0; at < width_; at += L) {
+      Unit up{}, down{};
+      for (Index i = 0; i < giver_count_; ++i) {
+        const Unit unit = load<L>(gifts_[i].row + at);
+        up += gifts_[i].upward * unit;
+        down += gifts_[i].downward * unit;
+      }
+      write(upward_ + at, __builtin_convertvector(up, Doubles));
+      write(downward_ + at, __builtin_convertvector(down, Doubles));
+    }
+    double up = 0, down = 0;
+    for (Index i = 0; i < giver_count_; ++i) {
+      up += gifts_[i].upward * gifts_[i].scalar;
+      down += gifts_[i].downward * gifts_[i].scalar;
+    }
+    upward_[width_] = up;
+    downward_[width_] = down;
+  }
+
+  // Row k of `table` gets the sums below and above a taker that has k givers before it.
+  OX_INLINE void serve_takers(T* table) {
+    const int64_t width = width_;
+    const Index count = taker_count_;
+    if (count == 0) return;
+    Sides<T> sums[kChunk + 1];
+    scan<1>(&sums[0].below, &sums[0].above, 2, width,
+            [](const Gift<T>& gift) OX_LAMBDA_INLINE { return Vector<T, 1>{gift.scalar}; });
+    Claim<T> claims[kChunk];
+    for (Index i = 0; i < count; ++i) {
+      claims[i] = job_.claim(takers_[i].node, head_, sums[takers_[i].split]);
+      if (Job::kWrites) prefetch(claims[i].out);
+      if (Job::kProbes) prefetch(claims[i].probe);
+    }
+    for (int64_t at = 0; at < width; at += L) {
+      scan<L>(table + at, table + width + at, 2 * width, at,
+              [at](const Gift<T>& gift) OX_LAMBDA_INLINE { return load<L>(gift.row + at); });
+    }
+    for (Index i = 0; i < count; ++i) {
+      const Claim<T> claim = claims[i];
+      const T* const row = table + takers_[i].split * 2 * width;
+      Unit dots[2] = {};
+      for (int64_t at = 0; at < width; at += L) {
+        const Unit below = load<L>(row + at), above = load<L>(row + width + at);
+        if constexpr (Job::kProbes) {
+          dots[0] += below * load<L>(claim.probe + at);
+          dots[1] += above * load<L>(claim.probe + at);
+        }
+        if constexpr (Job::kWrites)
+          write(claim.out + at, claim.factors.below * below + claim.factors.above * above);
+      }
+      const auto dot = sums_of_lanes<2, T, L>(dots);
+      job_.finish(takers_[i].node, head_, claim, sums[takers_[i].split], {dot[0], dot[1]});
+    }
+  }
+
+ private:
+  // Rows come in no order. The processor follows on from the start of a long one.
+  OX_INLINE void prefetch(const T* row) const {
+    __builtin_prefetch(row);
+    if (width_ * sizeof(T) > 64) __builtin_prefetch(row + 64 / sizeof(T));
+  }
+
+  // Both directions in one loop, so that each hides the other's latency.
+  template <int N, class Part>
+  OX_INLINE void scan(T* below, T* above, int64_t stride, int64_t at, Part part) const {
+    using U = Vector<T, N>;
+    const Index count = giver_count_;
+    U from_below{}, from_above{}, up{}, down{};
+    if (upward_) {
+      from_below = __builtin_convertvector(load<N>(upward_ + at), U);
+      from_above = __builtin_convertvector(load<N>(downward_ + at), U);
+    }
+    above += count * stride;
+    write(below, from_below);
+    write(above, from_above);
+    for (Index i = 0; i < count; ++i) {
+      const Gift<T>&low = gifts_[i], &high = gifts_[count - 1 - i];
+      up += low.upward * part(low);
+      down += high.downward * part(high);
+      write(below += stride, from_below + up);
+      write(above -= stride, from_above + down);
+    }
+  }
+
+  struct Taker {
+    Index node, split;
+  };
+
+  const Job job_;
+  const Chunks chunks_;
+  const int64_t width_;
+  double *upward_, *downward_;
+  Index head_, giver_count_, taker_count_, giver_nodes_[kChunk];
+  Gift<T> gifts_[kChunk];
+  Taker takers_[kChunk];
+};
+
+// Turns each chunk's totals into those of the chunks before it, in one direction.
+void carry_totals(const Chunks& chunks, Span graph, Index head, bool downward) {
+  constexpr int64_t kRun = 64;
+  const Index count = Chunks::count(graph);
+  for (int64_t first = 0; first <= chunks.width; first += kRun) {
+    double running[kRun] = {};
+    for (Index i = 0; i < count; ++i) {
+      double* const sums = chunks.sums(graph, downward ? count - 1 - i : i, head, downward) + first;
+      for (int64_t at = 0; at < lesser(kRun, chunks.width + 1 - first); ++at) {
+        const double total = sums[at];
+        sums[at] = running[at];
+        running[at] += total;
+      }
+    }
+  }
+}
+
+template <class T, int L>
+class Scanner {
+ public:
+  Scanner(const AttendPairsArgs& args, const GraphItems& items, bool has_long_graphs,
+          Context& context)
+      : heads_(args.heads),
+        items_(items),
+        chunks_(args),
+        tables_(context.threads, Chunk<SortedForward<T>, L>::table_size(args.width), context) {
+    if (has_long_graphs)
+      chunks_.table = static_cast<double*>(context.scratch(chunks_.bytes(heads_)));
+  }
+
+  template <class Job>
+  void run(const Job& job) const {
+    if (chunks_.table) {
+      each_chunk(job, 2, [](auto& chunk, T*) OX_LAMBDA_INLINE { chunk.write_totals(); });
+      const auto plan = [&](Span graph) {
+        return Items{Chunks::count(graph) > 1 ? 2 * heads_ : 0,
+                     4 * Chunks::count(graph) * chunks_.width};
+      };
+      items_.run(plan, [&](Span graph, int64_t first, int64_t last) {
+        for (int64_t item = first; item < last; ++item)
+          carry_totals(chunks_, graph, item / 2, item % 2);
+      });
+    }
+    each_chunk(job, 1, [](auto& chunk, T* table) OX_LAMBDA_INLINE { chunk.serve_takers(table); });
+  }
+
+ private:
+  // Of the graphs that have at least `fewest` chunks.
+  template <class Job, class Body>
+  void each_chunk(const Job& job, Index fewest, Body body) const {
+    const auto plan = [&](Span graph) {
+      const Index count = Chunks::count(graph);
+      return Items{count >= fewest ? count * heads_ : 0,
+                   lesser(2 * graph.size(), kChunk) * (chunks_.width + 16)};
+    };
+    items_.run(plan, [&](Span graph, int64_t first, int64_t last) {
+      Chunk<Job, L> chunk(job, chunks_);
+      T* const table = tables_.mine();
+      const Index count = Chunks::count(graph);
+      for (int64_t item = first; item < last; ++item) {
+        chunk.open(graph, item % count, item / count);
+        body(chunk, table);
+      }
+    });
+  }
+
+  const int64_t heads_;
+  const GraphItems& items_;
+  Chunks chunks_;
+  const PerThread<T> tables_;
+};
+
+template <class T>
+void find_factors(const SortedJob<T> job, Span graph, Index head) {
+  constexpr int L = kWide<T>;
+  constexpr Index kRun = 64;
+  const AttendPairsArgs& args = job.args;
+  T top = minus_infinity<T>();
+  for (Index i = graph.begin; i < graph.end; ++i)
+    top = greater(top, args.key.row<T>(args.members.column(i))[head]);
+  for (Index first = graph.begin; first < graph.end; first += kRun) {
+    const Index count = lesser(kRun, graph.end - first);
+    T sources[kRun] = {}, targets[kRun] = {};
+    PairFactors<Vector<T, L>> found[kRun / L];
+    for (Index i = 0; i < count; ++i) {
+      const Index node = args.members.column(first + i);
+      sources[i] = args.key.row<T>(node)[head];
+      targets[i] = args.query.row<T>(node)[head];
+    }
+    for (Index i = 0; i < count; i += L) {
+      found[i / L] = pair_factors(load<L>(sources + i), load<L>(targets + i), top - Vector<T, L>{},
+                                  static_cast<T>(args.slope), Exp{});
+    }
+    for (Index i = 0; i < count; ++i) {
+      const auto& some = found[i / L];
+      job.factors(args.members.column(first + i), head) = {
+          some.source_high[i % L], some.source_low[i % L], some.target_high[i % L],
+          some.target_low[i % L]};
+    }
+  }
+}
+
+template <class T, int L>
+void run(const AttendPairsArgs& args, Index largest_graph, Context& context) {
+  const GraphItems items(args.members, context);
+  const Scanner<T, L> scanner(args, items, 2 * largest_graph > kChunk, context);
+  const SortedJob<T> job{args};
+  if (args.backward) {
+    T* const means = static_cast<T*>(context.scratch(args.heads * args.targets * sizeof(T)));
+    scanner.run(SortedByTarget<T>{{job}, means});
+    scanner.run(SortedBySource<T>{job, means});
+    return;
+  }
+  items.run([&](Span graph) { return Items{args.heads, int64_t{32} * graph.size()}; },
+            [&](Span graph, int64_t first, int64_t last) {
+              for (int64_t head = first; head < last; ++head) find_factors(job, graph, head);
+            });
+  scanner.run(SortedForward<T>{{job}, &job.factors(0, 0)});
+}
+
+}  // namespace
+
+void attend_sorted(const AttendPairsArgs& given, Context& context) {
+  const Index largest_graph = validate(given.members), events = 2 * given.targets;
+  for (int64_t head = 0; head < given.heads; ++head) {
+    if (largest(given.events + head * events, events) >= events)
+      reject_graph("an event is out of range");
+  }
+  with_widened(given, context, [&](const AttendPairsArgs& args, auto scalar) {
+    using T = decltype(scalar);
+    with_lanes<T>(args.width, [&](auto lanes) {
+      run<T, decltype(lanes)::value>(args, largest_graph, context);
+    });
+  });
+}
+
+}  // namespace ox::cpu::OX_ISA

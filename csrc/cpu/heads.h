@@ -1,0 +1,104 @@
+// Loops over the heads of a row and the channels of a head.
+#pragma once
+
+#include "common/kernels.h"
+#include "cpu/parallel.h"
+#include "cpu/shuffle.h"
+
+namespace ox::cpu::OX_ISA {
+
+template <int N>
+using Count = std::integral_constant<int, N>;
+
+// The lanes of a whole vector, and of the widest one that divides any head.
+template <class T>
+constexpr int kWide = kVectorBytes / sizeof(T);
+template <class T>
+constexpr int kNarrow = kWide<T> < kHeadMultiple ? kWide<T> : kHeadMultiple;
+
+#define OX_LAMBDA_INLINE __attribute__((always_inline))
+
+template <int N, class T>
+OX_INLINE Vector<T, N> load(const T* from) {
+  return read<Vector<T, N>>(from);
+}
+
+template <class T, class V>
+OX_INLINE void add_to(T* to, V value) {
+  write(to, read<V>(to) + value);
+}
+
+// Calls `body` with the most lanes that divide `width`.
+template <class T, class Body>
+void with_lanes(int64_t width, Body body) {
+  if (width % kWide<T> == 0) {
+    body(Count<kWide<T>>{});
+  } else {
+    body(Count<kNarrow<T>>{});
+  }
+}
+
+// Calls `body(count, first)` on runs of heads, one to a lane.
+template <class T, class Body>
+OX_INLINE void each_run_of_heads(int64_t heads, Body body) {
+  constexpr int kRun = kWide<T> < 4 ? kWide<T> : 4;
+  int64_t head = 0;
+  for (; head + kRun <= heads; head += kRun) body(Count<kRun>{}, head);
+  for (; head < heads; ++head) body(Count<1>{}, head);
+}
+
+// For a run of heads, each one's sum of `term(offset)`, which covers L channels of a row.
+template <int Run, class T, int L, class Term>
+OX_INLINE Vector<T, Run> head_sums(int64_t first, int64_t width, Term term) {
+  Vector<T, L> sums[Run] = {};
+  int64_t channel = 0;
+  do {
+    OX_UNROLL
+    for (int i = 0; i < Run; ++i) sums[i] += term((first + i) * width + channel);
+  } while ((channel += L) < width);
+  return sums_of_lanes<Run, T, L>(sums);
+}
+
+template <int Run, int L, class T>
+OX_INLINE Vector<T, Run> head_dots(const T* a, const T* b, int64_t first, int64_t width) {
+  return head_sums<Run, T, L>(
+      first, width, [&](int64_t at) OX_LAMBDA_INLINE { return load<L>(a + at) * load<L>(b + at); });
+}
+
+// grad . out as [targets, heads]: what the softmax's gradient subtracts from each pair's.
+template <class T>
+Matrix find_means(const AttentionArgs& args, Context& context) {
+  const int64_t heads = args.heads, width = args.width;
+  const Matrix means{context.scratch(args.targets * heads * sizeof(T)), heads};
+  const Matrix grad = args.grad, out = args.out;
+  with_lanes<T>(width, [&](auto lanes) {
+    parallel_spans(args.targets, heads * width, context.threads, [=](Span rows) {
+      for (Index row = rows.begin; row < rows.end; ++row) {
+        each_run_of_heads<T>(heads, [&](auto run, int64_t head) OX_LAMBDA_INLINE {
+          write(means.row<T>(row) + head, head_dots<run, decltype(lanes)::value>(
+                                              grad.row<T>(row), out.row<T>(row), head, width));
+        });
+      }
+    });
+  });
+  return means;
+}
+
+// Uninitialised memory for each thread, on its own cache lines.
+template <class T>
+class PerThread {
+ public:
+  PerThread(int threads, int64_t count, Context& context)
+      : threads_(threads),
+        stride_(ceil_div<int64_t>(count * sizeof(T), 128) * 128),
+        data_(static_cast<char*>(context.scratch(threads * stride_))) {}
+
+  T* mine() const { return reinterpret_cast<T*>(data_ + thread_number(threads_) * stride_); }
+
+ private:
+  int threads_;
+  int64_t stride_;
+  char* data_;
+};
+
+}  // namespace ox::cpu::OX_ISA

@@ -1,0 +1,462 @@
+// Attention from one block of a graph's targets to a block of its sources, for one head. Both are
+// packed into a thread's workspace, and their pairs are visited a tile at a time.
+#pragma once
+
+#include "common/dropout.h"
+#include "common/scores.h"
+#include "common/softmax.h"
+#include "cpu/exp.h"
+#include "cpu/tile_products.h"
+
+namespace ox::cpu::OX_ISA {
+
+constexpr Index kBlockNodes = 256;
+
+// The part that does not depend on the score. Blocks are spans of `members`.
+template <class T>
+class PackedBlocks {
+ public:
+  // For blocks of up to `nodes`, a multiple of kTileTargets.
+  static int64_t workspace_size(Index nodes, int64_t width) {
+    return 2 * kTileSize + (kRowArrays * width + kNodeArrays) * nodes + kRowArrays * kSkew;
+  }
+
+  PackedBlocks(const AttendPairsArgs& args, Index nodes, T* workspace)
+      : args_(args), width_(args.width), nodes_(nodes), workspace_(workspace) {}
+
+ protected:
+  static constexpr int kTileSize = kTileTargets * kTileSources;
+  static constexpr int kSkew = 80;  // Keeps the arrays from sharing cache sets.
+  // "Turned" arrays are transposed, kWide nodes at a time. Each has a row for every node.
+  enum Rows {
+    kQuery,
+    kTurnedQuery,
+    kKey,
+    kValue,
+    kTargetSums,
+    kGrad,
+    kTurnedGrad,
+    kGradKey,
+    kGradValue,
+    kGradWeight,
+    kRowArrays
+  };
+  enum Values {
+    kTop,
+    kTotal,
+    kMean,
+    kTargetScore,
+    kSourceScore,
+    kTargetSum,
+    kSourceSum,
+    kNodeArrays
+  };
+
+  T* tile(int which) const { return workspace_ + which * kTileSize; }
+  T* values(Values which) const { return tile(2) + which * nodes_; }
+  T* rows(Rows which, Index first = 0) const {
+    return values(kNodeArrays) + (which * nodes_ + first) * width_ + which * kSkew;
+  }
+
+  Index node(Index position) const { return args_.members.column(position); }
+  static Index padded(Span block, Index multiple) {
+    return ceil_div(block.size(), multiple) * multiple;
+  }
+
+  template <class Body>
+  static OX_INLINE void each_unit(int64_t width, Body body) {
+    int64_t at = 0;
+    for (; at + kWide<T> <= width; at += kWide<T>) body(Count<kWide<T>>{}, at);
+    if (kWide<T> > kHeadMultiple && at < width) body(Count<kNarrow<T>>{}, at);
+  }
+
+  void clear(Rows which, Span block) const {
+    __builtin_memset(rows(which), 0, padded(block, kRowMultiple) * width_ * sizeof(T));
+  }
+
+  void fill(Values which, Span block, T value) const {
+    for (Index i = 0; i < block.size(); i += kWide<T>)
+      write(values(which) + i, value - Vector<T, kWide<T>>{});
+  }
+
+  __attribute__((noinline)) void pack(Rows which, const Matrix matrix, Span block) const {
+    const int64_t width = width_, start = head_ * width;
+    const Csr members = args_.members;
+    T* to = rows(which);
+    for (Index i = block.begin; i < block.end; ++i, to += width) {
+      const T* from = matrix.row<T>(members.column(i)) + start;
+      each_unit(width, [&](auto lanes, int64_t at)
+                           OX_LAMBDA_INLINE { write(to + at, load<lanes>(from + at)); });
+    }
+    __builtin_memset(to, 0, (padded(block, kHeadMultiple) - block.size()) * width * sizeof(T));
+  }
+
+  void pack(Values which, const Matrix matrix, int64_t column, Span block, T padding = 0) const {
+    T* const to = values(which);
+    write(to + padded(block, kWide<T>) - kWide<T>, padding - Vector<T, kWide<T>>{});
+    for (Index i = 0; i < block.size(); ++i) to[i] = matrix.row<T>(node(block.begin + i))[column];
+  }
+
+  __attribute__((noinline)) void turn(Rows to, Rows from, Span block) const {
+    constexpr int N = kNarrow<T>, L = kWide<T>;
+    const int64_t width = width_;
+    for (Index i = 0; i < block.size(); i += N) {
+      T* const turned = rows(to, i / L * L) + i % L;
+      const T* const straight = rows(from, i);
+      for (int64_t at = 0; at < width; at += N)
+        transpose<N>(turned + at * L, L, straight + at, width);
+    }
+  }
+
+  // Writes packed rows out, each times its factor if there are any, or adds them.
+  __attribute__((noinline)) void unpack(const Matrix matrix, Rows which, Span block, bool add,
+                                        const T* factors = nullptr) const {
+    const int64_t width = width_, start = head_ * width;
+    const Csr members = args_.members;
+    const T* from = rows(which);
+    for (Index i = 0; i < block.size(); ++i, from += width) {
+      T* const to = matrix.row<T>(members.column(block.begin + i)) + start;
+      const T factor = factors ? factors[i] : 1;
+      each_unit(width, [&](auto lanes, int64_t at) OX_LAMBDA_INLINE {
+        const auto unit = load<lanes>(from + at);
+        write(to + at, add ? unit + load<lanes>(to + at) : unit * factor);
+      });
+    }
+  }
+
+  void unpack(const Matrix matrix, int64_t column, Values which, Span block, bool add) const {
+    const T* const from = values(which);
+    for (Index i = 0; i < block.size(); ++i) {
+      T& to = matrix.row<T>(node(block.begin + i))[column];
+      to = add ? to + from[i] : from[i];
+    }
+  }
+
+  // Multiplies each of `count` packed rows by its factor.
+  OX_INLINE void rescale(T* row, const T* factors, Index count) const {
+    const int64_t width = width_;
+    for (Index i = 0; i < count; ++i, row += width) {
+      const T factor = factors[i];
+      each_unit(width, [&](auto lanes, int64_t at)
+                           OX_LAMBDA_INLINE { write(row + at, load<lanes>(row + at) * factor); });
+    }
+  }
+
+  // Dropout factors, as [source][L], for the targets from position `first` on.
+  template <int L>
+  __attribute__((noinline)) void draw_dropout(T* factors, Index first, Span sources) const {
+    using Bits = Vector<uint32_t, L>;
+    const Dropout<T> dropout(args_);
+    Bits targets{};
+    for (Index i = 0; i < lesser<Index>(L, args_.targets - first); ++i)
+      targets[i] = node(first + i);
+    for (Index j = sources.begin; j < sources.end; ++j, factors += L) {
+      const auto kept = dropout.keeps(targets, Bits{} + node(j), Bits{} + head_);
+      write(factors, __builtin_convertvector(-kept, Vector<T, L>) * dropout.factor);
+    }
+  }
+
+  const AttendPairsArgs args_;
+  const int64_t width_;
+  const Index nodes_;
+  T* const workspace_;
+  Index head_ = 0;
+};
+
+template <class Score, class T>
+class PairBlocks : PackedBlocks<T> {
+  using Base = PackedBlocks<T>;
+  using Base::args_, Base::width_, Base::head_, Base::tile, Base::rows, Base::values;
+  using Base::pack, Base::unpack, Base::fill, Base::clear;
+
+ public:
+  using Base::Base;
+
+  void start_forward(Span targets, Index head) {
+    head_ = head;
+    pack_queries(targets);
+    clear(Base::kTargetSums, targets);
+    fill(Base::kTop, targets, minus_infinity<T>());
+    fill(Base::kTotal, targets, 0);
+  }
+
+  // Adds a block of sources to the targets' running softmaxes.
+  void forward(Span sources) {
+    pack_sources(sources);
+    each_tile([&](Span some_targets, Span some_sources) {
+      each_vector(some_targets, [&](auto lanes, Index first) {
+        weigh<lanes>(first, some_targets, some_sources);
+      });
+      mix<false>(into_targets(Base::kTargetSums, tile(0), Base::kValue, some_targets, some_sources),
+                 Other{});
+    });
+  }
+
+  void finish_forward() const {
+    for (Index i = 0; i < targets_.size(); i += kWide<T>) {
+      T* const total = values(Base::kTotal) + i;
+      write(total, reciprocal_or_zero(load<kWide<T>>(total)));
+    }
+    unpack(args_.out, Base::kTargetSums, targets_, false, values(Base::kTotal));
+    unpack(args_.stats, head_, Base::kTop, targets_, false);
+    unpack(args_.stats, args_.heads + head_, Base::kTotal, targets_, false);
+  }
+
+  // Writes or adds the two blocks' shares of all gradients.
+  void backward(Span targets, Span sources, Index head, const Matrix& means, bool add) {
+    head_ = head;
+    pack_queries(targets);
+    pack_sources(sources);
+    pack(Base::kGrad, args_.grad, targets);
+    this->turn(Base::kTurnedGrad, Base::kGrad, targets);
+    // Lanes past the last target get probability zero.
+    pack(Base::kTop, args_.stats, head, targets, -minus_infinity<T>());
+    pack(Base::kTotal, args_.stats, args_.heads + head, targets);
+    pack(Base::kMean, means, head, targets);
+    clear(Base::kGradValue, sources);
+    if constexpr (Score::kOneChannel) {
+      fill(Base::kTargetSum, targets, 0);
+      fill(Base::kSourceSum, sources, 0);
+    } else {
+      clear(Base::kTargetSums, targets);
+      clear(Base::kGradKey, sources);
+    }
+    if (Score::kWeighted) clear(Base::kGradWeight, targets);
+
+    each_tile(
+        [&](Span some_targets, Span some_sources) { backward_tile(some_targets, some_sources); });
+
+    unpack(args_.grad_value, Base::kGradValue, sources, add);
+    if constexpr (Score::kOneChannel) {
+      unpack(args_.grad_query, head, Base::kTargetSum, targets, add);
+      unpack(args_.grad_key, head, Base::kSourceSum, sources, add);
+    } else {
+      unpack(args_.grad_query, Base::kTargetSums, targets, add);
+      unpack(args_.grad_key, Base::kGradKey, sources, add);
+    }
+    if (Score::kWeighted) unpack(args_.grad_weight, Base::kGradWeight, targets, add);
+  }
+
+ private:
+  struct Other {
+    template <class U>
+    OX_INLINE U operator()(U, U other, int64_t) const {
+      return other;
+    }
+  };
+
+  struct Product {
+    template <class U>
+    OX_INLINE U operator()(U a, U b, int64_t) const {
+      return a * b;
+    }
+  };
+
+  const T* weight() const {
+    return Score::kWeighted ? static_cast<const T*>(args_.weight) + head_ * width_ : nullptr;
+  }
+
+  void pack_queries(Span targets) {
+    targets_ = targets;
+    if constexpr (Score::kOneChannel) {
+      pack(Base::kTargetScore, args_.query, head_, targets);
+    } else {
+      pack(Base::kQuery, args_.query, targets);
+      this->turn(Base::kTurnedQuery, Base::kQuery, targets);
+    }
+  }
+
+  void pack_sources(Span sources) {
+    sources_ = sources;
+    pack(Base::kValue, args_.value, sources);
+    if constexpr (Score::kOneChannel) {
+      pack(Base::kSourceScore, args_.key, head_, sources);
+    } else {
+      pack(Base::kKey, args_.key, sources);
+    }
+  }
+
+  // From here on, spans count from the start of their block.
+  template <class Body>
+  OX_INLINE void each_tile(Body body) const {
+    for (Index i = 0; i < targets_.size(); i += kTileTargets) {
+      for (Index j = 0; j < sources_.size(); j += kTileSources) {
+        body(Span{i, lesser(i + kTileTargets, targets_.size())},
+             Span{j, lesser(j + kTileSources, sources_.size())});
+      }
+    }
+  }
+
+  template <class Body>
+  static OX_INLINE void each_vector(Span targets, Body body) {
+    for (Index first = targets.begin; first < targets.end; first += kWide<T>) {
+      if (targets.end - first > kNarrow<T>) {
+        body(Count<kWide<T>>{}, first);
+      } else {
+        body(Count<kNarrow<T>>{}, first);
+      }
+    }
+  }
+
+  Mix<T> into_targets(typename Base::Rows sums, const T* pairs, typename Base::Rows others,
+                      Span targets, Span sources) const {
+    return {rows(sums, targets.begin),
+            pairs,
+            rows(Base::kQuery, targets.begin),
+            rows(others, sources.begin),
+            targets.size(),
+            sources.size(),
+            width_};
+  }
+
+  Mix<T> into_sources(typename Base::Rows sums, const T* pairs, typename Base::Rows others,
+                      Span targets, Span sources) const {
+    return {rows(sums, sources.begin),
+            pairs,
+            rows(Base::kKey, sources.begin),
+            rows(others, targets.begin),
+            sources.size(),
+            targets.size(),
+            width_};
+  }
+
+  // Scores before `activate`, for L targets from `first` on.
+  template <int L>
+  OX_INLINE void find_raw_scores(T* raw, Index first, Span sources) const {
+    using U = Vector<T, L>;
+    const T scale = args_.scale, slope = args_.slope;
+    if constexpr (Score::kOneChannel) {
+      const U query = load<L>(values(Base::kTargetScore) + first);
+      const T* const keys = values(Base::kSourceScore) + sources.begin;
+      for (Index j = 0; j < Base::padded(sources, kRowMultiple); ++j) {
+        write(raw + j * kTileTargets, Score::term(query, keys[j] - U{}, U{}, slope) * scale);
+      }
+    } else {
+      contract<L>(
+          raw, rows(Base::kTurnedQuery, first), rows(Base::kKey, sources.begin), sources.size(),
+          width_, scale, [slope, weight = weight()](U query, U key, int64_t at) OX_LAMBDA_INLINE {
+            return Score::term(query, key, Score::kWeighted ? weight[at] - U{} : U{}, slope);
+          });
+    }
+    if (args_.self_pairs || targets_.begin != sources_.begin) return;
+    for (Index i = greater(first, sources.begin); i < lesser(first + L, sources.end); ++i) {
+      raw[(i - sources.begin) * kTileTargets + (i - first)] = minus_infinity<T>();
+    }
+  }
+
+  template <int L>
+  OX_INLINE void draw_dropout(T* factors, Index first, Span sources) const {
+    Base::template draw_dropout<L>(factors, targets_.begin + first,
+                                   {sources_.begin + sources.begin, sources_.begin + sources.end});
+  }
+
+  // One step of the online softmax: leaves weights in the tile, and rescales what came before.
+  template <int L>
+  __attribute__((noinline)) void weigh(Index first, Span targets, Span sources) const {
+    using U = Vector<T, L>;
+    T* const pairs = tile(0) + (first - targets.begin);
+    const T slope = args_.slope;
+    const Index count = sources.size();
+    find_raw_scores<L>(pairs, first, sources);
+
+    T *const tops = values(Base::kTop) + first, *const totals = values(Base::kTotal) + first;
+    const U old_top = load<L>(tops);
+    U top = old_top;
+    for (Index j = 0; j < count; ++j) {
+      const U score = Score::activate(load<L>(pairs + j * kTileTargets), slope);
+      top = score > top ? score : top;
+      if (Score::kOneChannel) write(pairs + j * kTileTargets, score);
+    }
+    const U shift = shift_for(top), fade = exp_of(old_top - shift);
+    U total{};
+    for (Index j = 0; j < count; ++j) {
+      const U stored = load<L>(pairs + j * kTileTargets);
+      const U weight =
+          exp_of((Score::kOneChannel ? stored : Score::activate(stored, slope)) - shift);
+      total += weight;
+      write(pairs + j * kTileTargets, weight);
+    }
+    write(tops, top);
+    write(totals, load<L>(totals) * fade + total);
+    if (sum_of_lanes<T, L>(((top != old_top) & (old_top != minus_infinity<U>())) ? U{} + 1 : U{}) !=
+        0) {
+      T factors[L];
+      write(factors, fade);
+      this->rescale(rows(Base::kTargetSums, first), factors, lesser<Index>(L, targets.end - first));
+    }
+    if (!args_.seed) return;
+    draw_dropout<L>(tile(1), first, sources);
+    for (Index j = 0; j < count; ++j) {
+      write(pairs + j * kTileTargets, load<L>(pairs + j * kTileTargets) * load<L>(tile(1) + j * L));
+    }
+  }
+
+  // Leaves weights in tile 0, and the gradient of the sums of terms in tile 1.
+  template <int L>
+  __attribute__((noinline)) void differentiate(Index first, Span targets, Span sources) const {
+    using U = Vector<T, L>;
+    T *const weights = tile(0) + (first - targets.begin), *const grads =
+                                                              tile(1) + (first - targets.begin);
+    const T scale = args_.scale, slope = args_.slope;
+    const Index count = sources.size();
+    find_raw_scores<L>(weights, first, sources);
+    contract<L>(grads, rows(Base::kTurnedGrad, first), rows(Base::kValue, sources.begin), count,
+                width_, T{1}, Product{});
+    alignas(64) T keeps[kTileSources * L];
+    const bool drops = args_.seed;
+    if (drops) draw_dropout<L>(keeps, first, sources);
+
+    const U shift = shift_for(load<L>(values(Base::kTop) + first));
+    const U inverse = load<L>(values(Base::kTotal) + first),
+            mean = load<L>(values(Base::kMean) + first);
+    for (Index j = 0; j < count; ++j) {
+      const U raw = load<L>(weights + j * kTileTargets), along = load<L>(grads + j * kTileTargets);
+      const U share = exp_of(Score::activate(raw, slope) - shift) * inverse;
+      const U keep = drops ? load<L>(keeps + j * L) : U{} + 1;
+      write(weights + j * kTileTargets, share * keep);
+      write(grads + j * kTileTargets,
+            raw_gradient<Score>(raw, share, keep, along, mean, slope) * scale);
+    }
+    if constexpr (Score::kOneChannel) {
+      const U query = load<L>(values(Base::kTargetScore) + first);
+      const T* const keys = values(Base::kSourceScore) + sources.begin;
+      T* const source_sums = values(Base::kSourceSum) + sources.begin;
+      U sum{};
+      for (Index j = 0; j < count; ++j) {
+        const U grad = load<L>(grads + j * kTileTargets);
+        const auto term = Score::gradient(query, keys[j] - U{}, U{}, slope);
+        sum += grad * term.query;
+        source_sums[j] += sum_of_lanes<T, L>(grad * term.key);
+      }
+      add_to(values(Base::kTargetSum) + first, sum);
+    }
+  }
+
+  void backward_tile(Span targets, Span sources) const {
+    each_vector(targets,
+                [&](auto lanes, Index first) { differentiate<lanes>(first, targets, sources); });
+    mix<true>(into_sources(Base::kGradValue, tile(0), Base::kGrad, targets, sources), Other{});
+    if constexpr (!Score::kOneChannel) {
+      const auto gradient = [slope = static_cast<T>(args_.slope), weight = weight()](
+                                auto query, auto key, int64_t at) OX_LAMBDA_INLINE {
+        using U = decltype(query);
+        return Score::gradient(query, key, Score::kWeighted ? read<U>(weight + at) : U{}, slope);
+      };
+      mix<true>(into_sources(Base::kGradKey, tile(1), Base::kQuery, targets, sources),
+                [=](auto key, auto query, int64_t at)
+                    OX_LAMBDA_INLINE { return gradient(query, key, at).key; });
+      mix<false>(into_targets(Base::kTargetSums, tile(1), Base::kKey, targets, sources),
+                 [=](auto query, auto key, int64_t at)
+                     OX_LAMBDA_INLINE { return gradient(query, key, at).query; });
+      if constexpr (Score::kWeighted) {
+        mix<false>(into_targets(Base::kGradWeight, tile(1), Base::kKey, targets, sources),
+                   [=](auto query, auto key, int64_t at)
+                       OX_LAMBDA_INLINE { return gradient(query, key, at).weight; });
+      }
+    }
+  }
+
+  Span targets_{}, sources_{};
+};
+
+}  // namespace ox::cpu::OX_ISA

@@ -1,0 +1,108 @@
+// The two matrix products of tiled attention, with any elementwise term in place of multiplication.
+// Both read and write a tile of pairs, stored as [source][kTileTargets].
+#pragma once
+
+#include "cpu/heads.h"
+
+namespace ox::cpu::OX_ISA {
+
+constexpr int kTileTargets = 32, kTileSources = 64;
+// Packed rows are padded with zeros to a multiple of this many.
+constexpr int kRowMultiple = 4;
+
+template <int Sources, int L, class T, class Term>
+OX_INLINE void contract_some(T* tile, const T* targets, const T* sources, int64_t width, T scale,
+                             Term term) {
+  Vector<T, L> sums[Sources] = {};
+  for (int64_t channel = 0; channel < width; ++channel) {
+    const auto target = load<L>(targets + channel * kWide<T>);
+    OX_UNROLL
+    for (int j = 0; j < Sources; ++j) {
+      sums[j] += term(target, sources[j * width + channel] - Vector<T, L>{}, channel);
+    }
+  }
+  OX_UNROLL
+  for (int j = 0; j < Sources; ++j) write(tile + j * kTileTargets, sums[j] * scale);
+}
+
+// tile[j][i] = scale * sum over c of term(targets[c][i], sources[j][c], c), for L targets, which
+// lie across the lanes. So no sum crosses lanes, whatever the width.
+template <int L, class T, class Term>
+__attribute__((noinline)) void contract(T* tile, const T* targets, const T* sources, Index count,
+                                        int64_t width, T scale, Term term) {
+  Index j = 0;
+  for (; j + kRowMultiple < count; j += 8) {
+    contract_some<8, L>(tile + j * kTileTargets, targets, sources + j * width, width, scale, term);
+  }
+  if (j < count) {
+    contract_some<4, L>(tile + j * kTileTargets, targets, sources + j * width, width, scale, term);
+  }
+}
+
+// The operands of `mix`. Rows are `width` apart.
+template <class T>
+struct Mix {
+  T* sums;
+  const T *tile, *own, *others;
+  Index own_count, other_count;
+  int64_t width;
+};
+
+template <bool IntoSources, int Rows, int Units, int L, class T, class Term>
+OX_INLINE void mix_some(const Mix<T>& mix, Index first, int64_t channel, Term term) {
+  constexpr int kOwnStep = IntoSources ? kTileTargets : 1,
+                kOtherStep = IntoSources ? 1 : kTileTargets;
+  const int64_t width = mix.width, start = first * width + channel;
+  const T *tile = mix.tile + first * kOwnStep, *other = mix.others + channel;
+  Vector<T, L> sums[Rows][Units] = {};
+  for (Index j = 0; j < mix.other_count; ++j, tile += kOtherStep, other += width) {
+    OX_UNROLL
+    for (int i = 0; i < Rows; ++i) {
+      OX_UNROLL
+      for (int unit = 0; unit < Units; ++unit) {
+        const auto own = load<L>(mix.own + start + i * width + unit * L);
+        sums[i][unit] +=
+            tile[i * kOwnStep] * term(own, load<L>(other + unit * L), channel + unit * L);
+      }
+    }
+  }
+  OX_UNROLL
+  for (int i = 0; i < Rows; ++i) {
+    OX_UNROLL
+    for (int unit = 0; unit < Units; ++unit)
+      add_to(mix.sums + start + i * width + unit * L, sums[i][unit]);
+  }
+}
+
+template <bool IntoSources, int Units, int L, class T, class Term>
+OX_INLINE void mix_channels(const Mix<T>& mix, int64_t channel, Term term) {
+  Index first = 0;
+  if constexpr (Units == 1) {
+    for (; first + kRowMultiple < mix.own_count; first += 8)
+      mix_some<IntoSources, 8, 1, L>(mix, first, channel, term);
+  }
+  for (; first < mix.own_count; first += 4)
+    mix_some<IntoSources, 4, Units, L>(mix, first, channel, term);
+}
+
+// sums[i][c] += sum over j of tile(i, j) * term(own[i][c], others[j][c], c), where i runs over the
+// tile's sources or its targets. Channels lie across the lanes, so small graphs waste none.
+template <bool IntoSources, class T, class Term>
+__attribute__((noinline)) void mix(const Mix<T> operands, Term term) {
+  constexpr int L = kWide<T>;
+  int64_t channel = 0;
+  for (; channel + 2 * L <= operands.width; channel += 2 * L)
+    mix_channels<IntoSources, 2, L>(operands, channel, term);
+  if constexpr (2 * L > kHeadMultiple) {
+    if (channel + L <= operands.width) {
+      mix_channels<IntoSources, 1, L>(operands, channel, term);
+      channel += L;
+    }
+  }
+  if constexpr (L > kHeadMultiple) {
+    if (channel < operands.width)
+      mix_channels<IntoSources, 1, kHeadMultiple>(operands, channel, term);
+  }
+}
+
+}  // namespace ox::cpu::OX_ISA
