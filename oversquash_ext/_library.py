@@ -1,13 +1,14 @@
 """Registers ops with torch, so that autograd, torch.compile and torch.func all see them."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
 _LIBRARY = torch.library.Library("oversquash_ext", "DEF")
+Result = TypeVar("Result", bound=Tensor | tuple[Tensor, ...])
 
 
 def define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
@@ -20,22 +21,22 @@ def define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) ->
 
 def define_differentiable(
     schema: str,
-    kernel: Callable[..., Tensor],
-    fake: Callable[..., Tensor],
-    save: Callable[[Any, tuple[Any, ...], Tensor], None],
+    kernel: Callable[..., Result],
+    fake: Callable[..., Result],
+    save: Callable[[Any, tuple[Any, ...], Result], None],
     backward: Callable[..., tuple[Tensor | None, ...]],
-) -> Callable[..., Tensor]:
+) -> Callable[..., Result]:
     """Registers an op with its gradient, and returns the function to call it by.
 
     `save` and `backward` are an autograd.Function's `setup_context` and `backward`.
     """
     op = define(schema, kernel, fake)
 
-    def below_autograd(*args: Any) -> Tensor:
+    def below_autograd(*args: Any) -> Result:
         with torch._C._AutoDispatchBelowAutograd():
             return op(*args)
 
-    def forward_and_save(ctx: Any, *args: Any) -> Tensor:
+    def forward_and_save(ctx: Any, *args: Any) -> Result:
         out = below_autograd(*args)
         save(ctx, args, out)
         return out
@@ -47,7 +48,7 @@ def define_differentiable(
         op, forward=lambda *args: op(*args), setup_context=save, backward=backward
     )
 
-    def autograd_kernel(*args: Any) -> Tensor:
+    def autograd_kernel(*args: Any) -> Result:
         # In forward mode the Function raises, where the bare op would drop the tangent silently.
         if (
             torch.is_grad_enabled() and torch._C._any_requires_grad(*args)
@@ -57,7 +58,7 @@ def define_differentiable(
 
     _LIBRARY.impl(op, autograd_kernel, "Autograd")
 
-    def call(*args: Any) -> Tensor:
+    def call(*args: Any) -> Result:
         if torch._C._are_functorch_transforms_active():
             return transformable.apply(*args)
         # Entering at the autograd step saves one trip through the dispatcher.

@@ -20,6 +20,7 @@ except ModuleNotFoundError as error:
 __version__ = importlib.metadata.version("oversquash-ext")
 
 MAX_COUNT: int = binary.MAX_COUNT
+HEAD_MULTIPLE: int = binary.HEAD_MULTIPLE
 # ROCm builds of torch also call their devices "cuda".
 _SERVES_CUDA = binary.build_info()["cuda"] is not None and torch.version.hip is None
 _warned_devices: set[str] = set()

@@ -13,6 +13,7 @@ if binary_path := os.environ.get("OVERSQUASH_TEST_BINARY"):
     spec.loader.exec_module(sys.modules[spec.name])
 
 from oversquash_ext import _native
+from oversquash_ext.ops import _attend_kernels
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -53,6 +54,17 @@ def backend(request):
     _native.binary.set_instruction_set(request.param)
     yield torch.device("cpu")
     _native.binary.set_instruction_set(before)
+
+
+@pytest.fixture
+def gat_method(monkeypatch):
+    """Chooses "sort" or "tiles" for GAT over all pairs, whatever the graphs' sizes."""
+
+    def choose(method):
+        degree = {"sort": 0, "tiles": 2**31}[method]
+        monkeypatch.setattr(_attend_kernels, "SORT_FROM", {"cpu": degree, "cuda": degree})
+
+    return choose
 
 
 @pytest.fixture

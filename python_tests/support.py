@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from oversquash_ext import _native
 
@@ -80,6 +81,23 @@ def assert_matches_float64(ours, exact, inputs, device):
         )
 
 
+def assert_same_with_gradients(ours, theirs, floats, *rest):
+    expected, upstream = with_gradients(lambda *leaves: theirs(*leaves, *rest), floats)
+    actual, _ = with_gradients(lambda *leaves: ours(*leaves, *rest), floats, upstream)
+    torch.testing.assert_close(actual, expected)
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace == "oversquash_ext":
+            self.calls.append((op, args))
+        return op(*args, **(kwargs or {}))
+
+
 def assert_equal(actual, expected):
     expected = torch.as_tensor(expected, dtype=actual.dtype, device=actual.device)
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
@@ -126,6 +144,15 @@ LAYERS = [
     ("GatedGraphConv", {}),
     ("GatedGraphConv", {"aggr": "mean", "bias": False}),
     ("GatedGraphConv", {"aggr": "max"}),
+    ("GATConv", {}),
+    ("GATConv", {"heads": 3, "residual": True, "negative_slope": 0.5, "edge_dim": 2}),
+    ("GATConv", {"heads": 2, "concat": False, "add_self_loops": False, "bias": False}),
+    ("GATv2Conv", {}),
+    ("GATv2Conv", {"heads": 3, "residual": True, "negative_slope": 0.5, "share_weights": True}),
+    ("GATv2Conv", {"heads": 2, "concat": False, "add_self_loops": False, "bias": False}),
+    ("TransformerConv", {}),
+    ("TransformerConv", {"heads": 3, "beta": True, "concat": False}),
+    ("TransformerConv", {"heads": 2, "root_weight": False, "bias": False}),
 ]
 
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from oversquash_ext.graph._checks import as_count, check_dense, check_index_type
-from oversquash_ext.graph._links import batch_from_sizes, group
+from oversquash_ext.graph._links import batch_from_sizes, group, mean_degree
 
 
 class Complete:
@@ -30,6 +30,7 @@ class Complete:
             )
         count = None if num_graphs is None else as_count(num_graphs, "num_graphs")
         self._graphs = group(batch, count, "batch", "num_graphs")
+        self._mean_degree = mean_degree(self._graphs.ptr)
         self._self_pairs = bool(self_pairs)
 
     @classmethod
@@ -76,11 +77,13 @@ class Complete:
         """The same graphs on `device`, without checking or sorting them again."""
         moved = self._with_self_pairs(self._self_pairs)
         moved._graphs = self._graphs.to(torch.device(device))
+        moved._mean_degree = self._mean_degree.to(device)
         return moved
 
     def _with_self_pairs(self, self_pairs: bool) -> "Complete":
         changed = object.__new__(type(self))
         changed._graphs = self._graphs
+        changed._mean_degree = self._mean_degree
         changed._self_pairs = self_pairs
         return changed
 

@@ -116,6 +116,11 @@ def _batch_from_sizes_fake(sizes: Tensor) -> Tensor:
     return sizes.new_empty(_library.unbacked_size(), dtype=torch.int64)
 
 
+def _mean_degree(ptr: Tensor) -> Tensor:
+    sizes = ptr.diff().double()
+    return ptr.new_empty(round(float(sizes.dot(sizes)) / max(int(ptr[-1]), 1)), 0)
+
+
 _group_op = _library.define(
     "group(Tensor index, SymInt? size, str name, str size_name) -> (Tensor, Tensor, Tensor)",
     _group,
@@ -129,6 +134,13 @@ _sort_edges_op = _library.define(
 )
 batch_from_sizes = _library.define(
     "batch_from_sizes(Tensor sizes) -> Tensor", _batch_from_sizes, _batch_from_sizes_fake
+)
+# The size of the average item's group, as the length of a tensor without elements. Ops can read a
+# length without synchronising the device, and torch.compile passes it along as it does any size.
+mean_degree = _library.define(
+    "mean_degree(Tensor ptr) -> Tensor",
+    _mean_degree,
+    lambda ptr: ptr.new_empty(_library.unbacked_size(), 0),
 )
 
 

@@ -1,6 +1,14 @@
-"""Differentiable reductions over graphs, on our CPU and CUDA kernels."""
+"""Differentiable reductions and attention over graphs, on our CPU and CUDA kernels."""
 
 from oversquash_ext.ops._aggregate import aggregate
+from oversquash_ext.ops._attention import dot_attention, gat_attention, gatv2_attention
 from oversquash_ext.ops._scatter import scatter, scatter_sum
 
-__all__ = ["aggregate", "scatter", "scatter_sum"]
+__all__ = [
+    "aggregate",
+    "dot_attention",
+    "gat_attention",
+    "gatv2_attention",
+    "scatter",
+    "scatter_sum",
+]

@@ -49,23 +49,23 @@ def parse_reduce(reduce: str, name: str = "reduce") -> str:
     return "sum" if reduce == "add" else reduce
 
 
-def check_features(x: Tensor, graph: Adjacency | Complete) -> None:
+def check_features(x: Tensor, graph: Adjacency | Complete, name: str = "x") -> None:
     if not isinstance(graph, (Adjacency, Complete)):
         raise TypeError(
             f"graph must be an Adjacency or a Complete, not {type(graph).__name__}. "
             "Build one with Adjacency(edge_index, num_nodes) or Complete(batch)."
         )
-    check_dense(x, "x")
+    check_dense(x, name)
     if x.dtype not in FLOAT_TYPES:
-        raise TypeError(f"x must be float32, float64, float16 or bfloat16, not {x.dtype}")
+        raise TypeError(f"{name} must be float32, float64, float16 or bfloat16, not {x.dtype}")
     if x.dim() == 0:
-        raise ValueError("x must have a row for each node, but is a scalar")
-    check_same_device(x, "x", graph.device, "the graph")
+        raise ValueError(f"{name} must have a row for each node, but is a scalar")
+    check_same_device(x, name, graph.device, "the graph")
     sources = graph.num_sources if isinstance(graph, Adjacency) else graph.num_nodes
     if torch.compiler.is_compiling():  # Either count may be unknown until run time.
         torch._check(x.size(0) == sources)
     elif x.size(0) != sources:
-        raise ValueError(f"x has {x.size(0)} rows, but the graph has {sources} source nodes")
+        raise ValueError(f"{name} has {x.size(0)} rows, but the graph has {sources} source nodes")
 
 
 def check_edge_weight(edge_weight: Tensor, graph: Adjacency | Complete) -> None:

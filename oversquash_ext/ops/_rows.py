@@ -25,5 +25,13 @@ def dense_rows(x: Tensor) -> Tensor:
     return x.contiguous()
 
 
+def aligned_rows(x: Tensor) -> Tensor:
+    """`dense_rows` that also start on 16 bytes, given a width that allows it."""
+    x = dense_rows(x)
+    if (x.data_ptr() | x.stride(0) * x.element_size()) % 16 == 0:
+        return x
+    return x.clone(memory_format=torch.contiguous_format)
+
+
 def dense_vector(values: Tensor | None) -> Tensor | None:
     return None if values is None else values.contiguous()

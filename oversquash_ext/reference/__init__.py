@@ -4,6 +4,7 @@ These functions trust their input, and are not public.
 """
 
 from oversquash_ext.reference._aggregate import aggregate
+from oversquash_ext.reference._attention import Settings, attention
 from oversquash_ext.reference._scatter import accumulator, scatter_rows
 
-__all__ = ["accumulator", "aggregate", "scatter_rows"]
+__all__ = ["Settings", "accumulator", "aggregate", "attention", "scatter_rows"]

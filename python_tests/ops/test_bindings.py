@@ -46,6 +46,49 @@ def test_corrupt_arrays_raise_on_the_cpu_and_stay_in_bounds_on_cuda(
     assert_equal(ox.ops.aggregate(x, ox.Complete.from_sizes([5]).to(backend)), 5 * x)
 
 
+@given(
+    array=st.integers(0, 5),
+    value=st.sampled_from([-1, -(2**31), 2**31 - 1, 10_000]),
+    method=st.sampled_from(["sort", "tiles"]),
+    seed=st.integers(0, 999),
+)
+def test_attention_on_corrupt_arrays(backend, gat_method, array, value, method, seed):
+    torch.manual_seed(seed)
+    gat_method(method)
+    sparse = ox.Adjacency(random_edges(90, 90, 600).clamp(max=20).to(backend), 90)
+    full = ox.Complete(shuffled_batch([2, 0, 88]).to(backend))
+    for victim in (sparse._links[array], full._graphs[array % 2]):
+        victim[torch.randint(len(victim), (2,))] = value
+    x = torch.ones(90, 1, 8, device=backend, requires_grad=True)
+    raises = backend.type == "cpu" and not SIMULATED
+    for graph, bias in ((sparse, x.new_ones(600, 1, requires_grad=True)), (full, None)):
+        with pytest.raises(ValueError, match="corrupt") if raises else contextlib.nullcontext():
+            ox.ops.gat_attention(x, x[..., 0], x[..., 1], graph, edge_bias=bias).sum().backward()
+
+
+@pytest.mark.parametrize(
+    ("place", "replacement", "message"),
+    [
+        (0, torch.ones(3, 2, 16), "another width"),
+        (1, torch.ones(2, 2, 8), "one row for each node"),
+        (2, torch.ones(3, 2, 4), "multiple of 8"),
+        (3, None, "weight must be a tensor"),
+        (4, torch.ones(3, 2), "bias has the wrong shape"),
+        (6, "cosine", "unknown score"),
+        (10, 0.5, "seed must be two words"),
+        (11, 4, "loops exceeds"),
+        (14, torch.zeros(1, dtype=torch.int32), "as long as index"),
+    ],
+)
+def test_the_attention_op_checks_each_argument(place, replacement, message):
+    x, links = torch.ones(3, 2, 8), ox.Adjacency(random_edges(3, 3, 4), 3)._links
+    arguments = [x, x, x, x[0], None, None, "gatv2", "edges", 1.0, 0.2, 0.0, 0, *links]
+    OPS.attend(*arguments)
+    arguments[place] = replacement
+    with pytest.raises((TypeError, ValueError), match=message):
+        OPS.attend(*arguments)
+
+
 def ints(*values):
     return torch.tensor(values, dtype=torch.int32)
 

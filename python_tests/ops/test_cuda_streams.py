@@ -25,6 +25,15 @@ def make_step(reduce, device="cuda"):
         x, weight = x.detach().requires_grad_(), weights.detach().requires_grad_()
         out = ox.ops.aggregate(x, sparse, reduce, weight)
         out = out + ox.ops.aggregate(x, full, reduce) + ox.ops.aggregate(x, others, reduce)
+        heads = x.view(2000, 4, 16)
+        for graph, dropout in ((sparse, 0.0), (full, 0.0), (others, 1.0)):
+            # At rate 1 the mask is drawn, yet the result does not depend on the seed.
+            parts = [
+                ox.ops.gat_attention(heads, heads[..., 0], heads[..., 1], graph, dropout=dropout),
+                ox.ops.gatv2_attention(heads, heads, heads[0], graph),
+                ox.ops.dot_attention(heads, heads, heads, graph),
+            ]
+            out = out + sum(parts).flatten(1)
         return out.detach(), *torch.autograd.grad(out, (x, weight), x.detach())
 
     return step, torch.randn(2000, 64, device=device)

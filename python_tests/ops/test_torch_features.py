@@ -6,13 +6,19 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from torch.autograd import forward_ad
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import oversquash_ext as ox
 from oversquash_ext import _native
 from oversquash_ext.ops import aggregate, scatter
 
-from support import REDUCTIONS, random_edges, shuffled_batch, with_gradients
+from support import (
+    REDUCTIONS,
+    Recorder,
+    assert_same_with_gradients,
+    random_edges,
+    shuffled_batch,
+    with_gradients,
+)
 
 
 def problem(device, nodes=6, edges=11, dtype=torch.float64):
@@ -32,12 +38,6 @@ def every_op(x, weight, edge_index, batch, reduce):
     return torch.cat([out.double() for out in outputs])
 
 
-def assert_same_with_gradients(ours, theirs, floats, *rest):
-    expected, upstream = with_gradients(lambda *leaves: theirs(*leaves, *rest), floats)
-    actual, _ = with_gradients(lambda *leaves: ours(*leaves, *rest), floats, upstream)
-    torch.testing.assert_close(actual, expected)
-
-
 @pytest.mark.parametrize("reduce", REDUCTIONS)
 def test_first_and_second_derivatives_match_finite_differences(backend, reduce):
     floats, indices = problem(backend)
@@ -48,17 +48,6 @@ def test_first_and_second_derivatives_match_finite_differences(backend, reduce):
 
     assert torch.autograd.gradcheck(function, leaves, fast_mode=True)
     assert torch.autograd.gradgradcheck(function, leaves, fast_mode=True)
-
-
-class Recorder(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if op.namespace == "oversquash_ext":
-            self.calls.append((op, args))
-        return op(*args, **(kwargs or {}))
 
 
 @pytest.mark.parametrize("reduce", ["mean", "max"])
@@ -86,6 +75,7 @@ def test_opcheck_on_every_call_that_forward_and_backward_make(device, reduce):
         "aggregate_complete",
         "edge_dot",
         "group",
+        "mean_degree",
         "sort_edges",
         "batch_from_sizes",
     }

@@ -1,0 +1,170 @@
+"""The public attention ops: outᵢ = Σⱼ softmaxⱼ(scoreᵢⱼ) valueⱼ over each target's sources."""
+
+import numbers
+import sys
+
+import torch
+from torch import Tensor
+
+from oversquash_ext.graph import Adjacency, Complete
+from oversquash_ext.graph._checks import check_dense, check_same_device
+from oversquash_ext.ops._aggregate import check_features
+from oversquash_ext.ops._attend import attend
+from oversquash_ext.ops._rows import FLOAT_TYPES
+
+
+def gat_attention(
+    value: Tensor,
+    src_score: Tensor,
+    dst_score: Tensor,
+    graph: Adjacency | Complete,
+    negative_slope: float = 0.2,
+    *,
+    edge_bias: Tensor | None = None,
+    dropout: float = 0.0,
+) -> Tensor:
+    """Attention with the score LeakyReLU(src_scoreⱼ + dst_scoreᵢ + edge_biasᵢⱼ).
+
+    Over a `Complete` it takes O(n log n + n C) time, given self pairs, no dropout and a slope from
+    0 to 1. Otherwise time is quadratic. Memory is always linear.
+
+    Args:
+        value: [sources, H, C].
+        src_score: [sources, H].
+        dst_score: [targets, H].
+        graph: the connectivity. No self loops are added, and a node without sources gets zeros.
+        negative_slope: of the LeakyReLU.
+        edge_bias: [E, H], in the order of `edge_index`. Minus infinity masks an edge.
+        dropout: the share of attention weights to drop. Pass 0 outside training.
+
+    Returns:
+        [targets, H, C] in the dtype of `value`.
+    """
+    targets = _check_shared(value, "value", graph, edge_bias, dropout)
+    _check_shape(src_score, "src_score", value.shape[:2], graph)
+    _check_shape(dst_score, "dst_score", (targets, value.size(1)), graph)
+    check_finite(negative_slope, "negative_slope")
+    return attend(
+        "gat",
+        dst_score,
+        src_score,
+        value,
+        graph,
+        bias=edge_bias,
+        slope=negative_slope,
+        dropout=dropout,
+    )
+
+
+def gatv2_attention(
+    src: Tensor,
+    dst: Tensor,
+    att: Tensor,
+    graph: Adjacency | Complete,
+    negative_slope: float = 0.2,
+    *,
+    edge_bias: Tensor | None = None,
+    dropout: float = 0.0,
+) -> Tensor:
+    """Attention with the score att · LeakyReLU(srcⱼ + dstᵢ) + edge_biasᵢⱼ, and `src` as the value.
+
+    `src` is [sources, H, C], `dst` is [targets, H, C] and `att` is [H, C]. The other arguments are
+    as in `gat_attention`. Returns [targets, H, C] in the promoted dtype of `src` and `dst`.
+    """
+    targets = _check_shared(src, "src", graph, edge_bias, dropout)
+    _check_shape(dst, "dst", (targets, *src.shape[1:]), graph)
+    _check_shape(att, "att", src.shape[1:], graph)
+    check_finite(negative_slope, "negative_slope")
+    src, dst = promoted(src, dst)
+    return attend(
+        "gatv2",
+        dst,
+        src,
+        src,
+        graph,
+        weight=att,
+        bias=edge_bias,
+        slope=negative_slope,
+        dropout=dropout,
+    )
+
+
+def dot_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    graph: Adjacency | Complete,
+    scale: float | None = None,
+    *,
+    edge_bias: Tensor | None = None,
+    dropout: float = 0.0,
+) -> Tensor:
+    """Attention with the score scale · queryᵢ · keyⱼ + edge_biasᵢⱼ.
+
+    `query` is [targets, H, C], `key` and `value` are [sources, H, C], and `scale` is 1 / √C by
+    default. The other arguments are as in `gat_attention`. Returns [targets, H, C] in the promoted
+    dtype of the three.
+    """
+    targets = _check_shared(value, "value", graph, edge_bias, dropout)
+    _check_shape(key, "key", value.shape, graph)
+    _check_shape(query, "query", (targets, *value.shape[1:]), graph)
+    if scale is None:
+        scale = value.size(2) ** -0.5
+    else:
+        check_finite(scale, "scale")
+    query, key, value = promoted(query, key, value)
+    return attend("dot", query, key, value, graph, bias=edge_bias, scale=scale, dropout=dropout)
+
+
+def promoted(*tensors: Tensor) -> list[Tensor]:
+    dtype = tensors[0].dtype
+    for tensor in tensors[1:]:
+        dtype = torch.promote_types(dtype, tensor.dtype)
+    return [tensor.to(dtype) for tensor in tensors]
+
+
+def check_finite(number: float, name: str) -> None:
+    if not isinstance(number, (numbers.Real, torch.SymFloat)):
+        raise TypeError(f"{name} must be a number, not {type(number).__name__}")
+    if not -sys.float_info.max <= number <= sys.float_info.max:
+        raise ValueError(f"{name} must be finite, not {number}")
+
+
+def check_dropout(dropout: float) -> None:
+    check_finite(dropout, "dropout")
+    if not 0 <= dropout <= 1:
+        raise ValueError(f"dropout must lie between 0 and 1, not {dropout}")
+
+
+def _check_shared(
+    value: Tensor, name: str, graph: Adjacency | Complete, edge_bias: Tensor | None, dropout: float
+) -> int:
+    """Returns the number of targets."""
+    check_features(value, graph, name)
+    if value.dim() != 3 or value.size(1) == 0 or value.size(2) == 0:
+        raise ValueError(
+            f"{name} must have shape [nodes, heads, channels], with at least one head and one "
+            f"channel, not {list(value.shape)}"
+        )
+    check_dropout(dropout)
+    if isinstance(graph, Complete):
+        if edge_bias is not None:
+            raise ValueError("edge_bias cannot be used with a Complete, which lists no edges")
+        return graph.num_nodes
+    if edge_bias is not None:
+        _check_shape(edge_bias, "edge_bias", (graph.num_edges, value.size(1)), graph)
+    return graph.num_targets
+
+
+def _check_shape(
+    tensor: Tensor, name: str, shape: tuple[int, ...], graph: Adjacency | Complete
+) -> None:
+    check_dense(tensor, name)
+    if tensor.dtype not in FLOAT_TYPES:
+        raise TypeError(f"{name} must be float32, float64, float16 or bfloat16, not {tensor.dtype}")
+    check_same_device(tensor, name, graph.device, "the graph")
+    if torch.compiler.is_compiling() and tensor.dim() == len(shape):
+        for found, wanted in zip(tensor.shape, shape, strict=True):
+            torch._check(found == wanted)  # The count of nodes may be unknown until run time.
+    elif tensor.shape != shape:
+        raise ValueError(f"{name} must have shape {list(shape)}, not {list(tensor.shape)}")
