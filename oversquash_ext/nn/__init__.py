@@ -1,9 +1,21 @@
 """Layers that take either kind of graph, with PyG's constructor and parameter names."""
 
 from oversquash_ext.nn._fully_adjacent import FullyAdjacent
+from oversquash_ext.nn._gat import GATConv
 from oversquash_ext.nn._gated_graph import GatedGraphConv
+from oversquash_ext.nn._gatv2 import GATv2Conv
 from oversquash_ext.nn._gcn import GCNConv
 from oversquash_ext.nn._gin import GINConv
 from oversquash_ext.nn._sage import SAGEConv
+from oversquash_ext.nn._transformer import TransformerConv
 
-__all__ = ["FullyAdjacent", "GCNConv", "GINConv", "GatedGraphConv", "SAGEConv"]
+__all__ = [
+    "FullyAdjacent",
+    "GATConv",
+    "GATv2Conv",
+    "GCNConv",
+    "GINConv",
+    "GatedGraphConv",
+    "SAGEConv",
+    "TransformerConv",
+]

@@ -7,10 +7,13 @@ import torch
 from torch import Tensor
 
 from oversquash_ext.graph import Complete
+from oversquash_ext.nn._gat import GATConv
 from oversquash_ext.nn._gated_graph import GatedGraphConv
+from oversquash_ext.nn._gatv2 import GATv2Conv
 from oversquash_ext.nn._gcn import GCNConv
 from oversquash_ext.nn._gin import GINConv
 from oversquash_ext.nn._sage import SAGEConv
+from oversquash_ext.nn._transformer import TransformerConv
 
 # Runs a layer over all pairs. It holds no layer itself, so it survives copying and pickling.
 Formula = Callable[[Any, Tensor, Complete], Tensor]
@@ -28,7 +31,8 @@ def _own_adapter(layer: torch.nn.Module) -> Formula:
 
 # By exact type, since a subclass may change the message; by name, so that PyG need not be imported.
 ADAPTERS: dict[str, Adapter] = {
-    qualified_name(kind): _own_adapter for kind in (GCNConv, GINConv, SAGEConv, GatedGraphConv)
+    qualified_name(kind): _own_adapter
+    for kind in (GCNConv, GINConv, SAGEConv, GatedGraphConv, GATConv, GATv2Conv, TransformerConv)
 }
 
 

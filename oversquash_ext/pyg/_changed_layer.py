@@ -31,8 +31,16 @@ def change(layer: torch.nn.Module, name: str, formula: Formula, boundary: Bounda
 
 
 def _forward(self: Any, x: Tensor, *edge_args: Any, **edge_kwargs: Any) -> Tensor:
-    # The real edges and their weights play no part: every pair has weight 1.
+    # The real edges play no part: every pair has weight 1, and edge features of zero.
     name, formula, boundary = self._fully_adjacent
+    # Of the supported layers' arguments, only `return_attention_weights` is a bool.
+    flags = [value for value in (*edge_args, *edge_kwargs.values()) if isinstance(value, bool)]
+    # PyG's TransformerConv returns the weights for False too.
+    if True in flags or (flags and type(self).__name__ == "TransformerConv"):
+        raise ValueError(
+            f"The fully-adjacent layer '{name}' cannot return_attention_weights: it never holds "
+            "all n² of them. To see them, run the unchanged layer on explicit edges."
+        )
     return formula(self, x, boundary.graph_for(name, x))
 
 

@@ -7,17 +7,13 @@ from typing import Any
 from torch import Tensor
 
 from oversquash_ext.graph import Complete
-from oversquash_ext.nn._adapters import Adapter, Formula, qualified_name
+from oversquash_ext.nn._adapters import Adapter, Formula
 from oversquash_ext.nn._gated_graph import gated_graph
 from oversquash_ext.nn._gcn import gcn_over_all_pairs
 from oversquash_ext.nn._gin import gin
 from oversquash_ext.nn._layer import aggregate_then
 from oversquash_ext.nn._sage import sage
-
-_REDUCTIONS = {
-    f"torch_geometric.nn.aggr.basic.{name.title()}Aggregation": name
-    for name in ("sum", "mean", "max", "min")
-}
+from oversquash_ext.pyg._message_passing import reduction_of, run_unless_explained
 
 
 def _graph_conv(layer: Any, x: Tensor, graph: Complete, reduce: str) -> Tensor:
@@ -25,23 +21,8 @@ def _graph_conv(layer: Any, x: Tensor, graph: Complete, reduce: str) -> Tensor:
 
 
 def _adapt(formula: Callable[..., Tensor], layer: Any) -> Formula:
-    reduce = _REDUCTIONS.get(qualified_name(type(layer.aggr_module)))
-    if reduce is None:
-        raise ValueError(
-            f"{type(layer).__name__} with aggr={layer.aggr!r} has no fully-adjacent form: the "
-            "aggregation must be sum, mean, max or min."
-        )
-    return partial(_run, formula, reduce)
-
-
-def _run(
-    formula: Callable[..., Tensor], reduce: str, layer: Any, x: Tensor, graph: Complete
-) -> Tensor:
-    if layer.explain:
-        raise RuntimeError(
-            f"PyG's explainers mask edges, and a fully-adjacent {type(layer).__name__} lists none."
-        )
-    return formula(layer, x, graph, reduce)
+    reduce = reduction_of(layer, ("sum", "mean", "max", "min"))
+    return partial(run_unless_explained, formula, (reduce,))
 
 
 ADAPTERS: dict[str, Adapter] = {

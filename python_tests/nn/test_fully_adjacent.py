@@ -172,6 +172,7 @@ class OwnMessage(pyg.GCNConv):
     [
         (OwnMessage(2, 2), TypeError, "OwnMessage has no fully-adjacent form.*subclasses"),
         (torch.nn.Linear(2, 2), TypeError, "Linear has no fully-adjacent form"),
+        (pyg.GATConv(2, 2, aggr="max"), ValueError, "must be sum."),
         (pyg.SAGEConv(2, 2, aggr="lstm"), ValueError, "aggr='lstm'"),
         (pyg.SAGEConv(2, 2, aggr=["sum", "max"]), ValueError, "must be sum, mean, max or min"),
     ],

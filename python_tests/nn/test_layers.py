@@ -93,7 +93,9 @@ def test_unequal_sources_and_targets(device, name):
         ours(x[0], ox.Adjacency(edge_index, (7, 4)))
 
 
-@pytest.mark.parametrize("name", ["GCNConv", "SAGEConv", "GatedGraphConv"])
+@pytest.mark.parametrize(
+    "name", ["GCNConv", "SAGEConv", "GatedGraphConv", "GATConv", "GATv2Conv", "TransformerConv"]
+)
 @pytest.mark.parametrize("width", [100, -1])
 def test_starts_from_pygs_distribution_and_resets_to_it(name, width):
     sizes = (150, 1) if name == "GatedGraphConv" else (width, 150)
@@ -116,7 +118,7 @@ def test_autocast_returns_pygs_dtype(device, name, options):
         assert ours(x, edge_index).dtype == theirs(x, edge_index).dtype
 
 
-@pytest.mark.parametrize("name", ["GCNConv", "GINConv", "SAGEConv", "GatedGraphConv"])
+@pytest.mark.parametrize("name", list(dict(OWN)))
 def test_compiles_whole_from_a_raw_edge_index(device, compile_whole, name):
     ours, theirs = twins(name, {}, device)
     compiled = compile_whole(ours)

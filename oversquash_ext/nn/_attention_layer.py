@@ -1,0 +1,131 @@
+"""What the three attention layers share."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from oversquash_ext.graph import Adjacency, Complete
+from oversquash_ext.graph._checks import check_dense, check_same_device
+from oversquash_ext.nn._layer import Features, Graph, GraphLayer, as_bipartite
+from oversquash_ext.ops import aggregate, scatter
+from oversquash_ext.ops._aggregate import check_features
+from oversquash_ext.ops._attention import check_dropout
+
+
+class AttentionLayer(GraphLayer):
+    def __init__(
+        self,
+        in_channels: int | tuple[int, int],
+        out_channels: int,
+        heads: int,
+        concat: bool,
+        dropout: float,
+        edge_dim: int | None,
+    ) -> None:
+        super().__init__("add")
+        if heads < 1 or out_channels < 1:
+            raise ValueError(
+                f"heads and out_channels must be positive, not {heads}, {out_channels}"
+            )
+        check_dropout(dropout)
+        self.in_channels = in_channels
+        self.out_channels = out_channels
+        self.heads = heads
+        self.concat = concat
+        self.dropout = dropout
+        self.edge_dim = edge_dim
+
+
+def widths(in_channels: int | tuple[int, int]) -> tuple[int, int]:
+    """Of the sources and the targets."""
+    return (in_channels, in_channels) if isinstance(in_channels, int) else in_channels
+
+
+def glorot(*parameters: Tensor | None) -> None:
+    """As in PyG, the fans are the last two dimensions."""
+    for parameter in parameters:
+        if parameter is not None:
+            torch.nn.init.xavier_uniform_(parameter[0].detach())
+
+
+def both_ends(layer: Any, x: Features, graph: Graph | Tensor) -> tuple[Tensor, Tensor, Graph]:
+    source, target, graph = as_bipartite(x, graph, None)
+    check_features(source, graph)
+    if target is None:
+        raise ValueError(f"{type(layer).__name__} needs the targets' features, which are None")
+    return source, target, graph
+
+
+def split_heads(layer: Any, x: Tensor) -> Tensor:
+    return x.unflatten(1, (layer.heads, layer.out_channels))
+
+
+def join_heads(layer: Any, out: Tensor) -> Tensor:
+    return out.flatten(1) if layer.concat or layer.heads == 1 else out.mean(1)
+
+
+def add_residual_and_bias(layer: Any, out: Tensor, target: Tensor | None) -> Tensor:
+    if layer.res is not None and target is not None:
+        out = out + layer.res(target)
+    return out if layer.bias is None else out + layer.bias
+
+
+def dropout_now(layer: Any) -> float:
+    rate = layer.dropout if layer.training else 0.0
+    check_dropout(rate)
+    return rate
+
+
+def with_loops(layer: Any, graph: Graph) -> tuple[Graph, int]:
+    """The graph, and how many nodes of an `Adjacency` get a loop in place of their listed ones."""
+    if not layer.add_self_loops:
+        return graph, 0
+    if isinstance(graph, Complete):
+        return graph._with_self_pairs(True), 0
+    return graph, torch.sym_min(graph.num_sources, graph.num_targets)
+
+
+def edge_features(
+    layer: Any, edge_attr: Tensor, graph: Graph, loops: int
+) -> tuple[Tensor, Adjacency]:
+    """`lin_edge` of each edge and then of each loop, as [E + loops, H, C]."""
+    if isinstance(graph, Complete):
+        raise ValueError("edge_attr cannot be used with a Complete, which lists no edges")
+    if layer.lin_edge is None:
+        raise ValueError(f"edge_attr needs a {type(layer).__name__} that was built with edge_dim")
+    check_dense(edge_attr, "edge_attr")
+    check_same_device(edge_attr, "edge_attr", graph.device, "the graph")
+    if edge_attr.dim() not in (1, 2) or edge_attr.size(0) != graph.num_edges:
+        raise ValueError(
+            f"edge_attr must have shape [{graph.num_edges}, edge_dim], not {list(edge_attr.shape)}"
+        )
+    rows = edge_attr.unsqueeze(1) if edge_attr.dim() == 1 else edge_attr
+    if loops > 0:
+        rows = torch.cat([rows, _loop_features(rows, graph, loops, layer.fill_value)])
+    return split_heads(layer, layer.lin_edge(rows)), graph
+
+
+def _loop_features(rows: Tensor, graph: Adjacency, loops: int, fill: Any) -> Tensor:
+    if isinstance(fill, str):
+        source, target = graph._edge_index.unbind()
+        # Listed loops go to a segment that is dropped.
+        segment = target.masked_fill(source == target, loops).clamp_(max=loops)
+        return scatter(rows, segment, 0, dim_size=loops + 1, reduce=fill)[:loops]
+    value = torch.as_tensor(1 if fill is None else fill, dtype=rows.dtype, device=rows.device)
+    return value.expand(loops, rows.size(1))
+
+
+def through_edges(graph: Adjacency, loops: int, *sources: Tensor) -> tuple[Adjacency, list[Tensor]]:
+    """For features within a score: a graph whose sources are the edges and loops of `graph`.
+
+    Also returns each of `sources` with a row for each of those.
+    """
+    nodes = torch.arange(loops, dtype=torch.int32, device=graph.device)
+    source, target = torch.cat([graph._edge_index, nodes.expand(2, loops)], 1).unbind()
+    count = source.size(0)
+    edge = torch.arange(count, dtype=torch.int32, device=graph.device)
+    # Unlike indexing, `aggregate` has a bitwise repeatable gradient.
+    gather = Adjacency(torch.stack([source, edge]), (graph.num_sources, count))
+    by_edge = Adjacency(torch.stack([edge, target]), (count, graph.num_targets))
+    return by_edge, [aggregate(rows, gather) for rows in sources]
