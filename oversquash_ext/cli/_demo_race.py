@@ -1,52 +1,37 @@
-"""Makes a stock PyG model fully adjacent in one line, and races it against explicit edges."""
+"""Makes stock PyG models fully adjacent in one line, and races them against explicit edges."""
 
-import argparse
 import copy
-import importlib.util
-from collections.abc import Callable
+import importlib
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from oversquash_ext.cli._command import CommandError, Report, parse_device, progress, table
+from oversquash_ext.cli._command import Report, progress, table
 from oversquash_ext.cli._measure import median_seconds, peak_bytes, relative_error
 from oversquash_ext.pyg import fully_adjacent
 
 _GRAPHS, _WIDTH = 4, 32
-_SIZES = [16, 64, 256, 1024, 4096, 65536]
-_MAX_NODES = 500_000
-# Explicit edges take about 0.4 kB for each pair at this width.
+_MODELS = {"GCN": {"num_layers": 3}, "GAT": {"num_layers": 3, "heads": 4}}
+# Explicit edges take about 0.6 kB for each pair at this width.
 _MAX_PAIRS = 5_000_000
 _TOLERANCE = 1e-9
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--device", default="cpu", help="cpu (the default), cuda or cuda:N")
-    parser.add_argument(
-        "--sizes", type=int, nargs="+", default=_SIZES, metavar="N", help="nodes in each graph"
-    )
-
-
-def run(options: argparse.Namespace) -> Report:
-    if importlib.util.find_spec("torch_geometric") is None:
-        raise CommandError("the demo changes a PyG model. Install PyG: pip install torch-geometric")
-    if not all(1 <= size <= _MAX_NODES for size in options.sizes):
-        raise CommandError(f"--sizes must lie between 1 and {_MAX_NODES:,}")
-    device = parse_device(options.device)
+def run(sizes: Sequence[int], device: torch.device) -> Report:
     torch.manual_seed(0)
-    stock = importlib.import_module("torch_geometric.nn").GCN(_WIDTH, _WIDTH, num_layers=3)
-    rows = []
-    for size in options.sizes:
-        progress(f"{_GRAPHS} graphs of {size:,} nodes")
-        rows.append(_compare(stock.to(device), size, device))
-    return {
-        "model": f"{type(stock).__name__}({_WIDTH}, {_WIDTH}, num_layers=3)",
-        "device": str(device),
-        "graphs": _GRAPHS,
-        "rows": rows,
-        "ok": all(row["agrees"] is not False for row in rows),
-    }
+    races: list[Report] = []
+    for name, keywords in _MODELS.items():
+        model = getattr(importlib.import_module("torch_geometric.nn"), name)
+        stock, rows = model(_WIDTH, _WIDTH, **keywords).to(device), []
+        for size in sizes:
+            progress(f"{name} on {_GRAPHS} graphs of {size:,} nodes")
+            rows.append(_compare(stock, size, device))
+        spelled = ", ".join(f"{keyword}={value}" for keyword, value in keywords.items())
+        races.append({"model": f"{name}({_WIDTH}, {_WIDTH}, {spelled})", "rows": rows})
+    agree = all(row["agrees"] is not False for race in races for row in race["rows"])
+    return {"graphs": _GRAPHS, "races": races, "ok": agree}
 
 
 def _compare(stock: Any, size: int, device: torch.device) -> Report:
@@ -79,31 +64,38 @@ def _compare(stock: Any, size: int, device: torch.device) -> Report:
     explicit = copy.deepcopy(stock)
     explicit.convs[-1].register_forward_pre_hook(lambda _, args: (args[0], all_pairs))
     row["explicit"] = cost(explicit)
-    error = relative_error(training_step(ours.double())(), training_step(explicit.double())())
+
+    def results(model: torch.nn.Module) -> list[Tensor]:
+        # Gradients as one vector: some are zero but for rounding, and have no scale of their own.
+        out, *gradients = training_step(model.double())()
+        return [out, torch.cat([gradient.flatten() for gradient in gradients])]
+
+    error = relative_error(results(ours), results(explicit))
     return {**row, "error": error, "agrees": error is not None and error < _TOLERANCE}
 
 
-def describe(report: Report) -> str:
+def _describe_race(race: Report) -> list[str]:
     def cells(cost: Report | None) -> list[str]:
         if cost is None:
             return ["-", "-"]
         return [f"{cost['seconds'] * 1e3:,.1f}", f"{cost['peak_bytes'] / 1e6:,.1f}"]
 
     rows = [["nodes", "pairs", "ours ms", "ours MB", "explicit ms", "explicit MB", "difference"]]
-    for row in report["rows"]:
+    for row in race["rows"]:
         difference = "-" if row["error"] is None else f"{row['error']:.0e}"
         sizes = [f"{row['nodes_per_graph']:,}", f"{row['pairs']:,}"]
         rows.append([*sizes, *cells(row["ours"]), *cells(row["explicit"]), difference])
+    line = f"oversquash_ext.fully_adjacent(torch_geometric.nn.{race['model']})"
+    return ["", line, "", table(rows)]
+
+
+def describe(report: Report) -> str:
     return "\n".join(
         [
-            f"    model = torch_geometric.nn.{report['model']}",
-            "    oversquash_ext.fully_adjacent(model)",
-            "",
-            f"Forward and backward of the whole model on {report['graphs']} ring graphs "
+            f"Forward and backward of whole models on {report['graphs']} ring graphs "
             f"({report['device']}, float32),",
-            "beside the same model with ready-made complete edges in its last layer:",
-            "",
-            table(rows),
+            "beside the same models with ready-made complete edges in their last layer:",
+            *(line for race in report["races"] for line in _describe_race(race)),
             "",
             "nodes: in each graph. MB: peak tensor memory, not counting the inputs.",
             "difference: the largest in outputs and gradients, relative, in float64.",

@@ -3,21 +3,15 @@
 import argparse
 import platform
 from collections.abc import Callable, Iterator
-from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from oversquash_ext import _native, ops, reference
+from oversquash_ext import _native, reference
 from oversquash_ext.cli._command import Report, available_devices, parse_device, progress, table
+from oversquash_ext.cli._doctor_cases import Maker, cases
 from oversquash_ext.cli._measure import relative_error
-from oversquash_ext.graph import Adjacency, Complete
 from oversquash_ext.ops._rows import FLOAT_TYPES
-
-_NODES, _EDGES = 700, 3000
-# Makes the op under test (or, given True, its reference) for a device.
-_Maker = Callable[[torch.device, bool], Callable[..., Tensor]]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -50,11 +44,11 @@ def _device_name(device: torch.device) -> str:
 
 def _check_device(device: torch.device) -> Iterator[Report]:
     generator = torch.Generator().manual_seed(0)
-    for name, makers, shapes in _cases(generator):
+    for name, makers, shapes, roundings in cases(generator):
         for dtype in FLOAT_TYPES:
             inputs = [torch.randn(shape, generator=generator).to(dtype) for shape in shapes]
-            # One rounding of the result, plus summing in the accumulator.
-            tolerance = torch.finfo(dtype).eps + 100 * torch.finfo(reference.accumulator(dtype)).eps
+            summing = 100 * torch.finfo(reference.accumulator(dtype)).eps
+            tolerance = roundings * torch.finfo(dtype).eps + summing
             check = {"device": str(device), "kernel": name, "dtype": str(dtype).split(".")[1]}
             try:
                 error = _error(makers, inputs, device)
@@ -64,7 +58,7 @@ def _check_device(device: torch.device) -> Iterator[Report]:
                 yield {**check, "error": error, "ok": error is not None and error <= tolerance}
 
 
-def _error(makers: list[_Maker], inputs: list[Tensor], device: torch.device) -> float | None:
+def _error(makers: list[Maker], inputs: list[Tensor], device: torch.device) -> float | None:
     """Over outputs and gradients, against the float64 reference on the CPU."""
     actual, expected = [], []
     for make in makers:
@@ -80,33 +74,6 @@ def _with_gradients(function: Callable[..., Tensor], inputs: list[Tensor]) -> li
     # Small integers, which every dtype holds exactly.
     upstream = (torch.arange(out.numel()) % 7 - 2).view(out.shape).to(out)
     return [out, *torch.autograd.grad(out, leaves, upstream)]
-
-
-def _cases(generator: torch.Generator) -> Iterator[tuple[str, list[_Maker], list[tuple[int, ...]]]]:
-    # Cubing makes some rows heavy enough to be split.
-    edge_index = (torch.rand(2, _EDGES, generator=generator) ** 3 * _NODES).long()
-    batch = (torch.rand(_NODES, generator=generator) ** 3 * 9).long()
-
-    def scatter(reduce: str, device: torch.device, plain: bool) -> Callable[..., Tensor]:
-        if plain:
-            return lambda x: reference.scatter_rows(x, batch, 9, reduce)
-        return lambda x: ops.scatter(x, batch.to(device), 0, dim_size=9, reduce=reduce)
-
-    def aggregate(
-        graph: Adjacency | Complete, reduce: str, device: torch.device, plain: bool
-    ) -> Callable[..., Tensor]:
-        function = reference.aggregate if plain else ops.aggregate
-        return lambda x, *weight: function(x, graph.to(device), reduce, *weight)
-
-    def each_reduction(make: Callable[..., Any], *graph: Adjacency | Complete) -> list[_Maker]:
-        return [partial(make, *graph, reduce) for reduce in ("sum", "mean", "max", "min")]
-
-    sparse, full = Adjacency(edge_index, _NODES), Complete(batch)
-    others, x = Complete(batch, self_pairs=False), (_NODES, 24)
-    yield "scatter", each_reduction(scatter), [x]
-    yield "aggregate, weighted edges", each_reduction(aggregate, sparse), [x, (_EDGES,)]
-    yield "aggregate, all pairs", each_reduction(aggregate, full), [x]
-    yield "aggregate, no self pairs", each_reduction(aggregate, others), [x]
 
 
 def describe(report: Report) -> str:

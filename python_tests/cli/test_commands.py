@@ -1,14 +1,19 @@
 import json
+import os
 import sys
+from pathlib import Path
 
 import pytest
+import torch
 
 from oversquash_ext import _native
-from oversquash_ext.cli import _demo, main
+from oversquash_ext.cli import _demo, _demo_race, _demo_training, main
+from oversquash_ext.ops import aggregate
 
 
 @pytest.fixture
-def run(capsys):
+def run(capsys, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
     return lambda *arguments: (main(arguments), *capsys.readouterr())
 
 
@@ -41,6 +46,28 @@ def test_doctor_notices_a_wrong_kernel(run):
     assert out.endswith("Some checks FAILED.\n")
 
 
+@pytest.mark.parametrize(
+    ("kernel", "row"),
+    [
+        ("attend_edges", "gatv2_attention, edges"),
+        ("attend_pairs", "dot_attention, tiles"),
+        ("attend_sorted", "gat_attention, sorted"),
+    ],
+)
+def test_doctor_notices_a_wrong_attention_kernel(run, monkeypatch, kernel, row):
+    sound = getattr(_native.binary, kernel)
+
+    def faulty(settings, inputs, results, grads, *graph):
+        sound(settings, inputs, results, grads, *graph)
+        if grads:
+            grads[2].mul_(1.1)
+
+    monkeypatch.setattr(_native.binary, kernel, faulty)
+    code, out, _ = run("doctor", "--device", "cpu")
+    assert code == 1
+    assert next(line for line in out.splitlines() if row in line).count("FAILED") == 4
+
+
 def test_doctor_reports_a_kernel_that_raises(run, monkeypatch):
     def failing(*arguments):
         raise RuntimeError("CUDA error: no kernel image")
@@ -52,20 +79,52 @@ def test_doctor_reports_a_kernel_that_raises(run, monkeypatch):
 
 
 def test_demo_agrees_with_explicit_edges_in_less_memory(run, device, monkeypatch):
-    monkeypatch.setattr(_demo, "_MAX_PAIRS", 50_000)
-    code, out, _ = run("demo", "--json", "--sizes", "100", "200", "--device", device.type)
-    small, large = json.loads(out)["rows"]
-    assert code == 0
-    assert small["error"] < 1e-12
-    assert 0 < 10 * small["ours"]["peak_bytes"] < small["explicit"]["peak_bytes"]
-    assert (large["pairs"], large["explicit"], large["agrees"]) == (160_000, None, None)
+    monkeypatch.setattr(_demo_race, "_MAX_PAIRS", 50_000)
+    arguments = ["--sizes", "100", "200", "--epochs", "0", "--device", device.type]
+    code, out, _ = run("demo", "--json", *arguments)
+    report = json.loads(out)
+    assert (code, report["training"], os.listdir()) == (0, None, [])
+    assert [race["model"][:3] for race in report["races"]] == ["GCN", "GAT"]
+    for race in report["races"]:
+        small, large = race["rows"]
+        assert small["error"] < 1e-11
+        assert 0 < 10 * small["ours"]["peak_bytes"] < small["explicit"]["peak_bytes"]
+        assert (large["pairs"], large["explicit"], large["agrees"]) == (160_000, None, None)
 
 
 @pytest.mark.usefixtures("wrong_sums")
 def test_demo_says_when_results_disagree(run):
-    code, out, _ = run("demo", "--sizes", "8")
+    code, out, _ = run("demo", "--sizes", "8", "--epochs", "0")
     assert code == 1
     assert "DISAGREE" in out
+
+
+def test_demo_trains_both_models_and_plots(run, device, monkeypatch):
+    monkeypatch.setattr(_demo_training, "_PERMUTATIONS", 8)
+    arguments = ["--sizes", "1", "--epochs", "12", "--seed", "5", "--device", device.type]
+    code, out, err = run("demo", "--json", "--out", "new/folder", *arguments)
+    report = json.loads(out)
+    training = report["training"]
+    assert code == 0
+    assert "with FA: 100%" in err
+    plain, changed = training["train_accuracy"].values()
+    assert len(plain) == len(changed) == 12
+    assert plain != changed
+    assert Path(training["plot"]).parent == Path("new/folder")
+    assert Path(training["plot"]).read_bytes().startswith(b"\x89PNG")
+    assert "one seed (5)" in _demo.describe(report)
+
+
+def test_the_demo_task_asks_for_the_value_of_the_leaf_with_the_roots_key():
+    examples, labels = _demo_training._make_examples()
+    keys, values = examples.unbind(2)
+    assert torch.equal(values[:, 1:][keys[:, 1:] == keys[:, :1]], labels + 1)
+    assert labels.bincount().tolist() == [800] * 16
+    # After four steps, each root has heard from its own tree's 16 leaves, once each.
+    heard, trees = (values[:64] > 0).float().view(-1, 1), _demo_training._make_forest("cpu")
+    for steps in range(1, 5):
+        heard = aggregate(heard, trees)
+        assert heard[::31].unique().tolist() == [16 if steps == 4 else 0]
 
 
 def test_demo_without_pyg(run, monkeypatch):
@@ -80,6 +139,9 @@ def test_demo_without_pyg(run, monkeypatch):
     [
         (["demo", "--sizes", "0"], "--sizes must lie between"),
         (["demo", "--sizes", "8", "1000000000"], "--sizes must lie between"),
+        (["demo", "--epochs", "-1"], "--epochs must be 0 or more"),
+        (["demo", "--seed", "-1"], "--seed must lie between"),
+        (["demo", "--out", __file__], "--out: cannot write to"),
         (["demo", "--device", "cuda:99"], "no device 'cuda:99'"),
         (["doctor", "--json", "--device", "gpu"], "choose from cpu"),
     ],

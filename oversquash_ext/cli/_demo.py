@@ -1,0 +1,56 @@
+"""Races stock PyG models with FA against explicit edges, then trains with and without FA."""
+
+import argparse
+import importlib.util
+import tempfile
+from pathlib import Path
+
+from oversquash_ext.cli import _demo_race, _demo_training
+from oversquash_ext.cli._command import CommandError, Report, parse_device
+
+_SIZES = [16, 64, 256, 1024, 4096, 65536]
+_MAX_NODES = 500_000
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", default="cpu", help="cpu (the default), cuda or cuda:N")
+    parser.add_argument(
+        "--sizes", type=int, nargs="+", default=_SIZES, metavar="N", help="nodes in each graph"
+    )
+    parser.add_argument("--epochs", type=int, default=14, help="for each model; 0 skips training")
+    parser.add_argument("--seed", type=int, default=0, help="of the training run")
+    parser.add_argument(
+        "--out", type=Path, default="oversquash-demo", metavar="DIR", help="folder for the plot"
+    )
+
+
+def run(options: argparse.Namespace) -> Report:
+    if importlib.util.find_spec("torch_geometric") is None:
+        raise CommandError("the demo changes a PyG model. Install PyG: pip install torch-geometric")
+    if not all(1 <= size <= _MAX_NODES for size in options.sizes):
+        raise CommandError(f"--sizes must lie between 1 and {_MAX_NODES:,}")
+    if options.epochs < 0:
+        raise CommandError(f"--epochs must be 0 or more, not {options.epochs}")
+    if not 0 <= options.seed < 2**32:
+        raise CommandError(f"--seed must lie between 0 and {2**32 - 1}")
+    device = parse_device(options.device)
+    if options.epochs > 0:
+        _prepare_folder(options.out)
+
+    report = {"device": str(device), **_demo_race.run(options.sizes, device), "training": None}
+    if options.epochs > 0:
+        report["training"] = _demo_training.run(options.epochs, options.seed, options.out, device)
+    return report
+
+
+def _prepare_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise CommandError(f"--out: cannot write to {folder}: {error.strerror}") from error
+
+
+def describe(report: Report) -> str:
+    race, training = _demo_race.describe(report), report["training"]
+    return race if training is None else f"{race}\n\n{_demo_training.describe(training)}"

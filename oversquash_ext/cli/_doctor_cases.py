@@ -1,0 +1,89 @@
+"""A small case for each kernel, beside its reference."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from oversquash_ext import ops, reference
+from oversquash_ext.graph import Adjacency, Complete
+from oversquash_ext.ops._attend_kernels import SORT_FROM
+
+_NODES, _EDGES = 700, 3000
+_HEADS, _CHANNELS = 2, 12
+# Makes the op under test (or, given True, its reference) for a device.
+Maker = Callable[[torch.device, bool], Callable[..., Tensor]]
+
+
+class Case(NamedTuple):
+    name: str
+    makers: list[Maker]
+    shapes: list[tuple[int, ...]]
+    roundings: int = 1  # to the inputs' dtype, on the way to a result
+
+
+def cases(generator: torch.Generator) -> Iterator[Case]:
+    # Cubing makes some rows heavy enough to be split.
+    sparse = Adjacency((torch.rand(2, _EDGES, generator=generator) ** 3 * _NODES).long(), _NODES)
+    batch = (torch.rand(_NODES, generator=generator) ** 3 * 9).long()
+    full, others, x = Complete(batch), Complete(batch, self_pairs=False), (_NODES, 24)
+    yield Case("scatter", _each_reduction(_scatter, batch), [x])
+    yield Case("aggregate, weighted edges", _each_reduction(_aggregate, sparse), [x, (_EDGES,)])
+    yield Case("aggregate, all pairs", _each_reduction(_aggregate, full), [x])
+    yield Case("aggregate, no self pairs", _each_reduction(_aggregate, others), [x])
+
+    tiled = Complete.from_sizes([1, 18, 270], self_pairs=False)
+    for score in ("gat", "gatv2", "dot"):
+        yield _attention_case(score, "edges", sparse, _NODES)
+        yield _attention_case(score, "tiles", tiled, tiled.num_nodes)
+    large = Complete.from_sizes([max(SORT_FROM.values()) + 20, 5])
+    yield _attention_case("gat", "sorted", large, large.num_nodes)
+
+
+def _each_reduction(make: Callable[..., Callable[..., Tensor]], over: object) -> list[Maker]:
+    return [partial(make, over, reduce) for reduce in ("sum", "mean", "max", "min")]
+
+
+def _scatter(
+    index: Tensor, reduce: str, device: torch.device, plain: bool
+) -> Callable[..., Tensor]:
+    if plain:
+        return lambda x: reference.scatter_rows(x, index, 9, reduce)
+    return lambda x: ops.scatter(x, index.to(device), 0, dim_size=9, reduce=reduce)
+
+
+def _aggregate(
+    graph: Adjacency | Complete, reduce: str, device: torch.device, plain: bool
+) -> Callable[..., Tensor]:
+    function = reference.aggregate if plain else ops.aggregate
+    return lambda x, *weight: function(x, graph.to(device), reduce, *weight)
+
+
+def _attention_case(score: str, method: str, graph: Adjacency | Complete, nodes: int) -> Case:
+    rows, per_head = (nodes, _HEADS, _CHANNELS), (nodes, _HEADS)
+    shapes: dict[str, list[tuple[int, ...]]] = {
+        "gat": [rows, per_head, per_head],
+        "gatv2": [rows, rows, rows[1:]],
+        "dot": [rows, rows, rows],
+    }
+    # Backward reads the rounded output, and GATv2 adds two rounded gradients.
+    maker = partial(_attention, score, graph)
+    return Case(f"{score}_attention, {method}", [maker], shapes[score], roundings=4)
+
+
+def _attention(
+    score: str, graph: Adjacency | Complete, device: torch.device, plain: bool
+) -> Callable[..., Tensor]:
+    if not plain:
+        return partial(getattr(ops, f"{score}_attention"), graph=graph.to(device))
+    over = "edges" if isinstance(graph, Adjacency) else "pairs" if graph.self_pairs else "others"
+    listed = graph._links if isinstance(graph, Adjacency) else graph._graphs
+    settings = reference.Settings(score, over, _CHANNELS**-0.5 if score == "dot" else 1, 0.2, 0, 0)
+
+    def attend(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
+        inputs = {"gat": (c, b, a, None), "gatv2": (b, a, a, c), "dot": (a, b, c, None)}[score]
+        return reference.attention(*inputs, None, None, settings, listed)
+
+    return attend
