@@ -7,7 +7,7 @@ from oversquash_ext.cli._command import table
 import racing
 import workloads
 
-RESULTS = []
+RESULTS, NOTES = [], []
 
 
 @pytest.fixture(params=["cpu", *(["cuda"] if torch.cuda.is_available() else [])])
@@ -35,6 +35,12 @@ def race(benchmark, device):
     return run
 
 
+@pytest.fixture
+def note():
+    """Adds a line below the table."""
+    return NOTES.append
+
+
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_terminal_summary(terminalreporter):
     yield
@@ -42,6 +48,8 @@ def pytest_terminal_summary(terminalreporter):
         return
     terminalreporter.section("speed beside the peers")
     terminalreporter.line(table(racing.summary(RESULTS)))
+    for line in NOTES:
+        terminalreporter.line(line)
     card = f", {torch.cuda.get_device_name()}" if torch.cuda.is_available() else ""
     terminalreporter.line(
         f"Medians; means are geometric. {'Real' if workloads.DATA else 'Generated'} graphs, torch "

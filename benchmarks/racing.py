@@ -126,4 +126,4 @@ def summary(results):
 
 def _judge(ratio, least):
     verdict = "" if least is None else f"{least:g} {'met' if ratio >= least else 'SHORT'}"
-    return f"{ratio:.2f}", verdict
+    return f"{ratio:.{3 if ratio < 0.1 else 2}f}", verdict

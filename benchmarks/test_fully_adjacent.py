@@ -1,12 +1,15 @@
 """Whole layers, forward and backward. Ours starts from `batch` on every call."""
 
 import pytest
+import torch
 import torch_geometric.nn as pyg
 
 import oversquash_ext as ox
+from oversquash_ext.cli._measure import peak_bytes
 
 import workloads
 from racing import Target, forward_and_backward
+from workloads import HEADS
 
 LAYERS = {
     "GCNConv": lambda width: pyg.GCNConv(width, width),
@@ -14,6 +17,7 @@ LAYERS = {
     "SAGEConv": lambda width: pyg.SAGEConv(width, width),
     "GraphConv": lambda width: pyg.GraphConv(width, width),
     "GatedGraphConv": lambda width: pyg.GatedGraphConv(width, 1),
+    "GATConv": lambda width: pyg.GATConv(width, width // HEADS, HEADS),
 }
 
 
@@ -27,10 +31,13 @@ def steps(layer, data, edge_index):
 
 
 @pytest.mark.parametrize("name", workloads.ALL_PAIRS)
-def test_gcn_beside_complete_edges(race, device, name):
+@pytest.mark.parametrize(
+    ("layer", "least"), [("GCNConv", [70, 600, 4000]), ("GATConv", [12, 100, 2000])]
+)
+def test_beside_complete_edges(race, device, layer, least, name):
     data = workloads.load(name, device)
-    target = Target(named={"molecules": 70, "peptides-32": 600, "cora": 4000})
-    race("FA GCNConv / n² edges", name, *steps("GCNConv", data, data.complete_edges()), cpu=target)
+    target = Target(named=dict(zip(workloads.ALL_PAIRS, least, strict=True)))
+    race(f"FA {layer} / n² edges", name, *steps(layer, data, data.complete_edges()), cpu=target)
 
 
 @pytest.mark.parametrize("name", workloads.ALL_PAIRS)
@@ -39,3 +46,21 @@ def test_beside_the_sparse_layer_it_replaces(race, device, layer, name):
     data = workloads.load(name, device)
     entrants = steps(layer, data, data.edge_index)
     race(f"FA {layer} / sparse", name, *entrants, cpu=Target(each=1), same_result=False)
+
+
+def test_gat_on_a_million_nodes(race, note, device):
+    """The target is at most 20 times the time of a tenth of the nodes, and under 4 GB."""
+    layer = ox.nn.FullyAdjacent(LAYERS["GATConv"](64)).to(device)
+
+    def step(nodes):
+        x = torch.randn(nodes, 64, device=device)
+        batch = torch.zeros(nodes, dtype=torch.int64, device=device)
+        return forward_and_backward(lambda x: layer(x, batch), [x], layer.parameters())
+
+    million, peers = step(1_000_000), {"100,000 nodes": step(100_000)}
+    target = Target(each=1 / 20)
+    race("FA GATConv / itself", "1,000,000 nodes", million, peers, cpu=target, same_result=False)
+    inputs = 2 * 1_000_000 * 64 * 4  # x and the upstream gradient
+    peak = (peak_bytes(million, torch.device(device)) + inputs) / 1e9
+    verdict = "met" if peak < 4 else "MISSED"
+    note(f"FA GATConv, 1,000,000 nodes, {device}: {peak:.2f} GB of tensors (under 4: {verdict}).")

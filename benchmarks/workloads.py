@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 DATA = Path(os.environ["OVERSQUASH_DATA"]) if os.environ.get("OVERSQUASH_DATA") else None
+HEADS = 4
 SPARSE = ["molecules", "peptides", "citations", "hubs"]
 # Small enough that a peer can build every pair.
 ALL_PAIRS = ["molecules", "peptides-32", "cora"]
