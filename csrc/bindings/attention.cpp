@@ -54,7 +54,7 @@ class AttentionCall {
     args.grad_query = scored(grads[1], "grad_query", args.targets, true);
     args.grad_key = scored(grads[2], "grad_key", args.sources, true);
     args.grad_value = heads(grads[3], "grad_value", args.sources, true);
-    if (is_weighted) args.grad_weight = packed(grads[4], "grad_weight", args.targets, call.width());
+    if (is_weighted) args.grad_weight = packed(grads[4], "grad_weight", 1, call.width()).data;
   }
 
   void read_stats(int per_head) {
@@ -108,7 +108,8 @@ void attend_edges(const py::tuple& settings, const py::tuple& inputs, const py::
   require(loops <= lesser(targets, sources), "loops", "exceeds the number of nodes");
   shared.read_stats(2);
   shared.read_bias(rows.entries + loops);
-  if (!shared.args.bias.data && !shared.args.seed) rows.edge = columns.edge = nullptr;
+  const bool needs_edges = shared.args.bias.data || shared.args.seed || shared.args.backward;
+  if (!needs_edges) rows.edge = columns.edge = nullptr;
   if (targets == 0 || sources == 0) return;
   shared.call.run(&Kernels::attend_edges, AttendEdgesArgs{shared.args, rows, columns, loops});
 }

@@ -210,7 +210,10 @@ const Kernels& Call::kernels() const {
 void* Call::scratch(size_t bytes) {
   const py::gil_scoped_acquire locked;
   scratch_.push_back(out_.attr("new_empty")(bytes, py::arg("dtype") = torch().uint8));
-  return reinterpret_cast<void*>(scratch_.back().attr(torch().data_ptr)().cast<uintptr_t>());
+  void* const data =
+      reinterpret_cast<void*>(scratch_.back().attr(torch().data_ptr)().cast<uintptr_t>());
+  if (on_cpu()) cpu::prefer_huge_pages(data, bytes);
+  return data;
 }
 
 }  // namespace ox::bindings

@@ -89,10 +89,10 @@ struct AttentionArgs {
   // A row of `stats` holds each head's highest score, then the reciprocals of its normalisers.
   Matrix out, stats;
 
-  // Going backward, `out` and `stats` are inputs. `grad_weight` has a row of accumulators for each
-  // target, which the caller adds up. `grad_bias` may be null.
+  // Going backward, `out` and `stats` are inputs. `grad_bias` may be null.
   bool backward;
-  Matrix grad, grad_query, grad_key, grad_value, grad_weight, grad_bias;
+  Matrix grad, grad_query, grad_key, grad_value, grad_bias;
+  void* grad_weight;
 };
 
 struct AttendEdgesArgs : AttentionArgs {

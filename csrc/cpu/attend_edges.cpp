@@ -22,16 +22,7 @@ Outputs<T> outputs_of(const AttendEdgesArgs& args, Pass pass) {
   const int64_t scored = args.score == Score::kGat ? args.heads : channels;
   if (pass == Pass::kForward) return {args.out, args.stats, channels, 2 * args.heads};
   if (pass == Pass::kBySource) return {args.grad_key, args.grad_value, scored, channels};
-  return {args.grad_query, args.grad_weight, scored, args.grad_weight.data ? channels : 0};
-}
-
-template <class T>
-void add_pieces(T* to, int64_t width, const Matrix& pieces, Span slots) {
-  for (int64_t at = 0; at < width; ++at) {
-    double sum = to[at];
-    for (Index slot = slots.begin; slot < slots.end; ++slot) sum += pieces.row<T>(slot)[at];
-    to[at] = sum;
-  }
+  return {args.grad_query, {}, scored, 0};
 }
 
 // Each part is a finished softmax, which counts by its share of the whole normaliser.
@@ -60,7 +51,7 @@ void merge_softmaxes(const AttendEdgesArgs& args, Results<T> to, const Outputs<T
     to.second[head] = top;
     to.second[heads + head] = inverse;
   }
-  add_pieces(to.first, heads * width, pieces.first, slots);
+  add_rows(to.first, heads * width, pieces.first, slots);
 }
 
 // Calls `body(row, entries, slot)` for each of `slots` that holds a piece.
@@ -81,14 +72,14 @@ void merge_pieces(const AttendEdgesArgs& args, const Csr& csr, Pass pass, const 
       const Span slots = slots_of(entries);
       if (slot != slots.begin) return;
       if (pass == Pass::kForward) return merge_softmaxes(args, outputs.of(row), pieces, slots);
-      add_pieces(outputs.of(row).first, outputs.first_width, pieces.first, slots);
-      add_pieces(outputs.of(row).second, outputs.second_width, pieces.second, slots);
+      add_rows(outputs.of(row).first, outputs.first_width, pieces.first, slots);
+      add_rows(outputs.of(row).second, outputs.second_width, pieces.second, slots);
     });
   });
 }
 
 template <class Score, class T, int L, Pass kPass>
-void run_pass(const AttendEdgesArgs& args, Matrix means, Context& context) {
+void run_pass(const AttendEdgesArgs& args, Backward backward, Context& context) {
   const Csr& csr = kPass == Pass::kBySource ? args.by_source : args.by_target;
   const Index slots = validate(csr) > kPiece ? slot_count(csr) : 0;
   const Outputs<T> outputs = outputs_of<T>(args, kPass);
@@ -100,10 +91,18 @@ void run_pass(const AttendEdgesArgs& args, Matrix means, Context& context) {
   }
   const int64_t work = int64_t{csr.entries + csr.rows} * args.heads * (args.width + 16);
   const int threads = threads_for(work, context.threads);
-  const int64_t tasks = tasks_for(threads);
-  const PerThread<T> workspace(threads, EdgeList<T>::workspace_size(args.heads), context);
+  // Each task sums its share of the weight's gradient, so their number must not follow the threads.
+  constexpr bool kSumsWeight = Score::kWeighted && kPass == Pass::kByTarget;
+  const int64_t tasks =
+      kSumsWeight ? lesser<int64_t>(ceil_div(work, kParallelWork), csr.rows) : tasks_for(threads);
+  const int64_t channels = args.heads * args.width;
+  const Matrix shares{kSumsWeight ? context.scratch(tasks * channels * sizeof(T)) : nullptr,
+                      channels};
   parallel_for(tasks, threads, [&](int64_t task) {
-    EdgeBatch<Score, T, L, kPass> batch(args, csr, workspace.mine(), means);
+    Backward own = backward;
+    if (kSumsWeight)
+      own.grad_weight = __builtin_memset(shares.row<T>(task), 0, channels * sizeof(T));
+    EdgeBatch<Score, T, L, kPass> batch(args, csr, own);
     const Span rows = share_of_rows(csr, task, tasks);
     for (Index row = rows.begin; row < rows.end; ++row) {
       const Span entries = csr.span(row);
@@ -117,14 +116,19 @@ void run_pass(const AttendEdgesArgs& args, Matrix means, Context& context) {
     batch.run();
   });
   if (slots > 0) merge_pieces(args, csr, kPass, pieces, threads);
+  if (kSumsWeight) sum_rows(static_cast<T*>(args.grad_weight), channels, shares, tasks);
 }
 
 template <class Score, class T, int L>
 void run_passes(const AttendEdgesArgs& args, Context& context) {
   if (!args.backward) return run_pass<Score, T, L, Pass::kForward>(args, {}, context);
-  const Matrix means = find_means<T>(args, context);
-  run_pass<Score, T, L, Pass::kByTarget>(args, means, context);
-  run_pass<Score, T, L, Pass::kBySource>(args, means, context);
+  Backward backward{find_means<T>(args, context), args.grad_bias, nullptr};
+  if (!backward.grad_raw.data) {
+    const size_t edges = args.by_target.entries + size_t{args.loops};
+    backward.grad_raw = {context.scratch(edges * args.heads * sizeof(T)), args.heads};
+  }
+  run_pass<Score, T, L, Pass::kBySource>(args, backward, context);
+  run_pass<Score, T, L, Pass::kByTarget>(args, backward, context);
 }
 
 }  // namespace

@@ -49,6 +49,8 @@ void run(const AttendPairsArgs& args, Index largest, Context& context) {
   // In round r, target block b meets source block b + r. No two items of a round then write to the
   // same node, so each pair is visited once, and sums have a fixed order without atomics.
   const Matrix means = find_means<T>(args, context);
+  Matrix shares{nullptr, args.heads * args.width};  // Each target's, of the weight's gradient.
+  if (Score::kWeighted) shares.data = context.scratch(args.targets * shares.stride * sizeof(T));
   for (Index round = 0; round < ceil_div(largest, kBlockNodes); ++round) {
     const auto plan = [&](Span graph) {
       const Index size = lesser(graph.size(), kBlockNodes), count = block_count(graph);
@@ -60,10 +62,12 @@ void run(const AttendPairsArgs& args, Index largest, Context& context) {
         const Index block = item / args.heads;
         blocks.backward(block_of(graph, block),
                         block_of(graph, (block + round) % block_count(graph)), item % args.heads,
-                        means, round > 0);
+                        means, shares, round > 0);
       }
     });
   }
+  if (Score::kWeighted)
+    sum_rows(static_cast<T*>(args.grad_weight), shares.stride, shares, args.targets);
 }
 
 }  // namespace

@@ -1,326 +1,255 @@
-// Attention over a batch of edges from consecutive rows. Each step is one flat loop over the batch,
-// so short rows cost no branch misses, and exponentials fill whole vectors at any number of heads.
+// Attention over a list of edges, a run of heads at a time. The softmax is a few flat loops over
+// the list, so short rows cost it no branch misses, and exponentials fill whole vectors.
 #pragma once
 
-#include "common/dropout.h"
-#include "common/neighbours.h"
-#include "common/pieces.h"
 #include "common/scores.h"
 #include "common/softmax.h"
+#include "cpu/edge_list.h"
 #include "cpu/exp.h"
-#include "cpu/heads.h"
 
 namespace ox::cpu::OX_ISA {
 
-// The two results of a pass: (out, stats), (grad_query, grad_weight) or (grad_key, grad_value).
-template <class T>
-struct Results {
-  T *first, *second;
-};
-
-// A batch ends with the row that takes it to this many edges or rows.
-constexpr Index kBatchGoal = 48;
-constexpr Index kBatchLimit = kBatchGoal + kPiece;
-
-// The part that does not depend on the score.
-template <class T>
-class EdgeList {
- public:
-  static int64_t workspace_size(int64_t heads) { return kArrays * array_size(heads); }
-
-  EdgeList(const AttendEdgesArgs& args, const Csr& csr, T* workspace)
-      : args_(args), csr_(csr), heads_(args.heads), width_(args.width), workspace_(workspace) {}
-
-  // Adds at most kPiece entries of `row`, whose results go to `results`. Returns whether it is
-  // full.
-  OX_INLINE bool add(Index row, Span entries, bool with_loop, Results<T> results) {
-    for (Index entry = entries.begin; entry < entries.end; ++entry) add_edge(row, entry);
-    if (with_loop && row < args_.loops) add_edge(row, kLoop);
-    results_[rows_++] = results;
-    return edges_ >= kBatchGoal || rows_ >= kBatchGoal;
-  }
-
- protected:
-  // Each holds a value for every edge and head.
-  enum Array { kRaw, kWeight, kKeep, kAlong, kTop, kInverse, kMean, kArrays };
-
-  static int64_t array_size(int64_t heads) { return kBatchLimit * heads + kWide<T>; }
-  T* array(Array which) const { return workspace_ + which * array_size(heads_); }
-
-  OX_INLINE void add_edge(Index row, Index entry) {
-    const Neighbour neighbour = neighbour_at(csr_, args_.loops, row, entry);
-    list_[edges_] = {row, neighbour.node, neighbour.edge, rows_};
-    edges_ += !neighbour.is_replaced;
-  }
-
-  // Vector loops run past the end. Stale values there could be slow subnormals.
-  void clear_tails() const {
-    for (int which = 0; which < kArrays; ++which) {
-      write(array(static_cast<Array>(which)) + edges_ * heads_, Vector<T, kWide<T>>{});
-    }
-  }
-
-  // Fills kKeep with each edge's dropout factor.
-  void draw_dropout() const {
-    constexpr int L = kWide<T>;
-    using Bits = Vector<uint32_t, L>;
-    const Dropout<T> dropout(args_);
-    T* keep = array(kKeep);
-    for (Index first = 0; first < edges_; first += L) {
-      const Index count = lesser<Index>(L, edges_ - first);
-      Bits ids{};
-      for (Index i = 0; i < count; ++i) ids[i] = list_[first + i].id;
-      for (Index head = 0; head < heads_; ++head) {
-        const auto kept = dropout.keeps(ids, Bits{}, Bits{} + head);
-        const auto factors = __builtin_convertvector(-kept, Vector<T, L>) * dropout.factor;
-        for (Index i = 0; i < count; ++i) keep[(first + i) * heads_ + head] = factors[i];
-      }
-    }
-  }
-
-  struct Edge {
-    Index row, column, id, owner;
-  };
-
-  const AttendEdgesArgs args_;
-  const Csr csr_;
-  const int64_t heads_, width_;
-  T* const workspace_;
-  Index edges_ = 0, rows_ = 0;
-  Edge list_[kBatchLimit + 1];
-  Results<T> results_[kBatchGoal];
+// Going backward, the pass by source runs first, and leaves each score's gradient for the other.
+struct Backward {
+  Matrix means;       // [targets, heads]
+  Matrix grad_raw;    // [edges + loops, heads]
+  void* grad_weight;  // the task's own row, to add to
 };
 
 template <class Score, class T, int L, Pass kPass>
 class EdgeBatch : public EdgeList<T> {
  public:
-  EdgeBatch(const AttendEdgesArgs& args, const Csr& csr, T* workspace, Matrix means)
-      : EdgeList<T>(args, csr, workspace), means_(means) {}
+  EdgeBatch(const AttendEdgesArgs& args, const Csr& csr, const Backward& backward)
+      : EdgeList<T>(args, csr), backward_(backward) {}
 
-  // Writes the results of all rows, and empties the batch.
+  // Writes the results of all rows, and empties the list.
   __attribute__((noinline)) void run() {
-    this->clear_tails();
-    find_scores();
-    if (args_.seed) this->draw_dropout();
-    if constexpr (kPass == Pass::kForward) {
-      softmax();
-    } else {
-      differentiate_softmax();
-    }
-    accumulate();
-    edges_ = rows_ = 0;
+    this->look_ahead();
+    each_run_of_heads<T>(args_.heads, [&](auto run, int64_t head) {
+      if constexpr (kPass == Pass::kForward) forward<run>(head);
+      if constexpr (kPass == Pass::kBySource) by_source<run>(head);
+      if constexpr (kPass == Pass::kByTarget) by_target<run>(head);
+    });
+    edge_count_ = this->row_count_ = 0;
   }
 
  private:
   using Base = EdgeList<T>;
-  using Base::args_, Base::heads_, Base::width_, Base::edges_, Base::rows_, Base::list_;
-  using Base::kMean, Base::results_, Base::array;
-  using Base::kRaw, Base::kWeight, Base::kKeep, Base::kAlong, Base::kTop, Base::kInverse;
-  using typename Base::Edge;
+  using Base::args_, Base::edge_count_, Base::edges_, Base::each_row;
+  using typename Base::Edge, typename Base::Row;
   using Unit = Vector<T, L>;
   static constexpr int kFull = kWide<T>;
-  static constexpr Index kPrefetchDistance = 6;
+  static constexpr bool kOwnsTarget = kPass != Pass::kBySource;
 
-  static Index target(const Edge& edge) {
-    return kPass == Pass::kBySource ? edge.column : edge.row;
-  }
-  static Index source(const Edge& edge) {
-    return kPass == Pass::kBySource ? edge.row : edge.column;
-  }
+  // A value for each edge and head of a run.
+  template <int Run>
+  struct alignas(64) PerEdge {
+    T at[kListLimit * Run + kFull];
 
-  static OX_INLINE const T* row(const Matrix& matrix, Index node) { return matrix.row<T>(node); }
+    // Vector loops run past the end. Stale values there could be slow subnormals.
+    OX_INLINE explicit PerEdge(Index edges) { write(at + edges * Run, Vector<T, kFull>{}); }
+    OX_INLINE T* of(size_t edge) { return at + edge * Run; }
+    OX_INLINE auto full(size_t first) const { return load<kFull>(at + first); }
+  };
 
-  static OX_INLINE Unit weight_at(const T* weight, int64_t at) {
-    return Score::kWeighted ? load<L>(weight + at) : Unit{};
-  }
+  // What a score reads. Copied to the stack, it stays in registers across stores.
+  struct Scorer {
+    Matrix query, key, bias;
+    const T* weight;
+    int64_t width;
+    T scale, slope;
+
+    OX_INLINE explicit Scorer(const AttendEdgesArgs& args)
+        : query(args.query),
+          key(args.key),
+          bias(args.bias),
+          weight(static_cast<const T*>(args.weight)),
+          width(args.width),
+          scale(args.scale),
+          slope(args.slope) {}
+
+    OX_INLINE const Matrix& far() const { return kOwnsTarget ? key : query; }
+
+    // Calls `function` as Score::term is called, on N values from `at` on.
+    template <int N, class Function>
+    OX_INLINE auto apply(Function function, const Edge& edge, int64_t at) const {
+      return function(load<N>(query.row<T>(kOwnsTarget ? edge.row : edge.column) + at),
+                      load<N>(key.row<T>(kOwnsTarget ? edge.column : edge.row) + at),
+                      Score::kWeighted ? load<N>(weight + at) : Vector<T, N>{}, slope);
+    }
+
+    template <int N>
+    OX_INLINE auto term(const Edge& edge, int64_t at) const {
+      return apply<N>([](auto... all) OX_LAMBDA_INLINE { return Score::term(all...); }, edge, at);
+    }
+
+    template <int N>
+    OX_INLINE auto gradient(const Edge& edge, int64_t at) const {
+      return apply<N>([](auto... all) OX_LAMBDA_INLINE { return Score::gradient(all...); }, edge,
+                      at);
+    }
+
+    // The score of `edge` before `activate`.
+    template <int Run>
+    OX_INLINE Vector<T, Run> raw(const Edge edge, const Edge& ahead, int64_t head) const {
+      Vector<T, Run> sum;
+      if constexpr (Score::kOneChannel) {
+        __builtin_prefetch(far().template row<T>(ahead.column) + head);
+        sum = term<Run>(edge, head);
+      } else {
+        prefetch(far().template row<T>(ahead.column) + head * width, Run * width);
+        sum = head_sums<Run, T, L>(head, width,
+                                   [&](int64_t at) OX_LAMBDA_INLINE { return term<L>(edge, at); });
+      }
+      return sum * scale + (bias.data ? load<Run>(bias.row<T>(edge.id) + head) : Vector<T, Run>{});
+    }
+  };
 
   static OX_INLINE void prefetch(const T* from, int64_t count) {
     for (int64_t at = 0; at < count; at += 64 / sizeof(T)) __builtin_prefetch(from + at);
   }
 
-  // What the neighbour at the far end of `edge` will be asked for.
-  OX_INLINE void prefetch_far_end(const Edge& edge) const {
-    const bool is_target = kPass == Pass::kBySource;
-    const int64_t channels = heads_ * width_;
-    prefetch(row(is_target ? args_.query : args_.key, edge.column),
-             Score::kOneChannel ? 1 : channels);
-    prefetch(row(is_target ? args_.grad : args_.value, edge.column), channels);
-    if (is_target) {
-      prefetch(row(args_.stats, edge.column), 1);
-      prefetch(row(means_, edge.column), 1);
-    }
+  static OX_INLINE auto far_rows(const Matrix matrix) {
+    return [matrix](const Edge& edge, int64_t at)
+               OX_LAMBDA_INLINE { return load<L>(matrix.row<T>(edge.column) + at); };
   }
 
-  // Fills kRaw and, going backward, what else the softmax's gradient needs.
-  OX_INLINE void find_scores() const {
-    const int64_t heads = heads_, width = width_;
-    const T scale = args_.scale, slope = args_.slope;
-    const T* const weight = static_cast<const T*>(args_.weight);
-    T *const raws = array(kRaw), *const alongs = array(kAlong), *const tops = array(kTop);
-    T *const inverses = array(kInverse), *const means = array(kMean);
-    for (Index i = 0; i < lesser(kPrefetchDistance, edges_); ++i) prefetch_far_end(list_[i]);
-    for (Index i = 0; i < edges_; ++i) {
-      if (i + kPrefetchDistance < edges_) prefetch_far_end(list_[i + kPrefetchDistance]);
-      const Edge edge = list_[i];
-      const T *query = row(args_.query, target(edge)), *key = row(args_.key, source(edge));
-      const T* bias = args_.bias.data ? row(args_.bias, edge.id) : nullptr;
-      each_run_of_heads<T>(heads, [&](auto count, int64_t head) OX_LAMBDA_INLINE {
-        constexpr int Run = decltype(count)::value;
-        const int64_t place = i * heads + head;
-        Vector<T, Run> raw{};
-        if constexpr (Score::kOneChannel) {
-          raw = Score::term(load<Run>(query + head), load<Run>(key + head), raw, slope);
-        } else {
-          raw = head_sums<Run, T, L>(head, width, [&](int64_t at) OX_LAMBDA_INLINE {
-            return Score::term(load<L>(query + at), load<L>(key + at), weight_at(weight, at),
-                               slope);
-          });
-        }
-        write(raws + place, raw * scale + (bias ? load<Run>(bias + head) : Vector<T, Run>{}));
-        if constexpr (kPass != Pass::kForward) {
-          const T* stats = row(args_.stats, target(edge));
-          write(alongs + place, head_dots<Run, L>(row(args_.grad, target(edge)),
-                                                  row(args_.value, source(edge)), head, width));
-          write(tops + place, load<Run>(stats + head));
-          write(inverses + place, load<Run>(stats + heads + head));
-          write(means + place, load<Run>(row(means_, target(edge)) + head));
-        }
-      });
-    }
+  static OX_INLINE auto into(T* row) {
+    return [row](int, int64_t at, Unit sum) OX_LAMBDA_INLINE { write(row + at, sum); };
   }
 
-  // Calls `body(count, own, stats)` for each edge and run of heads, with its value in kWeight and
-  // its place in its row's stats.
-  template <class Body>
-  OX_INLINE void each_weight(Body body) const {
-    const int64_t heads = heads_;
-    T* weights = array(kWeight);
-    for (Index i = 0; i < edges_; ++i, weights += heads) {
-      T* const stats = results_[list_[i].owner].second;
-      each_run_of_heads<T>(heads, [&](auto count, int64_t head) OX_LAMBDA_INLINE {
-        body(count, weights + head, stats + head);
-      });
+  template <int Run>
+  __attribute__((noinline)) void forward(int64_t head) const {
+    using U = Vector<T, Run>;
+    const size_t count = edge_count_;
+    const Scorer scorer(args_);
+    PerEdge<Run> weights(count);
+    U tops[kListGoal], totals[kListGoal];
+    for (Index i = 0; i < this->row_count_; ++i) {
+      tops[i] = minus_infinity<U>();
+      totals[i] = U{};
     }
+    for (size_t i = 0; i < count; ++i) {
+      const U raw = scorer.template raw<Run>(edges_[i], edges_[i + kLookahead], head);
+      const U score = Score::activate(raw, scorer.slope);
+      U& top = tops[edges_[i].owner];
+      top = score > top ? score : top;
+      write(weights.of(i), score);
+    }
+    for (size_t i = 0; i < count; ++i) add_to(weights.of(i), -shift_for(tops[edges_[i].owner]));
+    for (size_t i = 0; i < count * Run; i += kFull) write(weights.at + i, exp_of(weights.full(i)));
+    for (size_t i = 0; i < count; ++i) totals[edges_[i].owner] += load<Run>(weights.of(i));
+    if (args_.seed) {
+      PerEdge<Run> keeps(count);
+      this->draw_dropout(keeps.at, head, Run);
+      for (size_t i = 0; i < count * Run; i += kFull)
+        write(weights.at + i, weights.full(i) * keeps.full(i));
+    }
+
+    const Matrix value = args_.value;
+    const int64_t heads = args_.heads;
+    each_row([&](Index place, const Row& row, Span edges) OX_LAMBDA_INLINE {
+      const U inverse = reciprocal_or_zero(totals[place]);
+      write(row.results.second + head, tops[place]);
+      write(row.results.second + heads + head, inverse);
+      this->template sum_edges<Run, L>(edges, weights.at, head, &value, far_rows(value),
+                                       [&](int own, int64_t at, Unit sum) OX_LAMBDA_INLINE {
+                                         write(row.results.first + at, sum * inverse[own]);
+                                       });
+    });
   }
 
-  template <class Body>
-  OX_INLINE void each_stat(Body body) const {
-    for (Index i = 0; i < rows_; ++i) {
-      T* const stats = results_[i].second;
-      each_run_of_heads<T>(
-          heads_, [&](auto count, int64_t head) OX_LAMBDA_INLINE { body(count, stats + head); });
+  template <int Run>
+  __attribute__((noinline)) void by_source(int64_t head) const {
+    const size_t count = edge_count_;
+    const Scorer scorer(args_);
+    const Matrix grad = args_.grad, value = args_.value, stats = args_.stats;
+    const Backward backward = backward_;
+    const int64_t heads = args_.heads, width = args_.width;
+    PerEdge<Run> raws(count), alongs(count), tops(count), inverses(count), means(count),
+        keeps(count);
+    for (size_t i = 0; i < count; ++i) {
+      const Edge edge = edges_[i], ahead = edges_[i + kLookahead];
+      prefetch(grad.row<T>(ahead.column) + head * width, Run * width);
+      __builtin_prefetch(stats.row<T>(ahead.column) + head);
+      __builtin_prefetch(backward.means.row<T>(ahead.column) + head);
+      __builtin_prefetch(backward.grad_raw.row<T>(ahead.id) + head);
+      write(raws.of(i), scorer.template raw<Run>(edge, ahead, head));
+      write(alongs.of(i),
+            head_dots<Run, L>(grad.row<T>(edge.column), value.row<T>(edge.row), head, width));
+      write(tops.of(i), load<Run>(stats.row<T>(edge.column) + head));
+      write(inverses.of(i), load<Run>(stats.row<T>(edge.column) + heads + head));
+      write(means.of(i), load<Run>(backward.means.row<T>(edge.column) + head));
     }
-  }
 
-  // From kRaw to kWeight, leaving each row's stats.
-  OX_INLINE void softmax() const {
-    const int64_t heads = heads_, values = edges_ * heads;
-    const T slope = args_.slope;
-    T *const raws = array(kRaw), *const weights = array(kWeight), *const keep = array(kKeep);
-    for (int64_t at = 0; at < values; at += kFull) {
-      write(weights + at, Score::activate(load<kFull>(raws + at), slope));
-    }
-    each_stat([&](auto count, T* stats) OX_LAMBDA_INLINE {
-      write(stats, minus_infinity<Vector<T, count>>());
-      write(stats + heads, Vector<T, count>{});
-    });
-    each_weight([&](auto count, T* own, T* stats) OX_LAMBDA_INLINE {
-      const auto score = load<count>(own), top = load<count>(stats);
-      write(stats, score > top ? score : top);
-    });
-    each_weight([&](auto count, T* own, T* stats) OX_LAMBDA_INLINE {
-      write(own, load<count>(own) - shift_for(load<count>(stats)));
-    });
-    for (int64_t at = 0; at < values; at += kFull) {
-      write(weights + at, exp_of(load<kFull>(weights + at)));
-    }
-    each_weight([&](auto count, T* own, T* stats)
-                    OX_LAMBDA_INLINE { add_to(stats + heads, load<count>(own)); });
-    each_stat([&](auto count, T* stats) OX_LAMBDA_INLINE {
-      write(stats + heads, reciprocal_or_zero(load<count>(stats + heads)));
-    });
-    each_weight([&](auto count, T* own, T* stats) OX_LAMBDA_INLINE {
-      write(own, load<count>(own) * load<count>(stats + heads));
-    });
-    for (int64_t at = 0; args_.seed && at < values; at += kFull) {
-      write(weights + at, load<kFull>(weights + at) * load<kFull>(keep + at));
-    }
-  }
-
-  // Fills kWeight, and turns kRaw into its gradient.
-  OX_INLINE void differentiate_softmax() const {
-    const T slope = args_.slope;
-    T *const raws = array(kRaw), *const weights = array(kWeight);
-    const T *keeps = array(kKeep), *tops = array(kTop), *inverses = array(kInverse);
-    const T *alongs = array(kAlong), *means = array(kMean);
     const bool drops = args_.seed;
-    for (int64_t at = 0, values = edges_ * heads_; at < values; at += kFull) {
-      const auto get = [at](const T* from) OX_LAMBDA_INLINE { return load<kFull>(from + at); };
-      const auto raw = get(raws), keep = drops ? get(keeps) : Vector<T, kFull>{} + 1;
-      const auto share = exp_of(Score::activate(raw, slope) - shift_for(get(tops))) * get(inverses);
-      write(weights + at, share * keep);
-      write(raws + at, raw_gradient<Score>(raw, share, keep, get(alongs), get(means), slope));
+    if (drops) this->draw_dropout(keeps.at, head, Run);
+    PerEdge<Run>&weights = alongs, &grads = raws;
+    for (size_t i = 0; i < count * Run; i += kFull) {
+      const auto raw = raws.full(i), along = alongs.full(i),
+                 keep = drops ? keeps.full(i) : Vector<T, kFull>{} + 1;
+      const auto share =
+          exp_of(Score::activate(raw, scorer.slope) - shift_for(tops.full(i))) * inverses.full(i);
+      write(weights.at + i, share * keep);
+      write(grads.at + i,
+            raw_gradient<Score>(raw, share, keep, along, means.full(i), scorer.slope));
     }
-    if (kPass != Pass::kByTarget || !args_.grad_bias.data) return;
-    for (Index i = 0; i < edges_; ++i) {
-      __builtin_memcpy(args_.grad_bias.template row<T>(list_[i].id), array(kRaw) + i * heads_,
-                       heads_ * sizeof(T));
+    for (size_t i = 0; i < count; ++i) {
+      const auto own = load<Run>(grads.of(i));
+      write(backward.grad_raw.row<T>(edges_[i].id) + head, own);
+      write(grads.of(i), own * scorer.scale);
+    }
+
+    each_row([&](Index, const Row& row, Span edges) OX_LAMBDA_INLINE {
+      this->template sum_edges<Run, L>(edges, weights.at, head, nullptr, far_rows(grad),
+                                       into(row.results.second));
+      sum_gradients<Run>(scorer, row, edges, grads.at, head);
+    });
+  }
+
+  template <int Run>
+  __attribute__((noinline)) void by_target(int64_t head) const {
+    const Index count = edge_count_;
+    const Scorer scorer(args_);
+    const Matrix grad_raw = backward_.grad_raw;
+    PerEdge<Run> grads(count);
+    for (size_t i = 0; i < count; ++i) {
+      __builtin_prefetch(grad_raw.row<T>(edges_[i + kLookahead].id) + head);
+      write(grads.of(i), load<Run>(grad_raw.row<T>(edges_[i].id) + head) * scorer.scale);
+    }
+    each_row([&](Index, const Row& row, Span edges)
+                 OX_LAMBDA_INLINE { sum_gradients<Run>(scorer, row, edges, grads.at, head); });
+    if constexpr (Score::kWeighted) {
+      T* const sums = static_cast<T*>(backward_.grad_weight);
+      this->template sum_edges<Run, L>(
+          {0, count}, grads.at, head, nullptr,
+          [&](const Edge& edge, int64_t at)
+              OX_LAMBDA_INLINE { return scorer.template gradient<L>(edge, at).weight; },
+          [sums](int, int64_t at, Unit sum) OX_LAMBDA_INLINE { add_to(sums + at, sum); });
     }
   }
 
-  // Calls `body(factor, offset)` for every L channels of a row, with the factor of their head.
-  template <class Body>
-  static OX_INLINE void each_unit(const T* factors, int64_t heads, int64_t width, Body body) {
-    for (int64_t head = 0, at = 0; head < heads; ++head) {
-      const T factor = factors[head];
-      const int64_t end = at + width;
-      do body(factor, at);
-      while ((at += L) < end);
+  // Writes the gradient of the row's own query or key.
+  template <int Run>
+  OX_INLINE void sum_gradients(const Scorer& scorer, const Row& row, Span edges, const T* grads,
+                               int64_t head) const {
+    const auto term = [&](const Edge& edge, int64_t at) OX_LAMBDA_INLINE {
+      const auto all =
+          scorer.template gradient<Score::kOneChannel ? Run : L>({row.node, edge.column, 0, 0}, at);
+      return kOwnsTarget ? all.query : all.key;
+    };
+    if constexpr (Score::kOneChannel) {
+      Vector<T, Run> sum{};
+      for (size_t i = edges.begin; i < edges.end; ++i)
+        sum += load<Run>(grads + i * Run) * term(edges_[i], head);
+      write(row.results.first + head, sum);
+    } else {
+      this->template sum_edges<Run, L>(edges, grads, head, kOwnsTarget ? &scorer.key : nullptr,
+                                       term, into(row.results.first));
     }
   }
 
-  OX_INLINE void accumulate() const {
-    const int64_t heads = heads_, width = width_, bytes = heads * width * sizeof(T);
-    constexpr bool kForward = kPass == Pass::kForward, kByTarget = kPass == Pass::kByTarget;
-    for (Index i = 0; i < rows_; ++i) {
-      __builtin_memset(results_[i].first, 0,
-                       !kForward && Score::kOneChannel ? bytes / width : bytes);
-      if (kByTarget ? Score::kWeighted : !kForward) __builtin_memset(results_[i].second, 0, bytes);
-    }
-    const T scale = args_.scale, slope = args_.slope;
-    const T* const weight = static_cast<const T*>(args_.weight);
-    const T *weights = array(kWeight), *raws = array(kRaw);
-    for (Index i = 0; i < edges_; ++i, weights += heads, raws += heads) {
-      const Edge edge = list_[i];
-      const Results<T> to = results_[edge.owner];
-      if constexpr (!kByTarget) {
-        const T* from = row(kForward ? args_.value : args_.grad, edge.column);
-        T* sums = kForward ? to.first : to.second;
-        each_unit(weights, heads, width, [&](T factor, int64_t at) OX_LAMBDA_INLINE {
-          add_to(sums + at, factor * load<L>(from + at));
-        });
-      }
-      if constexpr (kForward) continue;
-      const T *query = row(args_.query, target(edge)), *key = row(args_.key, source(edge));
-      if constexpr (Score::kOneChannel) {
-        each_run_of_heads<T>(heads, [&](auto count, int64_t head) OX_LAMBDA_INLINE {
-          const auto term = Score::gradient(load<count>(query + head), load<count>(key + head),
-                                            Vector<T, count>{}, slope);
-          add_to(to.first + head,
-                 load<count>(raws + head) * scale * (kByTarget ? term.query : term.key));
-        });
-      } else {
-        each_unit(raws, heads, width, [&](T factor, int64_t at) OX_LAMBDA_INLINE {
-          const auto term =
-              Score::gradient(load<L>(query + at), load<L>(key + at), weight_at(weight, at), slope);
-          add_to(to.first + at, (factor * scale) * (kByTarget ? term.query : term.key));
-          if (kByTarget && Score::kWeighted) add_to(to.second + at, (factor * scale) * term.weight);
-        });
-      }
-    }
-  }
-
-  const Matrix means_;
+  const Backward backward_;
 };
 
 }  // namespace ox::cpu::OX_ISA

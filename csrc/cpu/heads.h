@@ -84,6 +84,26 @@ Matrix find_means(const AttentionArgs& args, Context& context) {
   return means;
 }
 
+// Adds some rows of `from` to `to`, in double.
+template <class T>
+void add_rows(T* to, int64_t width, const Matrix& from, Span rows) {
+  constexpr int64_t kRun = 64;
+  for (int64_t first = 0; first < width; first += kRun) {
+    const int64_t count = lesser(kRun, width - first);
+    double sums[kRun] = {};
+    for (Index row = rows.begin; row < rows.end; ++row) {
+      for (int64_t at = 0; at < count; ++at) sums[at] += from.row<T>(row)[first + at];
+    }
+    for (int64_t at = 0; at < count; ++at) to[first + at] += sums[at];
+  }
+}
+
+template <class T>
+void sum_rows(T* to, int64_t width, const Matrix& from, Index rows) {
+  __builtin_memset(to, 0, width * sizeof(T));
+  add_rows(to, width, from, {0, rows});
+}
+
 // Uninitialised memory for each thread, on its own cache lines.
 template <class T>
 class PerThread {

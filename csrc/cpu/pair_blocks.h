@@ -203,7 +203,8 @@ class PairBlocks : PackedBlocks<T> {
   }
 
   // Writes or adds the two blocks' shares of all gradients.
-  void backward(Span targets, Span sources, Index head, const Matrix& means, bool add) {
+  void backward(Span targets, Span sources, Index head, const Matrix& means,
+                const Matrix& weight_shares, bool add) {
     head_ = head;
     pack_queries(targets);
     pack_sources(sources);
@@ -234,7 +235,7 @@ class PairBlocks : PackedBlocks<T> {
       unpack(args_.grad_query, Base::kTargetSums, targets, add);
       unpack(args_.grad_key, Base::kGradKey, sources, add);
     }
-    if (Score::kWeighted) unpack(args_.grad_weight, Base::kGradWeight, targets, add);
+    if (Score::kWeighted) unpack(weight_shares, Base::kGradWeight, targets, add);
   }
 
  private:

@@ -7,20 +7,23 @@
 
 namespace ox::cpu::OX_ISA {
 
-template <int Half, class V, int... I>
+template <int Half, int Group, class V, int... I>
 OX_INLINE V zip(V a, V b, std::integer_sequence<int, I...>) {
   constexpr int N = sizeof...(I);
+#define OX_ZIPPED (I / Group * Group + Half * Group / 2 + I % Group / 2 + I % 2 * N)
 #ifdef __clang__
-  return __builtin_shufflevector(a, b, (Half * N / 2 + I / 2 + I % 2 * N)...);
+  return __builtin_shufflevector(a, b, OX_ZIPPED...);
 #else
-  return __builtin_shuffle(a, b, decltype(a < b){(Half * N / 2 + I / 2 + I % 2 * N)...});
+  return __builtin_shuffle(a, b, decltype(a < b){OX_ZIPPED...});
 #endif
+#undef OX_ZIPPED
 }
 
-// The first or second halves of `a` and `b`, with their lanes in turns.
-template <int Half, class V>
+// In each group of lanes, the first or second halves of `a` and `b`, with their lanes in turns.
+// Groups of 16 bytes take one instruction.
+template <int Half, int Group, class V>
 OX_INLINE V zip(V a, V b) {
-  return zip<Half>(a, b, std::make_integer_sequence<int, sizeof(V) / sizeof(a[0])>{});
+  return zip<Half, Group>(a, b, std::make_integer_sequence<int, sizeof(V) / sizeof(a[0])>{});
 }
 
 // Transposes an N by N block.
@@ -33,8 +36,8 @@ OX_INLINE void transpose(T* to, int64_t to_stride, const T* from, int64_t from_s
   for (int step = 0; step < __builtin_ctz(N); ++step) {
     OX_UNROLL
     for (int i = 0; i < N / 2; ++i) {
-      zipped[2 * i] = zip<0>(rows[i], rows[i + N / 2]);
-      zipped[2 * i + 1] = zip<1>(rows[i], rows[i + N / 2]);
+      zipped[2 * i] = zip<0, N>(rows[i], rows[i + N / 2]);
+      zipped[2 * i + 1] = zip<1, N>(rows[i], rows[i + N / 2]);
     }
     OX_UNROLL
     for (int i = 0; i < N; ++i) rows[i] = zipped[i];
@@ -49,9 +52,11 @@ OX_INLINE Vector<T, Count> sums_of_lanes(Vector<T, N>* values) {
   if constexpr (Left == 1) {
     return folded<Count, T, N>(values[0]);
   } else {
+    constexpr int kGroup = Count * sizeof(T) < 16 ? 16 / sizeof(T) : Count;
     OX_UNROLL
     for (int i = 0; i < Left / 2; ++i) {
-      values[i] = zip<0>(values[i], values[i + Left / 2]) + zip<1>(values[i], values[i + Left / 2]);
+      values[i] = zip<0, kGroup>(values[i], values[i + Left / 2]) +
+                  zip<1, kGroup>(values[i], values[i + Left / 2]);
     }
     return sums_of_lanes<Count, T, N, Left / 2>(values);
   }

@@ -6,6 +6,7 @@
 #include "common/scores.h"
 #include "common/softmax.h"
 #include "cuda/head.cuh"
+#include "cuda/sum_rows.cuh"
 
 namespace ox::cuda {
 
@@ -58,14 +59,16 @@ struct Walk {
   Dropout<S> dropout;
   S scale, slope;
   S* means;  // grad . out as [targets, heads]: the walk by target leaves it for the one by source
+  Matrix weight_shares;  // each target's share of the weight's gradient
 
-  Walk(const AttentionArgs& given, S* scratch)
+  Walk(const AttentionArgs& given, S* scratch = nullptr, Matrix shares = {})
       : args(given),
         layout(given.width),
         dropout(given),
         scale(static_cast<S>(given.scale)),
         slope(static_cast<S>(given.slope)),
-        means(scratch) {}
+        means(scratch),
+        weight_shares(shares) {}
 
   // The groups that share a node.
   OX_INLINE Index parts() const { return static_cast<Index>(args.heads) * layout.stripes; }
@@ -196,7 +199,7 @@ class Owner {
         store(args.grad_value, sums.second);
       } else if constexpr (Score::kWeighted) {
         walk_.layout.template store_beside<T>(
-            walk_.template head_of<S>(args.grad_weight, node, head_), stripe_, sums.second);
+            walk_.template head_of<S>(walk_.weight_shares, node, head_), stripe_, sums.second);
       }
       if (kOwnsTarget && is_first_lane()) walk_.means[node * args.heads + head_] = own_.mean;
     }
@@ -274,9 +277,15 @@ void each_walk(const AttentionArgs& args, Context& context, Body body) {
       using T = decltype(stored);
       using Score = decltype(score);
       using S = Accumulator<T>;
-      if (!args.backward) return body(Walk<Score, T, Pass::kForward>(args, nullptr));
+      if (!args.backward) return body(Walk<Score, T, Pass::kForward>(args));
       S* const means = static_cast<S*>(context.scratch(args.targets * args.heads * sizeof(S)));
-      body(Walk<Score, T, Pass::kByTarget>(args, means));
+      Matrix shares{nullptr, args.heads * args.width};
+      if (Score::kWeighted) shares.data = context.scratch(args.targets * shares.stride * sizeof(S));
+      body(Walk<Score, T, Pass::kByTarget>(args, means, shares));
+      if (Score::kWeighted) {
+        sum_rows(static_cast<S*>(args.grad_weight), shares.stride, shares.row<S>(0), args.targets,
+                 context);
+      }
       body(Walk<Score, T, Pass::kBySource>(args, means));
     });
   });

@@ -12,8 +12,6 @@ import torch
 from torch import Tensor
 
 from oversquash_ext import _native
-from oversquash_ext.graph._links import Links
-from oversquash_ext.ops._aggregate_links import aggregate_links
 from oversquash_ext.ops._rows import aligned_rows, dense_rows
 from oversquash_ext.reference import Settings, accumulator
 
@@ -70,24 +68,15 @@ def backward(
     grads, weight = empty_grads(inputs, wants_bias), inputs[3]
     if grad.size(0) == 0 or inputs[2].size(0) == 0:
         return [part.zero_() for part in grads]
-    by_target = None if weight is None else weight.new_empty(grad.size(0), weight.numel())
+    of_weight = None if weight is None else grads[3].view(1, -1)
     by_edge = grads[4].zero_() if wants_bias else None  # Kernels skip the loops that they replace.
-    matrices = _matrix(grad), *(part.flatten(1) for part in grads[:3]), by_target, by_edge
+    matrices = _matrix(grad), *(part.flatten(1) for part in grads[:3]), of_weight, by_edge
     _run(inputs, settings, arrays, results, matrices)
-    if by_target is not None:
-        grads[3] = _sum_of_rows(by_target).view(weight.shape)
     return grads
 
 
 def _matrix(x: Tensor) -> Tensor:
     return aligned_rows(x.flatten(1)) if x.dim() == 3 else dense_rows(x)
-
-
-def _sum_of_rows(rows: Tensor) -> Tensor:
-    """Unlike torch's sum, it has the same bits at any number of threads."""
-    index = torch.arange(rows.size(0), dtype=torch.int32, device=rows.device)
-    ptr = torch.arange(2, dtype=torch.int32, device=rows.device) * rows.size(0)
-    return aggregate_links(rows, Links(ptr, index, None, None, index, None), "sum")
 
 
 def _sorts(settings: Settings, arrays: Sequence[Any]) -> bool:

@@ -194,11 +194,15 @@ def test_memory_is_linear_in_the_nodes_of_a_ragged_batch(device, score, largest)
 
 
 @pytest.mark.parametrize("score", SCORES)
-def test_edges_take_less_memory_than_a_value_each(device, score):
+def test_edges_keep_nothing_per_edge_but_score_gradients(device, score):
     graph = ox.Adjacency(random_edges(500, 500, 100_000).to(device), 500)
     inputs = [part.to(device) for part in make_inputs(score, 500, 500, 2, 8, torch.float32)]
-    peak = peak_bytes(
-        lambda: with_gradients(lambda *given: attention(score, *given, graph, dropout=0.1), inputs),
-        device,
-    )
-    assert peak < graph.num_edges * 4
+    inputs = [part.requires_grad_() for part in inputs]
+
+    def forward(*given):
+        return attention(score, *given, graph, dropout=0.1)
+
+    assert peak_bytes(lambda: forward(*inputs), device) < graph.num_edges * 2  # below a bool mask
+    score_gradients = graph.num_edges * 2 * 4
+    peak = peak_bytes(lambda: with_gradients(forward, inputs), device)
+    assert peak < score_gradients + graph.num_edges * 2
