@@ -115,7 +115,13 @@ class EdgeBatch : public EdgeList<T> {
   }
 
   static OX_INLINE auto into(T* row) {
-    return [row](int, int64_t at, Unit sum) OX_LAMBDA_INLINE { write(row + at, sum); };
+    return [row](int, int64_t at, Unit sum) OX_LAMBDA_INLINE { write_ahead(row + at, sum); };
+  }
+
+  // Results lie row after row, but come in bursts too short for the processor's own prefetching.
+  static OX_INLINE void write_ahead(T* to, Unit unit) {
+    __builtin_prefetch(reinterpret_cast<char*>(to) + 4096, 1);
+    write(to, unit);
   }
 
   template <int Run>
@@ -154,7 +160,7 @@ class EdgeBatch : public EdgeList<T> {
       write(row.results.second + heads + head, inverse);
       this->template sum_edges<Run, L>(edges, weights.at, head, &value, far_rows(value),
                                        [&](int own, int64_t at, Unit sum) OX_LAMBDA_INLINE {
-                                         write(row.results.first + at, sum * inverse[own]);
+                                         write_ahead(row.results.first + at, sum * inverse[own]);
                                        });
     });
   }
