@@ -7,12 +7,12 @@ from torch import Tensor
 
 from oversquash_ext.graph import Adjacency, Complete
 from oversquash_ext.nn import _attention_layer as shared
+from oversquash_ext.nn._gat_scores import scores, value_and_scores
 from oversquash_ext.nn._layer import Features, Graph, as_bipartite, reset
 from oversquash_ext.nn._linear import linear
 from oversquash_ext.ops._aggregate import check_features
 from oversquash_ext.ops._attend import attend
 from oversquash_ext.ops._attention import check_finite
-from oversquash_ext.reference import accumulator
 
 
 class GATConv(shared.AttentionLayer):
@@ -91,19 +91,19 @@ def gat(
     lin_src, lin_dst = (layer.lin_src, layer.lin_dst) if layer.lin is None else (layer.lin,) * 2
     value = lin_src(source)
     if target is source and lin_dst is lin_src:
-        src_score, dst_score = _scores(value, layer.att_src, layer.att_dst)
+        value, src_score, dst_score = value_and_scores(value, layer.att_src, layer.att_dst)
     else:
-        (src_score,) = _scores(value, layer.att_src)
+        value, src_score = value_and_scores(value, layer.att_src)
         if target is None:
             targets = graph.num_targets if isinstance(graph, Adjacency) else graph.num_nodes
             dst_score = src_score.new_zeros(targets, layer.heads)
         else:
-            (dst_score,) = _scores(lin_dst(target), layer.att_dst)
+            (dst_score,) = scores(lin_dst(target), layer.att_dst)
 
     bias = None
     if edge_attr is not None and (layer.lin_edge is not None or isinstance(graph, Complete)):
         features, graph = shared.edge_features(layer, edge_attr, graph, loops)
-        (bias,) = _scores(features.flatten(1), layer.att_edge)
+        (bias,) = scores(features.flatten(1), layer.att_edge)
     dropout = shared.dropout_now(layer)
     if dropout > 0 and isinstance(graph, Complete) and not torch.compiler.is_compiling():
         _warn_of_quadratic_training()
@@ -121,15 +121,6 @@ def gat(
     # Under autocast, PyG's attention vectors bring back their own precision.
     out = out.to(torch.promote_types(out.dtype, layer.att_src.dtype))
     return shared.add_residual_and_bias(layer, shared.join_heads(layer, out), target)
-
-
-def _scores(h: Tensor, *vectors: Tensor) -> tuple[Tensor, ...]:
-    """Each head of `h` [N, H C] times each of `vectors` [1, H, C], as one matrix product."""
-    dtype, heads = accumulator(h.dtype), vectors[0].size(1)
-    own_head = torch.eye(heads, dtype=dtype, device=h.device).unsqueeze(2)
-    weight = (torch.stack(vectors) * own_head).flatten(2).flatten(0, 1)
-    with torch.autocast(h.device.type, enabled=False):
-        return torch.nn.functional.linear(h.to(dtype), weight).split(heads, 1)
 
 
 @cache

@@ -76,6 +76,34 @@ def test_unequal_sources_and_targets(device, name, size):
     )
 
 
+@pytest.mark.parametrize("name", NAMES)
+def test_a_gradient_penalty_and_a_repeated_backward(device, name):
+    x, edge_index = features(9, device).requires_grad_(), random_edges(9, 9, 30).to(device)
+
+    def results(layer):
+        loss = layer(x, edge_index).sin().sum()
+        (slope,) = torch.autograd.grad(loss, x, create_graph=True)
+        total = loss + slope.square().sum()
+        names, wanted = zip(("x", x), *layer.named_parameters(), strict=True)
+        return [
+            dict(zip(names, torch.autograd.grad(total, wanted, retain_graph=True), strict=True))
+            for _ in range(2)
+        ]
+
+    torch.testing.assert_close(*map(results, twins(name, device)))
+
+
+@pytest.mark.parametrize("learned", ["lin.weight", "att_src", "att_dst", "bias"])
+def test_gat_with_all_but_one_parameter_frozen(device, learned):
+    x, edge_index = features(9, device), random_edges(9, 9, 30).to(device)
+
+    def gradient(layer):
+        parameter = layer.requires_grad_(False).get_parameter(learned).requires_grad_()
+        return torch.autograd.grad(layer(x, edge_index).sin().sum(), parameter)
+
+    torch.testing.assert_close(*map(gradient, twins("GATConv", device)))
+
+
 def test_gat_without_target_features(device):
     ours, theirs = twins("GATConv", device)
     arguments = (features(7, device), None), random_edges(7, 4, 25).to(device), None, (7, 4)
