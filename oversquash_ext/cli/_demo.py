@@ -8,7 +8,7 @@ from pathlib import Path
 from oversquash_ext.cli import _demo_race, _demo_training
 from oversquash_ext.cli._command import CommandError, Report, parse_device
 
-_SIZES = [16, 64, 256, 1024, 4096, 65536]
+_SIZES = [16, 64, 512, 4096, 65536]
 _MAX_NODES = 500_000
 
 

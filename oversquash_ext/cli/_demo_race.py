@@ -14,8 +14,8 @@ from oversquash_ext.pyg import fully_adjacent
 
 _GRAPHS, _WIDTH = 4, 32
 _MODELS = {"GCN": {"num_layers": 3}, "GAT": {"num_layers": 3, "heads": 4}}
-# Explicit edges take about 0.6 kB for each pair at this width.
-_MAX_PAIRS = 5_000_000
+# In float64, GAT on explicit edges takes about 1.2 kB for each pair.
+_MAX_PAIRS = 2_000_000
 _TOLERANCE = 1e-9
 
 
