@@ -6,6 +6,7 @@ from torch.nn.functional import leaky_relu, scaled_dot_product_attention
 from torch_geometric.utils import scatter, softmax
 
 import oversquash_ext as ox
+from oversquash_ext.ops._attend_kernels import SORT_FROM
 
 import workloads
 from racing import Target, forward_and_backward
@@ -96,6 +97,23 @@ def test_gat_over_all_pairs(race, device, name):
         cpu=Target(named={"molecules": 4, "peptides-32": 50, "cora": 500}),
         cuda=Target(named={"peptides-32": 10}),
     )
+
+
+@pytest.mark.parametrize("size", [8, 16, 32, 64, 128, 512])
+def test_sorting_beside_tiles(race, monkeypatch, device, size):
+    """Shows where SORT_FROM belongs."""
+    graph = ox.Complete.from_sizes([size] * (16_384 // size)).to(device)
+    inputs = [torch.randn(16_384, HEADS, *width, device=device) for width in ([16], [], [])]
+    step = ours("gat", graph, inputs)
+
+    def sorting_from(degree):
+        def run():
+            monkeypatch.setitem(SORT_FROM, device, degree)
+            return step()
+
+        return run
+
+    race("sorting / tiles", f"{size} nodes", sorting_from(0), {"tiles": sorting_from(size + 1)})
 
 
 @pytest.mark.parametrize("name", workloads.ALL_PAIRS)

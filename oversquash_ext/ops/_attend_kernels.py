@@ -16,7 +16,7 @@ from oversquash_ext.ops._rows import aligned_rows, dense_rows
 from oversquash_ext.reference import Settings, accumulator
 
 # The mean degree from which sorting beats tiles. Measured on the CPU; a guess for CUDA.
-SORT_FROM = {"cpu": 48, "cuda": 512}
+SORT_FROM = {"cpu": 32, "cuda": 512}
 
 
 def _can_sort(settings: Settings) -> bool:
