@@ -32,4 +32,14 @@ OX_INLINE Span piece_in(Span row, Index slot) {
 
 OX_INLINE Span remainder_of(Span row) { return {row.end - row.size() % kPiece, row.end}; }
 
+// Calls `body(row, entries, slot)` for each of `slots` that holds a piece.
+template <class Body>
+OX_INLINE void each_piece(const Csr& csr, Span slots, Body body) {
+  for (Index slot = slots.begin, row = 0; slot < slots.end; ++slot) {
+    row = csr.row_of(slot * kPiece, row);
+    const Span entries = csr.span(row);
+    if (owns_slot(entries, slot)) body(row, entries, slot);
+  }
+}
+
 }  // namespace ox

@@ -54,15 +54,6 @@ void merge_softmaxes(const AttendEdgesArgs& args, Results<T> to, const Outputs<T
   add_rows(to.first, heads * width, pieces.first, slots);
 }
 
-// Calls `body(row, entries, slot)` for each of `slots` that holds a piece.
-template <class Body>
-OX_INLINE void each_piece(const Csr& csr, Span slots, Body body) {
-  for (Index slot = slots.begin, row = 0; slot < slots.end; ++slot) {
-    row = csr.row_of(slot * kPiece, row);
-    if (owns_slot(csr.span(row), slot)) body(row, csr.span(row), slot);
-  }
-}
-
 template <class T>
 void merge_pieces(const AttendEdgesArgs& args, const Csr& csr, Pass pass, const Outputs<T>& pieces,
                   int threads) {

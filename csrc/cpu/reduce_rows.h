@@ -105,28 +105,24 @@ class RowReduction {
   }
 
   OX_INLINE void reduce_pieces(Span slots) const {
-    for (Index slot = slots.begin, row = 0; slot < slots.end; ++slot) {
-      row = csr_.row_of(slot * kPiece, row);
-      const Span entries = csr_.span(row);
-      if (!owns_slot(entries, slot)) continue;
+    each_piece(csr_, slots, [&](Index row, Span entries, Index slot) {
       for (int64_t tile = 0; tile < tiles(); ++tile) {
         partial(slot, tile) = reduce(row, piece_in(entries, slot), tile);
       }
-    }
+    });
   }
 
   // Finishes the rows whose first slot is among `slots`.
   void finish_heavy_rows(Span slots) const {
-    for (Index slot = slots.begin, row = 0; slot < slots.end; ++slot) {
-      row = csr_.row_of(slot * kPiece, row);
-      const Span entries = csr_.span(row), own = slots_of(entries);
-      if (!is_heavy(entries) || slot != own.begin) continue;
+    each_piece(csr_, slots, [&](Index row, Span entries, Index slot) {
+      const Span own = slots_of(entries);
+      if (slot != own.begin) return;
       for (int64_t tile = 0; tile < tiles(); ++tile) {
         State state = reduce(row, remainder_of(entries), tile);
         for (Index other = own.begin; other < own.end; ++other) state.merge(partial(other, tile));
         job_.finish(row, entries.size(), tile, state);
       }
-    }
+    });
   }
 
   Job job_;
