@@ -30,7 +30,7 @@ class Complete:
             )
         count = None if num_graphs is None else as_count(num_graphs, "num_graphs")
         self._graphs = group(batch, count, "batch", "num_graphs")
-        self._mean_degree = mean_degree(self._graphs.ptr)
+        self._mean_degree = mean_degree(self._graphs.ptr, batch.size(0))
         self._self_pairs = bool(self_pairs)
 
     @classmethod

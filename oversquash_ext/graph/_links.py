@@ -116,9 +116,9 @@ def _batch_from_sizes_fake(sizes: Tensor) -> Tensor:
     return sizes.new_empty(_library.unbacked_size(), dtype=torch.int64)
 
 
-def _mean_degree(ptr: Tensor) -> Tensor:
+def _mean_degree(ptr: Tensor, items: int) -> Tensor:
     sizes = ptr.diff().double()
-    return ptr.new_empty(round(float(sizes.dot(sizes)) / max(int(ptr[-1]), 1)), 0)
+    return ptr.new_empty(round(float(sizes.dot(sizes)) / max(items, 1)), 0)
 
 
 _group_op = _library.define(
@@ -138,9 +138,9 @@ batch_from_sizes = _library.define(
 # The size of the average item's group, as the length of a tensor without elements. Ops can read a
 # length without synchronising the device, and torch.compile passes it along as it does any size.
 mean_degree = _library.define(
-    "mean_degree(Tensor ptr) -> Tensor",
+    "mean_degree(Tensor ptr, SymInt items) -> Tensor",
     _mean_degree,
-    lambda ptr: ptr.new_empty(_library.unbacked_size(), 0),
+    lambda ptr, items: ptr.new_empty(_library.unbacked_size(), 0),
 )
 
 
