@@ -7,7 +7,7 @@ from torch import Tensor
 
 from oversquash_ext.graph import Adjacency, Complete
 from oversquash_ext.graph._checks import check_dense, check_same_device
-from oversquash_ext.nn._layer import Features, Graph, GraphLayer, as_bipartite
+from oversquash_ext.nn._layer import Features, Graph, GraphLayer, as_bipartite, reset
 from oversquash_ext.ops import aggregate, scatter
 from oversquash_ext.ops._aggregate import check_features
 from oversquash_ext.ops._attention import check_dropout
@@ -35,6 +35,10 @@ class AttentionLayer(GraphLayer):
         self.concat = concat
         self.dropout = dropout
         self.edge_dim = edge_dim
+
+    def reset_parameters(self) -> None:
+        for child in self.children():
+            reset(child)
 
 
 def widths(in_channels: int | tuple[int, int]) -> tuple[int, int]:
@@ -65,7 +69,10 @@ def join_heads(layer: Any, out: Tensor) -> Tensor:
     return out.flatten(1) if layer.concat or layer.heads == 1 else out.mean(1)
 
 
-def add_residual_and_bias(layer: Any, out: Tensor, target: Tensor | None) -> Tensor:
+def finish_gat(layer: Any, out: Tensor, target: Tensor | None, att: Tensor) -> Tensor:
+    """Joins the heads, and adds the residual and the bias, for GAT and GATv2."""
+    # Under autocast, PyG's attention vectors bring back their own precision.
+    out = join_heads(layer, out.to(torch.promote_types(out.dtype, att.dtype)))
     if layer.res is not None and target is not None:
         out = out + layer.res(target)
     return out if layer.bias is None else out + layer.bias

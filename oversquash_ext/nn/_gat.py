@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from oversquash_ext.graph import Adjacency, Complete
+from oversquash_ext.graph import Complete
 from oversquash_ext.nn import _attention_layer as shared
 from oversquash_ext.nn._gat_scores import scores, value_and_scores
-from oversquash_ext.nn._layer import Features, Graph, as_bipartite, reset
+from oversquash_ext.nn._layer import Features, Graph, as_bipartite
 from oversquash_ext.nn._linear import linear
-from oversquash_ext.ops._aggregate import check_features
+from oversquash_ext.ops._aggregate import check_features, count_targets
 from oversquash_ext.ops._attend import attend
 from oversquash_ext.ops._attention import check_finite
 
@@ -62,8 +62,7 @@ class GATConv(shared.AttentionLayer):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        for child in self.children():
-            reset(child)
+        super().reset_parameters()
         shared.glorot(self.att_src, self.att_dst, self.att_edge)
         if self.bias is not None:
             torch.nn.init.zeros_(self.bias)
@@ -95,8 +94,7 @@ def gat(
     else:
         value, src_score = value_and_scores(value, layer.att_src)
         if target is None:
-            targets = graph.num_targets if isinstance(graph, Adjacency) else graph.num_nodes
-            dst_score = src_score.new_zeros(targets, layer.heads)
+            dst_score = src_score.new_zeros(count_targets(graph), layer.heads)
         else:
             (dst_score,) = scores(lin_dst(target), layer.att_dst)
 
@@ -118,9 +116,7 @@ def gat(
         dropout=dropout,
         loops=loops,
     )
-    # Under autocast, PyG's attention vectors bring back their own precision.
-    out = out.to(torch.promote_types(out.dtype, layer.att_src.dtype))
-    return shared.add_residual_and_bias(layer, shared.join_heads(layer, out), target)
+    return shared.finish_gat(layer, out, target, layer.att_src)
 
 
 @cache

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from oversquash_ext.graph import Adjacency
 from oversquash_ext.nn import _attention_layer as shared
-from oversquash_ext.nn._layer import Features, Graph, reset
+from oversquash_ext.nn._layer import Features, Graph
 from oversquash_ext.nn._linear import linear
 from oversquash_ext.ops._attend import attend
 from oversquash_ext.ops._attention import check_finite, promoted
@@ -53,8 +53,7 @@ class GATv2Conv(shared.AttentionLayer):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        for child in self.children():
-            reset(child)
+        super().reset_parameters()
         shared.glorot(self.att)
         if self.bias is not None:
             torch.nn.init.zeros_(self.bias)
@@ -93,9 +92,7 @@ def gatv2(
         dropout=shared.dropout_now(layer),
         loops=loops,
     )
-    # Under autocast, PyG's attention vector brings back its own precision.
-    out = out.to(torch.promote_types(out.dtype, layer.att.dtype))
-    return shared.add_residual_and_bias(layer, shared.join_heads(layer, out), target)
+    return shared.finish_gat(layer, out, target, layer.att)
 
 
 def _mask_listed_loops(graph: Adjacency, loops: int, heads: int) -> Tensor:

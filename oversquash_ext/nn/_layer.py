@@ -12,7 +12,7 @@ from torch import Tensor
 
 from oversquash_ext.graph import Adjacency, Complete
 from oversquash_ext.graph._checks import check_dense
-from oversquash_ext.ops._aggregate import aggregate, check_features, parse_reduce
+from oversquash_ext.ops._aggregate import aggregate, check_features, count_targets, parse_reduce
 from oversquash_ext.ops._pool import broadcast, pool
 
 Graph = Adjacency | Complete
@@ -64,7 +64,7 @@ def as_bipartite(
             f"edge_index must be a tensor, an Adjacency or a Complete, not {type(graph).__name__}"
         )
     if target is not None:
-        targets = graph.num_targets if isinstance(graph, Adjacency) else graph.num_nodes
+        targets = count_targets(graph)
         if torch.compiler.is_compiling():
             torch._check(target.size(0) == targets)
         elif target.size(0) != targets:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from oversquash_ext.graph import Adjacency
 from oversquash_ext.nn import _attention_layer as shared
-from oversquash_ext.nn._layer import Features, Graph, reset
+from oversquash_ext.nn._layer import Features, Graph
 from oversquash_ext.nn._linear import linear
 from oversquash_ext.ops import dot_attention
 
@@ -37,10 +37,6 @@ class TransformerConv(shared.AttentionLayer):
         self.lin_edge = None if edge_dim is None else linear(edge_dim, wide, bias=False)
         self.lin_skip = linear(target, total, bias=bias)  # PyG keeps it even without root_weight.
         self.lin_beta = linear(3 * total, 1, bias=False) if self.beta else None
-
-    def reset_parameters(self) -> None:
-        for child in self.children():
-            reset(child)
 
     def forward(
         self, x: Features, edge_index: Graph | Tensor, edge_attr: Tensor | None = None

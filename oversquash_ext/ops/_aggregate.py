@@ -49,15 +49,23 @@ def parse_reduce(reduce: str, name: str = "reduce") -> str:
     return "sum" if reduce == "add" else reduce
 
 
+def check_floats(x: Tensor, name: str) -> None:
+    check_dense(x, name)
+    if x.dtype not in FLOAT_TYPES:
+        raise TypeError(f"{name} must be float32, float64, float16 or bfloat16, not {x.dtype}")
+
+
+def count_targets(graph: Adjacency | Complete) -> int:
+    return graph.num_targets if isinstance(graph, Adjacency) else graph.num_nodes
+
+
 def check_features(x: Tensor, graph: Adjacency | Complete, name: str = "x") -> None:
     if not isinstance(graph, (Adjacency, Complete)):
         raise TypeError(
             f"graph must be an Adjacency or a Complete, not {type(graph).__name__}. "
             "Build one with Adjacency(edge_index, num_nodes) or Complete(batch)."
         )
-    check_dense(x, name)
-    if x.dtype not in FLOAT_TYPES:
-        raise TypeError(f"{name} must be float32, float64, float16 or bfloat16, not {x.dtype}")
+    check_floats(x, name)
     if x.dim() == 0:
         raise ValueError(f"{name} must have a row for each node, but is a scalar")
     check_same_device(x, name, graph.device, "the graph")

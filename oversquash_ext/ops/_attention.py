@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 
 from oversquash_ext.graph import Adjacency, Complete
-from oversquash_ext.graph._checks import check_dense, check_same_device
-from oversquash_ext.ops._aggregate import check_features
+from oversquash_ext.graph._checks import check_same_device
+from oversquash_ext.ops._aggregate import check_features, check_floats, count_targets
 from oversquash_ext.ops._attend import attend
-from oversquash_ext.ops._rows import FLOAT_TYPES
 
 
 def gat_attention(
@@ -147,21 +146,17 @@ def _check_shared(
             f"channel, not {list(value.shape)}"
         )
     check_dropout(dropout)
-    if isinstance(graph, Complete):
-        if edge_bias is not None:
-            raise ValueError("edge_bias cannot be used with a Complete, which lists no edges")
-        return graph.num_nodes
     if edge_bias is not None:
+        if isinstance(graph, Complete):
+            raise ValueError("edge_bias cannot be used with a Complete, which lists no edges")
         _check_shape(edge_bias, "edge_bias", (graph.num_edges, value.size(1)), graph)
-    return graph.num_targets
+    return count_targets(graph)
 
 
 def _check_shape(
     tensor: Tensor, name: str, shape: tuple[int, ...], graph: Adjacency | Complete
 ) -> None:
-    check_dense(tensor, name)
-    if tensor.dtype not in FLOAT_TYPES:
-        raise TypeError(f"{name} must be float32, float64, float16 or bfloat16, not {tensor.dtype}")
+    check_floats(tensor, name)
     check_same_device(tensor, name, graph.device, "the graph")
     if torch.compiler.is_compiling() and tensor.dim() == len(shape):
         for found, wanted in zip(tensor.shape, shape, strict=True):
