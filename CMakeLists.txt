@@ -50,13 +50,14 @@ endif()
 
 # NO_EXTRAS: link-time optimisation could move code between instruction sets.
 pybind11_add_module(_C NO_EXTRAS
-  csrc/bindings/attention.cpp csrc/bindings/call.cpp csrc/bindings/module.cpp
+  csrc/bindings/attention.cpp csrc/bindings/call.cpp csrc/bindings/film_sum.cpp
+  csrc/bindings/index_keys.cpp csrc/bindings/module.cpp
   csrc/cpu/counting_sort.cpp csrc/cpu/validate.cpp csrc/cpu/variants.cpp)
 target_compile_definitions(_C PRIVATE
   OX_OPENMP=${has_openmp} OX_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")
 install(TARGETS _C LIBRARY DESTINATION oversquash_ext)
 
-set(ops aggregate aggregate_others edge_dot attend_edges attend_pairs attend_sorted)
+set(ops aggregate aggregate_complete edge_dot film_sum attend_edges attend_pairs attend_sorted)
 
 function(add_cpu_variant name)
   list(TRANSFORM ops REPLACE "(.+)" "csrc/cpu/\\1.cpp" OUTPUT_VARIABLE sources)
@@ -103,7 +104,7 @@ if(CMAKE_CUDA_COMPILER AND NOT OVERSQUASH_CUDA STREQUAL "OFF")
     set(architectures "$ENV{CUDAARCHS}")
   endif()
   list(TRANSFORM ops REPLACE "(.+)" "csrc/cuda/\\1.cu" OUTPUT_VARIABLE sources)
-  target_sources(_C PRIVATE ${sources} csrc/cuda/launch.cu)
+  target_sources(_C PRIVATE ${sources} csrc/cuda/index_keys.cu csrc/cuda/launch.cu)
   set_target_properties(_C PROPERTIES
     CUDA_ARCHITECTURES "${architectures}" CUDA_RUNTIME_LIBRARY Static
     CUDA_STANDARD 17 CUDA_VISIBILITY_PRESET hidden)

@@ -1,6 +1,6 @@
 """Registers ops with torch, so that autograd, torch.compile and torch.func all see them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -65,6 +65,29 @@ def define_differentiable(
         return op(*args) if torch.compiler.is_compiling() else autograd_kernel(*args)
 
     return call
+
+
+def second_derivatives(
+    plain: Callable[..., Tensor],
+    inputs: Sequence[Tensor | None],
+    grad: Tensor,
+    upstream: Sequence[Tensor | None],
+) -> tuple[Tensor | None, ...]:
+    """Differentiates the gradients of `plain(*inputs)`: for `grad`, then for each input."""
+    present = {i: tensor for i, tensor in enumerate(inputs) if tensor is not None}
+    used = {i: part for i, part in enumerate(upstream) if part is not None and i in present}
+    if not used:
+        return (None,) * (1 + len(inputs))
+
+    def output(given: dict[int, Tensor]) -> Tensor:
+        return plain(*map(given.get, range(len(inputs))))
+
+    def gradients(grad: Tensor, given: dict[int, Tensor]) -> dict[int, Tensor]:
+        found = torch.func.vjp(output, given)[1](grad)[0]
+        return {i: found[i] for i in used}
+
+    of_grad, of_inputs = torch.func.vjp(gradients, grad, present)[1](used)
+    return of_grad, *map(of_inputs.get, range(len(inputs)))
 
 
 def _function(op: Any, **methods: Callable[..., Any]) -> Any:

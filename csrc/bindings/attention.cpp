@@ -3,9 +3,8 @@
 //   inputs    (query, key, value, weight or None, bias or None, seed or None)
 //   results   (out, stats)
 //   grads     () going forward, or (grad, then one for each of the first five inputs)
-#include "bindings/attention.h"
-
 #include "bindings/call.h"
+#include "bindings/functions.h"
 
 namespace ox::bindings {
 namespace {
@@ -119,10 +118,8 @@ AttendPairsArgs over_pairs(const AttentionCall& shared, const py::tuple& members
   AttendPairsArgs args{shared.args, {}, {}, true, nullptr};
   const Index nodes = args.sources;
   args.members = shared.call.csr(members, nodes);
-  args.batch = shared.call.csr(batch, args.members.rows);
-  require(args.targets == nodes && args.members.entries == nodes && args.batch.rows == nodes &&
-              !args.batch.ptr,
-          "the graph", "does not match the rows of the inputs");
+  args.batch = shared.call.batch(batch, args.members, nodes);
+  require(args.targets == nodes, "the graph", "does not match the rows of the inputs");
   return args;
 }
 

@@ -20,8 +20,8 @@ struct Torch {
   py::object get_num_threads = module.attr("get_num_threads");
   py::object uint8 = module.attr("uint8");
   // In the order of Dtype.
-  py::object dtypes[5] = {module.attr("float32"), module.attr("float64"), module.attr("float16"),
-                          module.attr("bfloat16"), module.attr("int32")};
+  py::object dtypes[6] = {module.attr("float32"),  module.attr("float64"), module.attr("float16"),
+                          module.attr("bfloat16"), module.attr("int32"),   module.attr("int64")};
   py::str data_ptr{"data_ptr"}, dtype{"dtype"}, get_device{"get_device"}, is_cpu{"is_cpu"},
       is_cuda{"is_cuda"}, shape{"shape"}, stride{"stride"};
 };
@@ -59,10 +59,6 @@ Dtype dtype_of(py::handle tensor) {
 }
 
 }  // namespace
-
-size_t size_of(Dtype dtype) {
-  return dtype == Dtype::kFloat64 ? 8 : dtype == Dtype::kFloat32 || dtype == Dtype::kInt32 ? 4 : 2;
-}
 
 void require(bool condition, const char* name, const char* complaint) {
   if (!condition) throw py::value_error(std::string(name) + " " + complaint);
@@ -129,7 +125,7 @@ Call::View Call::view(py::handle tensor, const char* name, size_t dimensions) co
 
 Index Call::set_layout(py::handle tensor, const char* name) {
   const View matrix = view(tensor, name, 2);
-  require(matrix.dtype != Dtype::kInt32, name, "must be floating point");
+  require(matrix.dtype < Dtype::kInt32, name, "must be floating point");
   dtype_ = matrix.dtype;
   width_ = matrix.width;
   return matrix.rows;
@@ -169,6 +165,12 @@ IndexArray Call::indices(py::handle tensor, const char* name) const {
   return {static_cast<Index*>(array.data), array.rows};
 }
 
+IntegerArray Call::integers(py::handle tensor, const char* name) const {
+  const View array = view(tensor, name, 1);
+  require(array.dtype >= Dtype::kInt32, name, "must be int32 or int64");
+  return {array.data, array.dtype, array.rows};
+}
+
 void* Call::per_edge(py::handle tensor, const char* name, const Csr& csr) const {
   if (tensor.is_none()) return nullptr;
   const View array = view(tensor, name, 1);
@@ -187,6 +189,13 @@ Csr Call::csr(const py::tuple& arrays, Index columns) const {
   const Index rows = ptr.data ? ptr.size - 1 : index.size;
   require(index.size == 0 || (rows > 0 && columns > 0), "the graph", "has edges but no nodes");
   return {ptr.data, index.data, edge.data, rows, columns, index.size};
+}
+
+Csr Call::batch(const py::tuple& arrays, const Csr& members, Index nodes) const {
+  const Csr batch = csr(arrays, members.rows);
+  require(!batch.ptr && batch.rows == nodes && members.entries == nodes, "the graph",
+          "does not match the rows of the inputs");
+  return batch;
 }
 
 Ties Call::ties(const py::tuple& tensors, Reduce reduce, const Csr& csr, bool transposed) const {

@@ -16,7 +16,6 @@ namespace py = pybind11;
 // Throws ValueError.
 void require(bool condition, const char* name, const char* complaint);
 
-size_t size_of(Dtype dtype);
 Reduce parse_reduce(const std::string& name);
 
 // Which build of the CPU kernels serves host tensors.
@@ -25,6 +24,12 @@ void set_cpu_variant(const std::string& name);
 
 struct IndexArray {
   Index* data;  // null for None
+  Index size;
+};
+
+struct IntegerArray {
+  void* data;
+  Dtype dtype;
   Index size;
 };
 
@@ -44,10 +49,13 @@ class Call final : public Context {
   Matrix output_matrix(py::handle tensor, Index rows) const;
   Matrix accumulators(py::handle tensor, const char* name, Index rows, int64_t width) const;
   IndexArray indices(py::handle tensor, const char* name) const;
+  IntegerArray integers(py::handle tensor, const char* name) const;
   // One accumulator for each entry of `csr`; null for None.
   void* per_edge(py::handle tensor, const char* name, const Csr& csr) const;
   // From a tuple (ptr or None, index, edge or None).
   Csr csr(const py::tuple& arrays, Index columns) const;
+  // Likewise, naming the row of `members` that holds each node.
+  Csr batch(const py::tuple& arrays, const Csr& members, Index nodes) const;
   // From a tuple (x, weight or None, best), which only Reduce::kTied reads.
   Ties ties(const py::tuple& tensors, Reduce reduce, const Csr& csr, bool transposed) const;
 

@@ -1,7 +1,6 @@
 // The functions of oversquash_ext._C. Each writes into tensors that Python allocated.
-#include "bindings/attention.h"
 #include "bindings/call.h"
-#include "cpu/counting_sort.h"
+#include "bindings/functions.h"
 #include "cpu/variants.h"
 #ifdef OX_CUDA
 #include "cuda/kernels.h"
@@ -34,22 +33,21 @@ void aggregate(py::handle out, py::handle x, py::handle weight, const py::tuple&
   if (args.width > 0 && args.csr.rows > 0) call.run(&Kernels::aggregate, args);
 }
 
-void aggregate_others(py::handle out, py::handle x, const py::tuple& members,
-                      const py::tuple& batch, const std::string& reduce) {
+void aggregate_complete(py::handle out, py::handle x, const py::tuple& members,
+                        const py::tuple& batch, const std::string& reduce, bool self_pairs) {
   Call call(out);
   const Index nodes = call.set_layout(x, "x");
-  AggregateOthersArgs args{};
+  AggregateCompleteArgs args{};
   args.dtype = call.dtype();
   args.width = call.width();
   args.reduce = parse_reduce(reduce);
   require(args.reduce != Reduce::kTied, "reduce", "must be sum, mean, max or min");
   args.members = call.csr(members, nodes);
-  args.batch = call.csr(batch, args.members.rows);
-  require(!args.batch.ptr && args.batch.rows == nodes && args.members.entries == nodes, "x",
-          "does not have one row for each node of the graph");
+  args.batch = call.batch(batch, args.members, nodes);
+  args.self_pairs = self_pairs;
   args.x = call.matrix(x, "x", nodes);
   args.out = call.output_matrix(out, nodes);
-  if (args.width > 0 && nodes > 0) call.run(&Kernels::aggregate_others, args);
+  if (args.width > 0 && nodes > 0) call.run(&Kernels::aggregate_complete, args);
 }
 
 void edge_dot(py::handle out, py::handle at_targets, py::handle at_sources, const py::tuple& csr,
@@ -68,23 +66,6 @@ void edge_dot(py::handle out, py::handle at_targets, py::handle at_sources, cons
   args.out = call.per_edge(out, "out", args.csr);
   args.ties = call.ties(ties, args.reduce, args.csr, false);
   if (args.width > 0 && args.csr.entries > 0) call.run(&Kernels::edge_dot, args);
-}
-
-void counting_sort(py::handle ptr, py::handle order, py::handle sorted_payload, py::handle keys,
-                   py::handle payload) {
-  Call call(ptr);
-  require(call.on_cpu(), "ptr", "must be on the CPU");
-  const IndexArray offsets = call.indices(ptr, "ptr"), key_array = call.indices(keys, "keys"),
-                   places = call.indices(order, "order"), from = call.indices(payload, "payload"),
-                   to = call.indices(sorted_payload, "sorted_payload");
-  require(offsets.size > 0, "ptr", "must not be empty");
-  require(places.size == key_array.size, "order", "must be as long as keys");
-  require(payload.is_none() || (from.size == key_array.size && to.size == from.size), "payload",
-          "and sorted_payload must be as long as keys");
-  const py::gil_scoped_release unlocked;
-  cpu::counting_sort({key_array.size, offsets.size - 1, key_array.data, from.data, offsets.data,
-                      places.data, to.data},
-                     call);
 }
 
 py::dict build_info() {
@@ -109,10 +90,11 @@ py::dict build_info() {
 PYBIND11_MODULE(_C, module) {
   module.attr("MAX_COUNT") = kMaxCount;
   module.def("aggregate", aggregate);
-  module.def("aggregate_others", aggregate_others);
+  module.def("aggregate_complete", aggregate_complete);
   module.def("edge_dot", edge_dot);
   define_attention(module);
-  module.def("counting_sort", counting_sort);
+  define_film_sum(module);
+  define_index_keys(module);
   module.def("build_info", build_info);
   module.def("instruction_set", cpu_variant);
   module.def("set_instruction_set", set_cpu_variant);

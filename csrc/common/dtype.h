@@ -3,9 +3,16 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "common/portable.h"
+
 namespace ox {
 
-enum class Dtype { kFloat32, kFloat64, kFloat16, kBFloat16, kInt32, kOther };
+enum class Dtype { kFloat32, kFloat64, kFloat16, kBFloat16, kInt32, kInt64, kOther };
+
+OX_INLINE int64_t size_of(Dtype dtype) {
+  if (dtype == Dtype::kFloat64 || dtype == Dtype::kInt64) return 8;
+  return dtype == Dtype::kFloat32 || dtype == Dtype::kInt32 ? 4 : 2;
+}
 
 struct Float16 {
   uint16_t bits;

@@ -57,14 +57,36 @@ struct EdgeDotArgs {
   Ties ties;
 };
 
-// out[i] = reduce over the nodes j != i of graph batch[i] of x[j]
-struct AggregateOthersArgs {
+// out[i] = reduce over the nodes j of graph batch[i] of x[j], leaving i out without self pairs
+struct AggregateCompleteArgs {
   Dtype dtype;
   Reduce reduce;
   int64_t width;
   Csr members;  // a row per graph, listing its nodes
   Csr batch;    // a row per node, naming its graph
+  bool self_pairs;
   Matrix x, out;
+};
+
+// A pairwise op walks its pairs three times. Each walk owns one end of them, so none needs atomics.
+enum class Pass { kForward, kByTarget, kBySource };
+
+// See common/activations.h.
+enum class Activation { kRelu, kLeakyRelu, kElu, kGelu, kSilu, kTanh, kSigmoid };
+
+// One pass of out[i] = sum over the sources j of i of act(gate[i] * x[j] + shift[i]).
+struct FilmArgs {
+  Dtype dtype;  // float32 or float64
+  Activation activation;
+  Pass pass;
+  int64_t width;
+  double slope;
+  bool over_pairs, self_pairs;
+  Csr csr;    // a row per node that this pass owns; over all pairs, a row per graph
+  Csr batch;  // over all pairs alone
+  Matrix x, gate, shift, grad;
+  Matrix out;        // by target the gradient of `shift`, and by source that of `x`
+  Matrix grad_gate;  // may be null
 };
 
 // See common/scores.h.
@@ -110,15 +132,40 @@ struct AttendPairsArgs : AttentionArgs {
   Index* events;
 };
 
+// Copies `count` > 0 keys to 32 bits. Each of `parts` parts reports four numbers on its keys: the
+// least, the greatest, how many exceed their successor, and, if the keys are sorted and
+// `counts_squares` is set, the squared lengths of the runs of equal keys that end there.
+struct SurveyKeysArgs {
+  Dtype dtype;
+  Index count, parts;
+  bool counts_squares;
+  const void* keys;
+  Index* copy;
+  int64_t* findings;
+};
+
+// From sorted keys and the permutation that sorted them, finds what cpu/counting_sort.h does.
+struct PlaceKeysArgs {
+  Index count, buckets;
+  const Index* keys;
+  const int64_t* permutation;  // null if the keys came sorted
+  const Index* payload;        // may be null
+  Index *ptr, *order, *sorted_payload;
+};
+
 // Callers guarantee a width above zero and a non-empty output.
 struct Kernels {
   void (*aggregate)(const AggregateArgs&, Context&);
-  void (*aggregate_others)(const AggregateOthersArgs&, Context&);
+  void (*aggregate_complete)(const AggregateCompleteArgs&, Context&);
   void (*edge_dot)(const EdgeDotArgs&, Context&);
+  void (*film_sum)(const FilmArgs&, Context&);
   void (*attend_edges)(const AttendEdgesArgs&, Context&);
   void (*attend_pairs)(const AttendPairsArgs&, Context&);
   void (*attend_sorted)(const AttendPairsArgs&, Context&);
   void (*sort_events)(const AttendPairsArgs&, Context&);  // null on CUDA, where torch sorts
+  // Null on the CPU, which has its own sort.
+  void (*survey_keys)(const SurveyKeysArgs&, Context&);
+  void (*place_keys)(const PlaceKeysArgs&, Context&);
 };
 
 }  // namespace ox

@@ -1,12 +1,9 @@
 // The arithmetic of a softmax that the attention kernels share. U is a scalar or a SIMD vector.
 #pragma once
 
-#include "common/portable.h"
+#include "common/kernels.h"
 
 namespace ox {
-
-// Attention walks its pairs three times. Each walk owns one end of them, so none needs atomics.
-enum class Pass { kForward, kByTarget, kBySource };
 
 // What to subtract from scores whose highest is `top`. Zero if all are masked, so they weigh zero.
 template <class U>

@@ -39,4 +39,40 @@ struct Exp {
   }
 };
 
+// See common/activations.h.
+struct Math {
+  template <class V>
+  static OX_INLINE V exp(V x) {
+    return exp_of(x);
+  }
+
+  // Near zero the series, where subtracting 1 would lose digits.
+  template <class V>
+  static OX_INLINE V expm1(V x) {
+    using S = std::remove_reference_t<decltype(+x[0])>;
+    V sum = V{} + 1;
+    OX_UNROLL
+    for (int power = sizeof(S) == 4 ? 7 : 13; power > 1; --power)
+      sum = sum * x * (S{1} / power) + 1;
+    return x > S{-0.375} ? x * sum : exp_of(x) - 1;
+  }
+
+  template <class V>
+  static OX_INLINE V erfc(V x) {
+    if constexpr (sizeof(x[0]) == 4) {
+      // The minimax fit of erfc(x) e^(x^2) on [0, 9.5], with a relative error of 4e-7.
+      const float fit[] = {0.0528892937f, -0.299177087f, 0.507046456f, -0.195968532f,
+                           0.304845804f,  0.174916127f,  0.230010712f, 0.225436844f};
+      const V t = 1 / (1 + 0.4f * x);
+      V sum{};
+      OX_UNROLL
+      for (const float coefficient : fit) sum = (sum + coefficient) * t;
+      return sum * exp_of(-x * x);
+    } else {
+      for (unsigned lane = 0; lane < sizeof(V) / 8; ++lane) x[lane] = __builtin_erfc(x[lane]);
+      return x;
+    }
+  }
+};
+
 }  // namespace ox::cpu::OX_ISA

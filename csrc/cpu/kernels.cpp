@@ -2,7 +2,7 @@
 
 namespace ox::cpu::OX_ISA {
 
-extern const Kernels kKernels{aggregate,    aggregate_others, edge_dot,   attend_edges,
-                              attend_pairs, attend_sorted,    sort_events};
+extern const Kernels kKernels{aggregate,    aggregate_complete, edge_dot,    film_sum, attend_edges,
+                              attend_pairs, attend_sorted,      sort_events, nullptr,  nullptr};
 
 }  // namespace ox::cpu::OX_ISA

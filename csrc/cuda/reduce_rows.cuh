@@ -1,79 +1,23 @@
-// Runs a job (see common/aggregate.h) over every row of a CSR matrix, without atomics.
-//
-// A group of up to 32 lanes reads adjacent tiles of one entry, so its loads coalesce. A team of
-// groups shares a row's entries and merges through shared memory in a fixed order. The first
+// Runs a job (see common/aggregate.h) over every row of a CSR matrix, without atomics. The first
 // launch gives each light row a team, and each piece of a heavy row (see common/pieces.h) a whole
 // block. The second merges the pieces.
 #pragma once
 
-#include "common/pack.h"
 #include "common/pieces.h"
-#include "cuda/warp.cuh"
+#include "cuda/team.cuh"
 
 namespace ox::cuda {
 
-constexpr int kLoadsInFlight = 4;
 constexpr Index kNoRow = 0xffffffff;
 
 template <class State>
-struct RowPlan {
+struct RowPlan : Groups {
   Csr csr;
-  int64_t tiles;
-  int lane_bits;        // log2 of the lanes in a group
-  int light_team_size;  // groups that share a light row
-  Index stripes;        // blocks side by side that cover a row's tiles
+  int team_bits;  // log2 of the groups that share a light row
   Index slots;
   State* partials;   // [slots, tiles]
   Index* first_for;  // [slots], the heavy row whose first slot this is, or kNoRow
-
-  __device__ int groups() const { return kBlock >> lane_bits; }
-  __device__ Index group() const { return threadIdx.x >> lane_bits; }
-  __device__ Index item() const { return blockIdx.x / stripes; }
-
-  __device__ int64_t tile() const {
-    return (int64_t{blockIdx.x % stripes} << lane_bits) + (threadIdx.x & ((1 << lane_bits) - 1));
-  }
 };
-
-// Reduces every `step`-th entry of `entries`, starting with the `skip`-th.
-template <class Job>
-__device__ __forceinline__ void accumulate(const Job& job, typename Job::State& state, Index row,
-                                           Span entries, Index skip, Index step, int64_t tile) {
-  using Tile = typename Job::Tile;
-  const int64_t channel = tile_start<Tile>(tile, job.args.width);
-  Index entry = entries.begin + skip;
-  // All of a batch's loads are issued before the first is used.
-  for (; entry + (kLoadsInFlight - 1) * step < entries.end; entry += kLoadsInFlight * step) {
-    typename Job::Link links[kLoadsInFlight];
-    Values<Tile> messages[kLoadsInFlight];
-    OX_UNROLL
-    for (int i = 0; i < kLoadsInFlight; ++i) links[i] = job.link(row, entry + i * step);
-    OX_UNROLL
-    for (int i = 0; i < kLoadsInFlight; ++i) messages[i] = job.message(links[i], channel);
-    OX_UNROLL
-    for (int i = 0; i < kLoadsInFlight; ++i) state.add(messages[i]);
-  }
-  if (entry + step < entries.end) {
-    const auto first = job.link(row, entry), second = job.link(row, entry + step);
-    const auto a = job.message(first, channel), b = job.message(second, channel);
-    state.add(a);
-    state.add(b);
-    entry += 2 * step;
-  }
-  if (entry < entries.end) state.add(job.message(job.link(row, entry), channel));
-}
-
-// Leaves each team's total with its member 0. The whole block must call it, with one `team_size`.
-template <class State>
-__device__ __forceinline__ void merge_team(State& state, Index member, Index team_size,
-                                           int lane_bits) {
-  OX_SHARED_ARRAY(State, states);
-  for (Index step = team_size / 2; step > 0; step /= 2) {
-    if (step <= member && member < 2 * step) states[threadIdx.x] = state;
-    __syncthreads();
-    if (member < step) state.merge(states[threadIdx.x + (step << lane_bits)]);
-  }
-}
 
 template <class Job>
 __global__ void __launch_bounds__(kBlock)
@@ -82,7 +26,7 @@ __global__ void __launch_bounds__(kBlock)
   const int64_t tile = plan.tile();
   // Pieces come first in the grid, because they take longest.
   const bool is_piece = item < plan.slots;
-  const Index team_size = is_piece ? plan.groups() : plan.light_team_size;
+  const Index team_size = is_piece ? plan.groups() : 1 << plan.team_bits;
   const Index member = plan.group() & (team_size - 1);
   bool active = tile < plan.tiles;
   Index row;
@@ -97,7 +41,7 @@ __global__ void __launch_bounds__(kBlock)
     if (!owned) return;
     entries = piece_in(entries, item);
   } else {
-    row = (item - plan.slots) * (plan.groups() / team_size) + plan.group() / team_size;
+    row = plan.row(item - plan.slots, plan.team_bits);
     if (row < plan.csr.rows) entries = plan.csr.span(row);
     active = active && row < plan.csr.rows && !is_heavy(entries);
   }
@@ -127,10 +71,7 @@ __global__ void __launch_bounds__(kBlock)
   state.reset();
   if (tile < plan.tiles) {
     accumulate(job, state, row, remainder_of(entries), member, team_size, tile);
-    for (Index slot = slots.begin + member; slot < slots.end; slot += team_size) {
-      const auto partial = plan.partials[slot * plan.tiles + tile];
-      state.merge(partial);
-    }
+    merge_partials(state, plan.partials + tile, plan.tiles, slots, member, team_size);
   }
   merge_team(state, member, team_size, plan.lane_bits);
   if (tile < plan.tiles && member == 0) job.finish(row, entries.size(), tile, state);
@@ -139,15 +80,11 @@ __global__ void __launch_bounds__(kBlock)
 template <class Job>
 void reduce_rows(const Job& job, const Csr& csr, Context& context) {
   using State = typename Job::State;
-  RowPlan<State> plan{};
-  plan.csr = csr;
-  plan.tiles = tile_count<typename Job::Tile>(job.args.width);
-  plan.lane_bits = log2_covering(plan.tiles, kWarp);
-  plan.stripes = static_cast<Index>(ceil_div<int64_t>(plan.tiles, 1 << plan.lane_bits));
-  // On a row of mean length, each member of a team has one or two batches of loads.
-  const int groups = kBlock >> plan.lane_bits;
-  plan.light_team_size = 1 << log2_covering(csr.entries / csr.rows / (2 * kLoadsInFlight), groups);
-  plan.slots = slot_count(csr);
+  const Groups groups(tile_count<typename Job::Tile>(job.args.width), kWarp);
+  // On a row of mean length, each member of a team has up to four batches of loads.
+  const int team_bits =
+      log2_covering(csr.entries / csr.rows / (4 * kLoadsInFlight), groups.groups());
+  RowPlan<State> plan{groups, csr, team_bits, slot_count(csr), nullptr, nullptr};
   if (plan.slots > 0) {
     const size_t states = plan.slots * plan.tiles;
     plan.partials =
@@ -156,7 +93,7 @@ void reduce_rows(const Job& job, const Csr& csr, Context& context) {
   }
 
   const size_t shared_bytes = kBlock * sizeof(State);
-  const int64_t items = plan.slots + ceil_div<int64_t>(csr.rows, groups / plan.light_team_size);
+  const int64_t items = plan.slots + plan.blocks_for(csr.rows, team_bits);
   launch(context, reduce_light_rows_and_pieces<Job>, items * plan.stripes, shared_bytes, job, plan);
   if (plan.slots > 0) {
     launch(context, finish_heavy_rows<Job>, int64_t{plan.slots} * plan.stripes, shared_bytes, job,

@@ -46,12 +46,16 @@ def check_count(count: int, name: str) -> None:
 def check_range(index: Tensor, name: str, bound: int | None, bound_name: str) -> int:
     """Returns `bound`, or the least one that fits when it is None. Synchronises the device."""
     check_count(index.numel(), f"the number of entries in {name}")
-    if bound is not None:
-        check_count(bound, bound_name)
     if index.numel() == 0:
+        check_count(bound or 0, bound_name)
         return bound or 0
     extremes = index.aminmax()
     low, high = map(int, extremes) if index.is_cpu else torch.stack(extremes).tolist()
+    return check_extremes(low, high, name, bound, bound_name)
+
+
+def check_extremes(low: int, high: int, name: str, bound: int | None, bound_name: str) -> int:
+    check_count(bound or 0, bound_name)
     limit = MAX_COUNT if bound is None else bound
     if low < 0 or high >= limit:
         reason = "the supported range" if bound is None else f"{bound_name} is {bound}"

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from oversquash_ext.graph._checks import as_count, check_dense, check_index_type
-from oversquash_ext.graph._links import batch_from_sizes, group, mean_degree
+from oversquash_ext.graph._links import batch_from_sizes, group_nodes
 
 
 class Complete:
@@ -29,8 +29,7 @@ class Complete:
                 + (". This looks like an edge_index." if looks_like_edges else "")
             )
         count = None if num_graphs is None else as_count(num_graphs, "num_graphs")
-        self._graphs = group(batch, count, "batch", "num_graphs")
-        self._mean_degree = mean_degree(self._graphs.ptr, batch.size(0))
+        self._graphs, self._mean_degree = group_nodes(batch, count)
         self._self_pairs = bool(self_pairs)
 
     @classmethod

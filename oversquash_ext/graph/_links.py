@@ -5,8 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from oversquash_ext import _library, _native
+from oversquash_ext import _library
 from oversquash_ext.graph._checks import check_count, check_range
+from oversquash_ext.graph._sorting import Limit, read_keys, sort
 
 
 class Links(NamedTuple):
@@ -49,37 +50,13 @@ class Groups(NamedTuple):
         return Groups(*(array.to(device) for array in self))
 
 
-def _own_int32(index: Tensor) -> Tensor:
-    return index.to(torch.int32, copy=True, memory_format=torch.contiguous_format)
-
-
 def _int32(like: Tensor, *shape: int) -> Tensor:
     return like.new_empty(shape, dtype=torch.int32)
 
 
-def _counting_sort(keys: Tensor, buckets: int, payload: Tensor | None) -> tuple[Tensor, ...]:
-    ptr, order = keys.new_empty(buckets + 1), torch.empty_like(keys)
-    carried = None if payload is None else torch.empty_like(payload)
-    _native.binary.counting_sort(ptr, order, carried, keys, payload)
-    return (ptr, order) if carried is None else (ptr, carried, order)
-
-
-def _torch_sort(keys: Tensor, buckets: int, payload: Tensor | None) -> tuple[Tensor, ...]:
-    sorted_keys, order = keys.sort(stable=True)
-    bounds = torch.arange(buckets + 1, dtype=torch.int32, device=keys.device)
-    ptr = torch.searchsorted(sorted_keys, bounds, out_int32=True)
-    return (ptr, order.int()) if payload is None else (ptr, payload[order], order.int())
-
-
-def _sort(keys: Tensor, buckets: int, payload: Tensor | None = None) -> tuple[Tensor, ...]:
-    """A stable sort. Returns each key's offset, the sorted payload if any, and the permutation."""
-    return (_counting_sort if keys.is_cpu else _torch_sort)(keys, buckets, payload)
-
-
 def _group(index: Tensor, size: int | None, name: str, size_name: str) -> tuple[Tensor, ...]:
-    size = check_range(index, name, size, size_name)
-    group_of = _own_int32(index)
-    return *_sort(group_of, size), group_of
+    group_of, (keys,) = read_keys(index, [Limit(name, size, size_name)])
+    return *sort(keys), group_of
 
 
 def _group_fake(index: Tensor, size: int | None, name: str, size_name: str) -> tuple[Tensor, ...]:
@@ -87,16 +64,29 @@ def _group_fake(index: Tensor, size: int | None, name: str, size_name: str) -> t
     return _int32(index, offsets), _int32(index, *index.shape), _int32(index, *index.shape)
 
 
+def _group_nodes(batch: Tensor, size: int | None) -> tuple[Tensor, ...]:
+    group_of, (keys,) = read_keys(batch, [Limit("batch", size, "num_graphs")], counts_squares=True)
+    ptr, members = sort(keys)
+    pairs = keys.squared_runs
+    if pairs is None:
+        pairs = int(ptr.diff().long().square().sum())
+    return ptr, members, group_of, ptr.new_empty(round(pairs / max(batch.size(0), 1)), 0)
+
+
+def _group_nodes_fake(batch: Tensor, size: int | None) -> tuple[Tensor, ...]:
+    return *_group_fake(batch, size, "", ""), _int32(batch, _library.unbacked_size(), 0)
+
+
 def _sort_edges(edge_index: Tensor, num_sources: int, num_targets: int) -> tuple[Tensor, ...]:
+    names = ("the number of sources", "the number of targets")
     if num_sources == num_targets:
-        for side in (0, 1):
-            check_range(edge_index[side], f"edge_index[{side}]", num_sources, "num_nodes")
-    else:
-        check_range(edge_index[0], "edge_index[0]", num_sources, "the number of sources")
-        check_range(edge_index[1], "edge_index[1]", num_targets, "the number of targets")
-    edges = _own_int32(edge_index)
-    source, target = edges.unbind()
-    return edges, *_sort(target, num_targets, source), *_sort(source, num_sources, target)
+        names = ("num_nodes", "num_nodes")
+    limits = [
+        Limit("edge_index[0]", num_sources, names[0]),
+        Limit("edge_index[1]", num_targets, names[1]),
+    ]
+    edges, (source, target) = read_keys(edge_index, limits)
+    return edges, *sort(target, source.values), *sort(source, target.values)
 
 
 def _sort_edges_fake(edge_index: Tensor, num_sources: int, num_targets: int) -> tuple[Tensor, ...]:
@@ -116,11 +106,6 @@ def _batch_from_sizes_fake(sizes: Tensor) -> Tensor:
     return sizes.new_empty(_library.unbacked_size(), dtype=torch.int64)
 
 
-def _mean_degree(ptr: Tensor, items: int) -> Tensor:
-    sizes = ptr.diff().double()
-    return ptr.new_empty(round(float(sizes.dot(sizes)) / max(items, 1)), 0)
-
-
 _group_op = _library.define(
     "group(Tensor index, SymInt? size, str name, str size_name) -> (Tensor, Tensor, Tensor)",
     _group,
@@ -135,18 +120,25 @@ _sort_edges_op = _library.define(
 batch_from_sizes = _library.define(
     "batch_from_sizes(Tensor sizes) -> Tensor", _batch_from_sizes, _batch_from_sizes_fake
 )
-# The size of the average item's group, as the length of a tensor without elements. Ops can read a
-# length without synchronising the device, and torch.compile passes it along as it does any size.
-mean_degree = _library.define(
-    "mean_degree(Tensor ptr, SymInt items) -> Tensor",
-    _mean_degree,
-    lambda ptr, items: ptr.new_empty(_library.unbacked_size(), 0),
+_group_nodes_op = _library.define(
+    "group_nodes(Tensor batch, SymInt? size) -> (Tensor, Tensor, Tensor, Tensor)",
+    _group_nodes,
+    _group_nodes_fake,
 )
 
 
 def group(index: Tensor, size: int | None, name: str, size_name: str) -> Groups:
     """Checks a 1-D `index` and sorts by it. The names are for error messages."""
     return Groups(*_group_op(index, size, name, size_name))
+
+
+def group_nodes(batch: Tensor, size: int | None) -> tuple[Groups, Tensor]:
+    """Like `group`. Also returns the size of the average node's graph, as a tensor's length.
+
+    Ops can read a length without synchronising, and torch.compile passes it along as any size.
+    """
+    *arrays, mean_degree = _group_nodes_op(batch, size)
+    return Groups(*arrays), mean_degree
 
 
 def sort_edges(edge_index: Tensor, num_sources: int, num_targets: int) -> tuple[Tensor, Links]:

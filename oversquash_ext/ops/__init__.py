@@ -2,11 +2,13 @@
 
 from oversquash_ext.ops._aggregate import aggregate
 from oversquash_ext.ops._attention import dot_attention, gat_attention, gatv2_attention
+from oversquash_ext.ops._film_sum import film_sum
 from oversquash_ext.ops._scatter import scatter, scatter_sum
 
 __all__ = [
     "aggregate",
     "dot_attention",
+    "film_sum",
     "gat_attention",
     "gatv2_attention",
     "scatter",

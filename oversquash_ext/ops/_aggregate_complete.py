@@ -19,12 +19,7 @@ def _kernel(
     x: Tensor, reduce: str, self_pairs: bool, ptr: Tensor, members: Tensor, batch: Tensor
 ) -> Tensor:
     out, by_graph, by_node = x.new_empty(x.shape), (ptr, members, None), (None, batch, None)
-    if self_pairs:
-        pooled = x.new_empty(ptr.size(0) - 1, x.size(-1))
-        _native.binary.aggregate(pooled, dense_rows(x), None, by_graph, reduce, False, None, ())
-        _native.binary.aggregate(out, pooled, None, by_node, "sum", False, None, ())
-    else:
-        _native.binary.aggregate_others(out, dense_rows(x), by_graph, by_node, reduce)
+    _native.binary.aggregate_complete(out, dense_rows(x), by_graph, by_node, reduce, self_pairs)
     return out
 
 

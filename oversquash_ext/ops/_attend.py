@@ -1,6 +1,7 @@
 """The registered ops `attend` and `attend_backward`, which serve every score and kind of graph."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -105,23 +106,10 @@ def _second_derivatives(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | No
     grad, *saved = ctx.saved_tensors
     seed, arrays = saved[5], saved[6:]
     graph = Links(*arrays) if ctx.settings.over == "edges" else Groups(*arrays[:3])
-    present = {i: tensor for i, tensor in enumerate(saved[:5]) if tensor is not None}
-    used = {i: part for i, part in enumerate(upstream) if part is not None and i in present}
-    if not ctx.wants_bias:
-        used.pop(4, None)
-    if not used:
-        return (None,) * 10 + _NO_OTHER_GRADS
-
-    def output(given: dict[int, Tensor]) -> Tensor:
-        q, k, v, weight, bias = given[0], given[1], given[2], given.get(3), given.get(4)
-        return reference.attention(q, k, v, weight, bias, seed, ctx.settings, graph)
-
-    def gradients(grad: Tensor, given: dict[int, Tensor]) -> dict[int, Tensor]:
-        found = torch.func.vjp(output, given)[1](grad)[0]
-        return {i: found[i] for i in used}
-
-    of_grad, of_inputs = torch.func.vjp(gradients, grad, present)[1](used)
-    return of_grad, None, None, None, None, *map(of_inputs.get, range(5)), *_NO_OTHER_GRADS
+    plain = partial(reference.attention, seed=seed, settings=ctx.settings, graph=graph)
+    used = upstream if ctx.wants_bias else upstream[:4]
+    of_grad, *of_inputs = _library.second_derivatives(plain, saved[:5], grad, used)
+    return of_grad, None, None, None, None, *of_inputs, *_NO_OTHER_GRADS
 
 
 def _backward_save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:

@@ -40,8 +40,8 @@ def gat_attention(
         [targets, H, C] in the dtype of `value`.
     """
     targets = _check_shared(value, "value", graph, edge_bias, dropout)
-    _check_shape(src_score, "src_score", value.shape[:2], graph)
-    _check_shape(dst_score, "dst_score", (targets, value.size(1)), graph)
+    check_shape(src_score, "src_score", value.shape[:2], graph)
+    check_shape(dst_score, "dst_score", (targets, value.size(1)), graph)
     check_finite(negative_slope, "negative_slope")
     return attend(
         "gat",
@@ -71,8 +71,8 @@ def gatv2_attention(
     as in `gat_attention`. Returns [targets, H, C] in the promoted dtype of `src` and `dst`.
     """
     targets = _check_shared(src, "src", graph, edge_bias, dropout)
-    _check_shape(dst, "dst", (targets, *src.shape[1:]), graph)
-    _check_shape(att, "att", src.shape[1:], graph)
+    check_shape(dst, "dst", (targets, *src.shape[1:]), graph)
+    check_shape(att, "att", src.shape[1:], graph)
     check_finite(negative_slope, "negative_slope")
     src, dst = promoted(src, dst)
     return attend(
@@ -105,8 +105,8 @@ def dot_attention(
     dtype of the three.
     """
     targets = _check_shared(value, "value", graph, edge_bias, dropout)
-    _check_shape(key, "key", value.shape, graph)
-    _check_shape(query, "query", (targets, *value.shape[1:]), graph)
+    check_shape(key, "key", value.shape, graph)
+    check_shape(query, "query", (targets, *value.shape[1:]), graph)
     if scale is None:
         scale = value.size(2) ** -0.5
     else:
@@ -149,11 +149,11 @@ def _check_shared(
     if edge_bias is not None:
         if isinstance(graph, Complete):
             raise ValueError("edge_bias cannot be used with a Complete, which lists no edges")
-        _check_shape(edge_bias, "edge_bias", (graph.num_edges, value.size(1)), graph)
+        check_shape(edge_bias, "edge_bias", (graph.num_edges, value.size(1)), graph)
     return count_targets(graph)
 
 
-def _check_shape(
+def check_shape(
     tensor: Tensor, name: str, shape: tuple[int, ...], graph: Adjacency | Complete
 ) -> None:
     check_floats(tensor, name)

@@ -5,6 +5,15 @@ These functions trust their input, and are not public.
 
 from oversquash_ext.reference._aggregate import aggregate
 from oversquash_ext.reference._attention import Settings, attention
+from oversquash_ext.reference._film_sum import ACTIVATIONS, film_sum
 from oversquash_ext.reference._scatter import accumulator, scatter_rows
 
-__all__ = ["Settings", "accumulator", "aggregate", "attention", "scatter_rows"]
+__all__ = [
+    "ACTIVATIONS",
+    "Settings",
+    "accumulator",
+    "aggregate",
+    "attention",
+    "film_sum",
+    "scatter_rows",
+]

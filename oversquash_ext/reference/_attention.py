@@ -5,9 +5,8 @@ from torch import Tensor
 
 from oversquash_ext.graph._links import Groups, Links
 from oversquash_ext.reference._dropout import keeps
+from oversquash_ext.reference._listing import list_edges, list_pairs
 from oversquash_ext.reference._scatter import accumulator, scatter_rows
-
-MAX_LISTED = 2**27
 
 
 class Settings(NamedTuple):
@@ -38,10 +37,10 @@ def attention(
     """Lists every pair, so it takes [pairs, heads, channels] memory."""
     dtype, (_, heads, width) = accumulator(value.dtype), value.shape
     if isinstance(graph, Links):
-        source, target, edge = _list_edges(graph, settings.loops)
+        source, target, edge = list_edges(graph, settings.loops)
         counter = edge, torch.zeros_like(edge)
     else:
-        source, target = _list_pairs(graph, settings.over == "pairs", heads * width)
+        source, target = list_pairs(graph, settings.over == "pairs", heads * width)
         counter = target, source
 
     q, k = query.to(dtype)[target], key.to(dtype)[source]
@@ -73,37 +72,3 @@ def _softmax(scores: Tensor, target: Tensor, targets: int) -> Tensor:
     weights = (scores - top.masked_fill(top.isneginf(), 0)[target]).exp()
     total = scatter_rows(weights, target, targets, "sum")
     return weights / total.masked_fill(total == 0, 1)[target]
-
-
-def _list_edges(links: Links, loops: int) -> tuple[Tensor, Tensor, Tensor]:
-    assert links.target_ptr is not None
-    assert links.edge_by_target is not None
-    source, edge = links.sources.long(), links.edge_by_target.long()
-    target = torch.repeat_interleave(links.target_ptr.diff().long(), output_size=source.size(0))
-    if loops == 0:
-        return source, target, edge
-    kept = (source != target) | (target >= loops)
-    nodes = torch.arange(loops, device=source.device)
-    return (
-        torch.cat([source[kept], nodes]),
-        torch.cat([target[kept], nodes]),
-        torch.cat([edge[kept], edge.size(0) + nodes]),
-    )
-
-
-def _list_pairs(graphs: Groups, self_pairs: bool, channels: int) -> tuple[Tensor, Tensor]:
-    degrees = graphs.counts()[graphs.group_of].long()
-    if not torch.compiler.is_compiling() and (pairs := int(degrees.sum())) * channels > MAX_LISTED:
-        raise ValueError(
-            "Second derivatives of attention, and devices without kernels, list every pair. "
-            f"{pairs:,} pairs of {channels} channels exceed the limit of {MAX_LISTED:,} values: "
-            "use smaller graphs or batches."
-        )
-    target = torch.repeat_interleave(degrees)
-    shift = graphs.ptr[graphs.group_of] - (degrees.cumsum(0) - degrees)
-    place = torch.arange(target.size(0), device=target.device) + shift[target]
-    source = graphs.members[place].long()
-    if self_pairs:
-        return source, target
-    kept = source != target
-    return source[kept], target[kept]

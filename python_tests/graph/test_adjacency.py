@@ -1,13 +1,10 @@
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
 import oversquash_ext as ox
-from oversquash_ext.graph import _links
 
-from support import assert_equal, random_edges
+from support import assert_equal
 
 EDGES = torch.tensor([[2, 0, 1, 0], [0, 1, 1, 1]])
 
@@ -79,16 +76,3 @@ def test_moves_between_devices(device):
 def test_bad_input_is_named(arguments, keywords, error, message):
     with pytest.raises(error, match=message):
         ox.Adjacency(*arguments, **keywords)
-
-
-@given(
-    buckets=st.sampled_from([1, 2, 50, 5000, 400_000]),
-    count=st.sampled_from([0, 1, 100, 200_000]),
-    threads=st.integers(1, 5),
-)
-def test_counting_sort_equals_the_sort_that_gpus_use(set_threads, buckets, count, threads):
-    set_threads(threads)
-    keys, payload = random_edges(buckets, 1000, count).int()
-    for carried in (payload, None):
-        native = _links._counting_sort(keys, buckets, carried)
-        torch.testing.assert_close(native, _links._torch_sort(keys, buckets, carried))

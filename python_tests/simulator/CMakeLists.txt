@@ -41,8 +41,8 @@ endforeach()
 target_compile_options(sound PRIVATE ${sanitize})
 
 # The same module, but with the barrier cut from the source of its row reduction.
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${csrc}/cuda/reduce_rows.cuh)
-file(READ ${csrc}/cuda/reduce_rows.cuh source)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${csrc}/cuda/team.cuh)
+file(READ ${csrc}/cuda/team.cuh source)
 string(REPLACE "__syncthreads();" "" source "${source}")
-file(CONFIGURE OUTPUT mutated/cuda/reduce_rows.cuh CONTENT "${source}" @ONLY)
+file(CONFIGURE OUTPUT mutated/cuda/team.cuh CONTENT "${source}" @ONLY)
 target_include_directories(no_barrier BEFORE PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/mutated)

@@ -1,0 +1,53 @@
+#include "bindings/call.h"
+#include "bindings/functions.h"
+
+namespace ox::bindings {
+namespace {
+
+Activation parse_activation(const std::string& name) {
+  if (name == "relu") return Activation::kRelu;
+  if (name == "leaky_relu") return Activation::kLeakyRelu;
+  if (name == "elu") return Activation::kElu;
+  if (name == "gelu") return Activation::kGelu;
+  if (name == "silu") return Activation::kSilu;
+  if (name == "tanh") return Activation::kTanh;
+  if (name == "sigmoid") return Activation::kSigmoid;
+  throw py::value_error("unknown activation '" + name + "'");
+}
+
+// One pass. `out` takes the result, or given `grad` the gradient of `shift`, or of `x` by source.
+// Over all pairs `csr` lists each graph's members, and `batch` is not empty.
+void film_sum(py::handle out, py::handle grad_gate, py::handle x, py::handle gate, py::handle shift,
+              py::handle grad, bool by_source, const std::string& activation, double slope,
+              const py::tuple& csr, const py::tuple& batch, bool self_pairs) {
+  Call call(out);
+  const Index targets = call.set_layout(shift, "shift"), sources = call.set_layout(x, "x");
+  require(size_of(call.dtype()) > 2, "x", "must be float32 or float64");
+  FilmArgs args{};
+  args.dtype = call.dtype();
+  args.width = call.width();
+  args.activation = parse_activation(activation);
+  args.slope = slope;
+  args.pass = by_source ? Pass::kBySource : grad.is_none() ? Pass::kForward : Pass::kByTarget;
+  args.x = call.matrix(x, "x", sources);
+  args.gate = call.matrix(gate, "gate", targets);
+  args.shift = call.matrix(shift, "shift", targets);
+  if (args.pass != Pass::kForward) args.grad = call.matrix(grad, "grad", targets);
+  const Index rows = by_source ? sources : targets;
+  args.out = call.output_matrix(out, rows);
+  if (!grad_gate.is_none()) args.grad_gate = call.output_matrix(grad_gate, targets);
+
+  args.csr = call.csr(csr, by_source ? targets : sources);
+  args.over_pairs = !batch.empty();
+  args.self_pairs = self_pairs;
+  if (args.over_pairs) args.batch = call.batch(batch, args.csr, targets);
+  require(args.over_pairs ? sources == targets : args.csr.rows == rows, "the graph",
+          "does not match the rows of the inputs");
+  if (args.width > 0 && rows > 0) call.run(&Kernels::film_sum, args);
+}
+
+}  // namespace
+
+void define_film_sum(py::module_& module) { module.def("film_sum", film_sum); }
+
+}  // namespace ox::bindings

@@ -1,0 +1,12 @@
+// Each adds the functions of its own file to the module.
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+namespace ox::bindings {
+
+void define_attention(pybind11::module_& module);
+void define_film_sum(pybind11::module_& module);
+void define_index_keys(pybind11::module_& module);
+
+}  // namespace ox::bindings

@@ -1,0 +1,81 @@
+// Elementwise activations and their derivatives, as torch defines them. U is a scalar or a SIMD
+// vector. `Math` supplies exp and expm1 for arguments up to zero, and erfc from zero on.
+#pragma once
+
+#include "common/kernels.h"
+#include "common/pack.h"
+
+namespace ox {
+
+template <class U>
+struct Activated {
+  U value, derivative;
+};
+
+template <class U>
+OX_INLINE U magnitude(U z) {
+  return z < 0 ? -z : z;
+}
+
+template <class U>
+OX_INLINE Activated<U> sigmoid(U z, U exp_of_minus_magnitude) {
+  const U larger = 1 / (1 + exp_of_minus_magnitude), smaller = exp_of_minus_magnitude * larger;
+  return {z > 0 ? larger : smaller, larger * smaller};
+}
+
+template <Activation Kind, class Math, class U, class S>
+OX_INLINE Activated<U> activated(U z, S slope) {
+  const U zero{}, one = zero + 1;
+  if constexpr (Kind == Activation::kRelu) {
+    return {z <= 0 ? zero : z, z <= 0 ? zero : one};
+  } else if constexpr (Kind == Activation::kLeakyRelu) {
+    return {z > 0 ? z : z * slope, z > 0 ? one : zero + slope};
+  } else if constexpr (Kind == Activation::kElu) {
+    const U low = z > 0 ? zero : z;
+    return {z > 0 ? z : Math::expm1(low), Math::exp(low)};
+  } else if constexpr (Kind == Activation::kGelu) {
+    const U tail = S{0.5} * Math::erfc(magnitude(z) * static_cast<S>(0.70710678118654752));
+    const U below = z > 0 ? 1 - tail : tail;
+    const U density = Math::exp(S{-0.5} * z * z) * static_cast<S>(0.39894228040143268);
+    return {z * below, below + z * density};
+  } else if constexpr (Kind == Activation::kTanh) {
+    const U drop = Math::expm1(-2 * magnitude(z)), size = -drop / (2 + drop);
+    return {z < 0 ? -size : size, 1 - size * size};
+  } else {
+    const Activated<U> gate = sigmoid(z, Math::exp(-magnitude(z)));
+    if constexpr (Kind == Activation::kSigmoid) return gate;
+    return {z * gate.value, gate.value + z * gate.derivative};
+  }
+}
+
+template <Activation Kind, class Math, bool Derivative, class U, int N, class S>
+OX_INLINE Pack<U, N> activate_each(Pack<U, N> z, S slope) {
+  OX_UNROLL
+  for (int i = 0; i < N; ++i) {
+    const Activated<U> both = activated<Kind, Math>(z.at[i], slope);
+    z.at[i] = Derivative ? both.derivative : both.value;
+  }
+  return z;
+}
+
+OX_INLINE bool is_smooth(Activation kind) { return kind > Activation::kLeakyRelu; }
+
+// Each family shares its compiled kernels. The cheap one gets its own, with few registers.
+template <bool Smooth, class Math, bool Derivative, class U, int N, class S>
+OX_INLINE Pack<U, N> activate(Activation kind, const Pack<U, N>& z, S slope) {
+  using A = Activation;
+  if constexpr (Smooth) {
+    switch (kind) {
+      case A::kElu: return activate_each<A::kElu, Math, Derivative>(z, slope);
+      case A::kGelu: return activate_each<A::kGelu, Math, Derivative>(z, slope);
+      case A::kSilu: return activate_each<A::kSilu, Math, Derivative>(z, slope);
+      case A::kTanh: return activate_each<A::kTanh, Math, Derivative>(z, slope);
+      default: return activate_each<A::kSigmoid, Math, Derivative>(z, slope);
+    }
+  } else {
+    if (kind == A::kRelu) return activate_each<A::kRelu, Math, Derivative>(z, slope);
+    return activate_each<A::kLeakyRelu, Math, Derivative>(z, slope);
+  }
+}
+
+}  // namespace ox

@@ -1,0 +1,80 @@
+#include "common/film_sum.h"
+
+#include "cpu/exp.h"
+#include "cpu/graph_items.h"
+#include "cpu/kernels.h"
+#include "cpu/reduce_rows.h"
+
+namespace ox::cpu::OX_ISA {
+namespace {
+
+// Nodes that walk a run of far ends one after another, while it is in the cache.
+constexpr Index kOwners = 16, kRun = 64;
+
+template <class Job>
+__attribute__((noinline)) void walk_pairs(const Job& shared, Span graph, Span owners,
+                                          int64_t tile) {
+  using State = typename Job::State;
+  const Job job = shared;  // A private copy, which stores cannot be taken to change.
+  const FilmArgs& args = job.args;
+  const int64_t channel = tile_start<typename Job::Tile>(tile, args.width);
+  State totals[kOwners];
+  for (Index i = 0; i < owners.size(); ++i) totals[i].reset();
+  for (Index begin = graph.begin; begin < graph.end; begin += kRun) {
+    const Index end = lesser(begin + kRun, graph.end);
+    for (Index position = owners.begin; position < owners.end; ++position) {
+      const Index node = args.csr.column(position), skipped = args.self_pairs ? end : position;
+      State sums;
+      sums.reset();
+      for (Index entry = begin; entry < end; ++entry) {
+        if (entry != skipped) sums.add(job.message(job.link(node, entry), channel));
+      }
+      totals[position - owners.begin].merge(sums);
+    }
+  }
+  for (Index i = 0; i < owners.size(); ++i) {
+    job.finish(args.csr.column(owners.begin + i), graph.size() - !args.self_pairs, tile, totals[i]);
+  }
+}
+
+template <class Job>
+void run(const Job& job, Context& context) {
+  const FilmArgs& args = job.args;
+  if (!args.over_pairs) return reduce_rows(job, args.csr, context);
+  validate(args.csr);
+  const auto plan = [&](Span graph) {
+    const int64_t pairs = int64_t{lesser(kOwners, graph.size())} * graph.size();
+    return Items{ceil_div(graph.size(), kOwners), pairs * args.width};
+  };
+  GraphItems(args.csr, context).run(plan, [&](Span graph, int64_t first, int64_t last) {
+    for (int64_t item = first; item < last; ++item) {
+      const Index begin = graph.begin + static_cast<Index>(item) * kOwners;
+      for (int64_t tile = 0; tile < tile_count<typename Job::Tile>(args.width); ++tile) {
+        walk_pairs(job, graph, {begin, lesser(begin + kOwners, graph.end)}, tile);
+      }
+    }
+  });
+}
+
+// With the widest tile that fits in a row.
+template <class T, bool Smooth, int Bytes, int... Narrower>
+void run_with(const FilmArgs& args, Context& context) {
+  if constexpr (sizeof...(Narrower) > 0) {
+    if (args.width < Tile<T, Bytes>::kWidth) return run_with<T, Smooth, Narrower...>(args, context);
+  }
+  with_film_job<Tile<T, Bytes>, Math, Smooth>(args, [&](const auto& job) { run(job, context); });
+}
+
+template <class T>
+void run_as(const FilmArgs& args, Context& context) {
+  if (is_smooth(args.activation)) return run_with<T, true, kVectorBytes, 4>(args, context);
+  run_with<T, false, 2 * kVectorBytes, 16, 4>(args, context);
+}
+
+}  // namespace
+
+void film_sum(const FilmArgs& args, Context& context) {
+  args.dtype == Dtype::kFloat64 ? run_as<double>(args, context) : run_as<float>(args, context);
+}
+
+}  // namespace ox::cpu::OX_ISA

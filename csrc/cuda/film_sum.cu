@@ -1,0 +1,77 @@
+#include "common/film_sum.h"
+#include "cuda/kernels.h"
+#include "cuda/reduce_rows.cuh"
+#include "cuda/tile.cuh"
+
+namespace ox::cuda {
+namespace {
+
+struct Math {
+  template <class S>
+  static OX_INLINE S exp(S x) {
+    return ::exp(x);
+  }
+  template <class S>
+  static OX_INLINE S expm1(S x) {
+    return ::expm1(x);
+  }
+  template <class S>
+  static OX_INLINE S erfc(S x) {
+    return ::erfc(x);
+  }
+};
+
+// A team for each node, in the order of `members`: those of a block read the same far ends.
+template <class Job>
+__global__ void __launch_bounds__(kBlock)
+    sum_pairs(const Job job, const Groups plan, const int team_bits) {
+  const FilmArgs& args = job.args;
+  const Index position = plan.row(plan.item(), team_bits), team_size = 1 << team_bits;
+  const Index member = plan.group() & (team_size - 1);
+  const int64_t tile = plan.tile();
+  const bool active = tile < plan.tiles && position < args.csr.entries;
+  const Index node = active ? args.csr.column(position) : 0;
+  const Span graph = active ? args.csr.span(args.batch.column(node)) : Span{};
+
+  typename Job::State total, sums;
+  total.reset();
+  // Summing by runs keeps rounding small in a large graph.
+  for (Index begin = graph.begin; begin < graph.end;) {
+    if (!args.self_pairs && begin == position) ++begin;
+    const Index stop = !args.self_pairs && begin < position ? position : graph.end;
+    const Span run{begin, lesser(lesser(begin + kPiece * team_size, stop), graph.end)};
+    sums.reset();
+    accumulate(job, sums, node, run, member, team_size, tile);
+    total.merge(sums);
+    begin = run.end;
+  }
+  merge_team(total, member, team_size, plan.lane_bits);
+  if (active && member == 0) job.finish(node, graph.size() - !args.self_pairs, tile, total);
+}
+
+template <class Job>
+void run(const Job& job, Context& context) {
+  const Csr& csr = job.args.csr;
+  if (!job.args.over_pairs) return reduce_rows(job, csr, context);
+  const Groups plan(tile_count<typename Job::Tile>(job.args.width), kWarp);
+  const int team_bits = team_bits_for_pairs(csr, plan.tiles, plan.groups());
+  launch(context, sum_pairs<Job>, plan.blocks_for(csr.entries, team_bits) * plan.stripes,
+         kBlock * sizeof(typename Job::State), job, plan, team_bits);
+}
+
+}  // namespace
+
+void film_sum(const FilmArgs& args, Context& context) {
+  const auto matrices = {args.x, args.gate, args.shift, args.grad, args.out, args.grad_gate};
+  with_tile(args.dtype, args.width, matrices, [&](auto tile) {
+    using T = typename decltype(tile)::Stored;
+    const auto start = [&](const auto& job) { run(job, context); };
+    if constexpr (std::is_floating_point_v<T>) {
+      // Smooth activations are bound by arithmetic, so wide loads would only add code.
+      if (is_smooth(args.activation)) return with_film_job<Tile<T, false>, Math, true>(args, start);
+      with_film_job<decltype(tile), Math, false>(args, start);
+    }
+  });
+}
+
+}  // namespace ox::cuda

@@ -1,0 +1,38 @@
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from oversquash_ext.graph._links import Groups, Links
+from oversquash_ext.reference._listing import list_edges, list_pairs
+
+# Beside these there is "leaky_relu", which takes a slope.
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "relu": torch.relu,
+    "elu": functional.elu,
+    "gelu": functional.gelu,
+    "silu": functional.silu,
+    "tanh": torch.tanh,
+    "sigmoid": torch.sigmoid,
+}
+
+
+def film_sum(
+    x: Tensor,
+    gate: Tensor | None,
+    shift: Tensor,
+    activation: str,
+    slope: float,
+    self_pairs: bool,
+    graph: Links | Groups,
+) -> Tensor:
+    """Lists every pair, so it takes [pairs, channels] memory."""
+    if isinstance(graph, Links):
+        source, target, _ = list_edges(graph, 0)
+    else:
+        source, target = list_pairs(graph, self_pairs, x.size(1))
+    z = (x[source] if gate is None else gate[target] * x[source]) + shift[target]
+    leaks = activation == "leaky_relu"
+    messages = functional.leaky_relu(z, slope) if leaks else ACTIVATIONS[activation](z)
+    return torch.zeros_like(shift).index_add(0, target, messages)
