@@ -2,5 +2,6 @@
 
 from oversquash_ext.graph._adjacency import Adjacency
 from oversquash_ext.graph._complete import Complete
+from oversquash_ext.graph._edges_and_pairs import EdgesAndPairs
 
-__all__ = ["Adjacency", "Complete"]
+__all__ = ["Adjacency", "Complete", "EdgesAndPairs"]

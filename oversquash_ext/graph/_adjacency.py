@@ -18,6 +18,9 @@ class Adjacency:
         num_types: the number of relations; by default the largest `edge_type` plus one.
     """
 
+    # Graphs made from this one are kept only where it lives for one forward pass in one thread.
+    _derived: "dict[object, Adjacency] | None" = None
+
     def __init__(
         self,
         edge_index: Tensor,

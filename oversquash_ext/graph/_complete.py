@@ -1,10 +1,13 @@
+import numbers
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from oversquash_ext.graph._checks import as_count, check_dense, check_index_type
+from oversquash_ext.graph._adjacency import Adjacency
+from oversquash_ext.graph._checks import as_count, check_dense, check_index_type, check_range, check_same_device
 from oversquash_ext.graph._links import batch_from_sizes, group_nodes
+from oversquash_ext.graph._pairs import pairs_into, random_pairs
 
 
 class Complete:
@@ -78,6 +81,40 @@ class Complete:
         moved._graphs = self._graphs.to(torch.device(device))
         moved._mean_degree = self._mean_degree.to(device)
         return moved
+
+    def into(self, targets: Tensor) -> Adjacency:
+        """Only the pairs that end in chosen nodes, such as each graph's root.
+
+        Args:
+            targets: node numbers, of which a repeated one counts once, or a bool [N].
+        """
+        check_dense(targets, "targets")
+        check_same_device(targets, "targets", self.device, "the graph")
+        if targets.dim() != 1:
+            raise ValueError(f"targets must have one dimension, not shape {list(targets.shape)}")
+        if targets.dtype == torch.bool:
+            if targets.size(0) != self.num_nodes:
+                raise ValueError(
+                    f"bool targets must have shape [{self.num_nodes}], not {list(targets.shape)}"
+                )
+            targets = targets.nonzero().squeeze(1)
+        check_index_type(targets, "targets")
+        check_range(targets, "targets", self.num_nodes, "num_nodes")
+        edge_index = pairs_into(self._graphs, targets.long().unique(), self._self_pairs)
+        return Adjacency(edge_index, self.num_nodes)
+
+    def sample(self, fraction: float, *, seed: int) -> Adjacency:
+        """Keeps each ordered pair with the probability `fraction`, without listing the others.
+
+        A seed gives the same pairs on every device, and torch's own random state is left alone.
+        """
+        if not isinstance(fraction, numbers.Real):
+            raise TypeError(f"fraction must be a number, not {type(fraction).__name__}")
+        if not 0 <= fraction <= 1:
+            raise ValueError(f"fraction must lie between 0 and 1, not {fraction}")
+        seed = as_count(seed, "seed")
+        edge_index = random_pairs(self._graphs, self._self_pairs, float(fraction), seed)
+        return Adjacency(edge_index, self.num_nodes)
 
     def _with_self_pairs(self, self_pairs: bool) -> "Complete":
         changed = object.__new__(type(self))

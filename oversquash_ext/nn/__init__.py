@@ -1,21 +1,25 @@
-"""Layers that take either kind of graph, with PyG's constructor and parameter names."""
+"""Layers that take any kind of graph, with PyG's constructor and parameter names."""
 
+from oversquash_ext.nn._film import FiLMConv
 from oversquash_ext.nn._fully_adjacent import FullyAdjacent
 from oversquash_ext.nn._gat import GATConv
 from oversquash_ext.nn._gated_graph import GatedGraphConv
 from oversquash_ext.nn._gatv2 import GATv2Conv
 from oversquash_ext.nn._gcn import GCNConv
 from oversquash_ext.nn._gin import GINConv
+from oversquash_ext.nn._rgcn import RGCNConv
 from oversquash_ext.nn._sage import SAGEConv
 from oversquash_ext.nn._transformer import TransformerConv
 
 __all__ = [
+    "FiLMConv",
     "FullyAdjacent",
     "GATConv",
     "GATv2Conv",
     "GCNConv",
     "GINConv",
     "GatedGraphConv",
+    "RGCNConv",
     "SAGEConv",
     "TransformerConv",
 ]

@@ -1,15 +1,17 @@
 """What the three attention layers share."""
 
+import warnings
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from oversquash_ext.graph import Adjacency, Complete
+from oversquash_ext.graph import Adjacency, Complete, EdgesAndPairs
 from oversquash_ext.graph._checks import check_dense, check_same_device
-from oversquash_ext.nn._layer import Features, Graph, GraphLayer, as_bipartite, reset
+from oversquash_ext.graph._pairs import DEFAULT_MAX_PAIRS, all_pairs
+from oversquash_ext.nn._layer import GraphLayer, reset
+from oversquash_ext.nn._neighbours import Graph, degrees, scaled
 from oversquash_ext.ops import aggregate, scatter
-from oversquash_ext.ops._aggregate import check_features
 from oversquash_ext.ops._attention import check_dropout
 
 
@@ -41,11 +43,6 @@ class AttentionLayer(GraphLayer):
             reset(child)
 
 
-def widths(in_channels: int | tuple[int, int]) -> tuple[int, int]:
-    """Of the sources and the targets."""
-    return (in_channels, in_channels) if isinstance(in_channels, int) else in_channels
-
-
 def glorot(*parameters: Tensor | None) -> None:
     """As in PyG, the fans are the last two dimensions."""
     for parameter in parameters:
@@ -53,12 +50,26 @@ def glorot(*parameters: Tensor | None) -> None:
             torch.nn.init.xavier_uniform_(parameter[0].detach())
 
 
-def both_ends(layer: Any, x: Features, graph: Graph | Tensor) -> tuple[Tensor, Tensor, Graph]:
-    source, target, graph = as_bipartite(x, graph, None)
-    check_features(source, graph)
-    if target is None:
-        raise ValueError(f"{type(layer).__name__} needs the targets' features, which are None")
-    return source, target, graph
+def one_kind(layer: Any, graph: Graph, edge_attr: Tensor | None) -> Adjacency | Complete:
+    """A softmax spans both parts of an `EdgesAndPairs`, so they become one list."""
+    if not isinstance(graph, EdgesAndPairs):
+        return graph
+    user = f"On an EdgesAndPairs, {type(layer).__name__}"
+    if edge_attr is not None:
+        raise ValueError(f"{user} takes no edge_attr: the pairs would have none")
+    if not torch.compiler.is_compiling():
+        warnings.warn(
+            f"{user} lists every pair, in quadratic memory, up to {DEFAULT_MAX_PAIRS:,} of them.",
+            stacklevel=1,
+        )
+    pairs = all_pairs(graph.pairs._graphs, graph.pairs.self_pairs, DEFAULT_MAX_PAIRS, user)
+    return Adjacency(torch.cat([graph.edges.edge_index, pairs], 1), graph.pairs.num_nodes)
+
+
+def averaged(out: Tensor, graph: Graph) -> Tensor:
+    """For PyG's aggr="mean", which divides once more after the softmax."""
+    dtype = torch.promote_types(out.dtype, torch.float32)
+    return scaled(out, degrees(graph).clamp(min=1).to(dtype).reciprocal())
 
 
 def split_heads(layer: Any, x: Tensor) -> Tensor:
@@ -84,7 +95,7 @@ def dropout_now(layer: Any) -> float:
     return rate
 
 
-def with_loops(layer: Any, graph: Graph) -> tuple[Graph, int]:
+def with_loops(layer: Any, graph: Adjacency | Complete) -> tuple[Adjacency | Complete, int]:
     """The graph, and how many nodes of an `Adjacency` get a loop in place of their listed ones."""
     if not layer.add_self_loops:
         return graph, 0
@@ -94,7 +105,7 @@ def with_loops(layer: Any, graph: Graph) -> tuple[Graph, int]:
 
 
 def edge_features(
-    layer: Any, edge_attr: Tensor, graph: Graph, loops: int
+    layer: Any, edge_attr: Tensor, graph: Adjacency | Complete, loops: int
 ) -> tuple[Tensor, Adjacency]:
     """`lin_edge` of each edge and then of each loop, as [E + loops, H, C]."""
     if isinstance(graph, Complete):

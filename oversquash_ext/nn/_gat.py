@@ -8,9 +8,10 @@ from torch import Tensor
 from oversquash_ext.graph import Complete
 from oversquash_ext.nn import _attention_layer as shared
 from oversquash_ext.nn._gat_scores import scores, value_and_scores
-from oversquash_ext.nn._layer import Features, Graph, as_bipartite
+from oversquash_ext.nn._layer import Features, as_bipartite, widths
 from oversquash_ext.nn._linear import linear
-from oversquash_ext.ops._aggregate import check_features, count_targets
+from oversquash_ext.nn._neighbours import Graph
+from oversquash_ext.ops._aggregate import count_targets
 from oversquash_ext.ops._attend import attend
 from oversquash_ext.ops._attention import check_finite
 
@@ -48,7 +49,7 @@ class GATConv(shared.AttentionLayer):
         def vectors() -> torch.nn.Parameter:
             return torch.nn.Parameter(torch.empty(1, heads, out_channels))
 
-        source, target = shared.widths(in_channels)
+        source, target = widths(in_channels)
         is_shared, total = isinstance(in_channels, int), out_channels * (heads if concat else 1)
         self.lin = project(source) if is_shared else None
         self.lin_src = None if is_shared else project(source)
@@ -83,10 +84,13 @@ def gat(
     graph: Graph | Tensor,
     edge_attr: Tensor | None = None,
     size: tuple[int, int] | None = None,
+    *,
+    pair_attr: Tensor | None = None,
+    mean: bool = False,
 ) -> Tensor:
+    """`pair_attr` is one row of features for all pairs of a `Complete`."""
     source, target, graph = as_bipartite(x, graph, size)
-    check_features(source, graph)
-    graph, loops = shared.with_loops(layer, graph)
+    graph, loops = shared.with_loops(layer, shared.one_kind(layer, graph, edge_attr))
     lin_src, lin_dst = (layer.lin_src, layer.lin_dst) if layer.lin is None else (layer.lin,) * 2
     value = lin_src(source)
     if target is source and lin_dst is lin_src:
@@ -98,6 +102,8 @@ def gat(
         else:
             (dst_score,) = scores(lin_dst(target), layer.att_dst)
 
+    if pair_attr is not None:
+        dst_score = dst_score + scores(layer.lin_edge(pair_attr), layer.att_edge)[0]
     bias = None
     if edge_attr is not None and (layer.lin_edge is not None or isinstance(graph, Complete)):
         features, graph = shared.edge_features(layer, edge_attr, graph, loops)
@@ -116,6 +122,7 @@ def gat(
         dropout=dropout,
         loops=loops,
     )
+    out = shared.averaged(out, graph) if mean else out
     return shared.finish_gat(layer, out, target, layer.att_src)
 
 

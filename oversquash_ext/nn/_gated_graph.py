@@ -4,8 +4,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from oversquash_ext.nn._layer import Graph, GraphLayer, aggregate_then, as_graph, is_linear
-from oversquash_ext.ops import aggregate
+from oversquash_ext.nn._layer import GraphLayer, as_graph
+from oversquash_ext.nn._neighbours import Graph, Reduce, Weight, aggregate_then, aggregated, is_linear
 
 
 class GatedGraphConv(GraphLayer):
@@ -36,7 +36,7 @@ class GatedGraphConv(GraphLayer):
 
 
 def gated_graph(
-    layer: Any, x: Tensor, graph: Graph | Tensor, reduce: str, edge_weight: Tensor | None = None
+    layer: Any, x: Tensor, graph: Graph | Tensor, reduce: Reduce, edge_weight: Weight
 ) -> Tensor:
     graph = as_graph(x, graph)
     missing = layer.out_channels - x.size(1)
@@ -49,6 +49,6 @@ def gated_graph(
         if is_linear(reduce):
             message = aggregate_then(transform, x, graph, reduce, edge_weight)
         else:
-            message = aggregate(transform(x), graph, reduce, edge_weight)
+            message = aggregated(transform(x), graph, reduce, edge_weight)
         x = layer.rnn(message, x)
     return x

@@ -5,8 +5,9 @@ from torch import Tensor
 
 from oversquash_ext.graph import Adjacency
 from oversquash_ext.nn import _attention_layer as shared
-from oversquash_ext.nn._layer import Features, Graph
+from oversquash_ext.nn._layer import Features, both_ends, widths
 from oversquash_ext.nn._linear import linear
+from oversquash_ext.nn._neighbours import Graph
 from oversquash_ext.ops._attend import attend
 from oversquash_ext.ops._attention import check_finite, promoted
 
@@ -40,7 +41,7 @@ class GATv2Conv(shared.AttentionLayer):
         self.share_weights = share_weights
         self.residual = residual
 
-        source, target = shared.widths(in_channels)
+        source, target = widths(in_channels)
         wide, total = heads * out_channels, out_channels * (heads if concat else 1)
         self.lin_l = linear(source, wide, bias=bias, glorot=True)
         self.lin_r = self.lin_l if share_weights else linear(target, wide, bias=bias, glorot=True)
@@ -65,13 +66,17 @@ class GATv2Conv(shared.AttentionLayer):
 
 
 def gatv2(
-    layer: Any, x: Features, graph: Graph | Tensor, edge_attr: Tensor | None = None
+    layer: Any, x: Features, graph: Graph | Tensor, edge_attr: Tensor | None = None, *, pair_attr: Tensor | None = None, mean: bool = False
 ) -> Tensor:
-    source, target, graph = shared.both_ends(layer, x, graph)
+    """`pair_attr` is one row of features for all pairs of a `Complete`."""
+    source, target, graph = both_ends(layer, x, graph)
+    graph = shared.one_kind(layer, graph, edge_attr)
     graph, loops = shared.with_loops(layer, graph)
     query = key = value = shared.split_heads(layer, layer.lin_l(source))
     if not (layer.share_weights and target is source):
         query = shared.split_heads(layer, layer.lin_r(target))
+    if pair_attr is not None:
+        query = query + shared.split_heads(layer, layer.lin_edge(pair_attr))
 
     bias = None
     if edge_attr is not None:
@@ -92,6 +97,7 @@ def gatv2(
         dropout=shared.dropout_now(layer),
         loops=loops,
     )
+    out = shared.averaged(out, graph) if mean else out
     return shared.finish_gat(layer, out, target, layer.att)
 
 

@@ -3,11 +3,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from oversquash_ext.graph import Adjacency, Complete
-from oversquash_ext.nn._layer import Graph, GraphLayer, aggregate_then, as_graph, is_linear
+from oversquash_ext.graph import Complete, EdgesAndPairs
+from oversquash_ext.nn._layer import GraphLayer, as_graph
 from oversquash_ext.nn._linear import linear
-from oversquash_ext.ops._aggregate import aggregate, check_edge_weight
-from oversquash_ext.reference import accumulator
+from oversquash_ext.nn._neighbours import Graph, Reduce, Weight, aggregate_then, is_linear
+from oversquash_ext.nn._normalised import even_hop, loops_weigh_as_pairs, normalised_hop
+from oversquash_ext.ops._aggregate import check_edge_weight
 
 
 class GCNConv(GraphLayer):
@@ -47,64 +48,36 @@ class GCNConv(GraphLayer):
     def forward(
         self, x: Tensor, edge_index: Graph | Tensor, edge_weight: Tensor | None = None
     ) -> Tensor:
-        graph = as_graph(x, edge_index)
-        if edge_weight is not None:
-            check_edge_weight(edge_weight, graph)
-        if isinstance(graph, Complete):
-            return gcn_over_all_pairs(self, x, graph, "sum")
-        if self.normalize:
-            return _finish(self, x, _normalised_sum(self, self.lin(x), graph, edge_weight))
-        return _finish(self, x, aggregate(self.lin(x), graph, "sum", edge_weight))
+        return gcn(self, x, edge_index, "sum", edge_weight)
 
 
-def gcn_over_all_pairs(layer: Any, x: Tensor, graph: Complete, reduce: str) -> Tensor:
-    if layer.add_self_loops:
-        graph = graph._with_self_pairs(True)
-    # All nodes of a graph have one degree, so normalising divides by it: a sum becomes a mean.
-    if layer.normalize and reduce == "sum":
-        reduce, source = "mean", x
-    else:
-        source = x / _degrees(graph).unsqueeze(1) if layer.normalize else x
-    if is_linear(reduce):
-        return aggregate_then(lambda row: _finish(layer, x, layer.lin(row)), source, graph, reduce)
-    return aggregate_then(lambda row: _finish(layer, x, row), layer.lin(source), graph, reduce)
+def gcn(layer: Any, x: Tensor, graph: Graph | Tensor, reduce: Reduce, weight: Weight) -> Tensor:
+    graph = as_graph(x, graph)
+    if weight is not None and not (isinstance(weight, float) and isinstance(graph, Complete)):
+        listed = graph.edges if isinstance(graph, EdgesAndPairs) else graph
+        check_edge_weight(weight, listed)  # type: ignore[arg-type]
+
+    def finish(out: Tensor) -> Tensor:
+        # Under autocast, PyG's edge weights bring back the input's precision.
+        if layer.normalize or weight is not None:
+            out = out.to(torch.promote_types(out.dtype, x.dtype))
+        return out if layer.bias is None else out + layer.bias
+
+    loops = loop_weight(layer)
+    is_even = isinstance(graph, Complete) and loops_weigh_as_pairs(graph.self_pairs, weight, loops)
+    pools_first = is_even and is_linear(reduce)
+    source = x if pools_first else layer.lin(x)
+    then = (lambda row: finish(layer.lin(row))) if pools_first else finish
+    if not layer.normalize:
+        return aggregate_then(then, source, graph, reduce, weight)
+    if is_even:
+        assert isinstance(graph, Complete)
+        return even_hop(then, source, graph, reduce, loops is not None)
+    return then(normalised_hop(graph, weight, loops, reduce, source.dtype)(source))
 
 
-def _finish(layer: Any, x: Tensor, out: Tensor) -> Tensor:
-    if layer.normalize:  # Under autocast, PyG's normalisation brings back the input's precision.
-        out = out.to(torch.promote_types(out.dtype, x.dtype))
-    return out if layer.bias is None else out + layer.bias
-
-
-def _degrees(graph: Complete) -> Tensor:
-    sizes = graph._graphs.counts()[graph._graphs.group_of]
-    return sizes if graph.self_pairs else (sizes - 1).clamp(min=1)
-
-
-def _normalised_sum(layer: GCNConv, h: Tensor, graph: Adjacency, given: Tensor | None) -> Tensor:
-    dtype = accumulator(h.dtype)
-    source, target = graph._edge_index.unbind()
-    ones = h.new_ones(h.size(0), dtype=dtype)
-    weight = h.new_ones(graph.num_edges, dtype=dtype) if given is None else given.to(dtype)
-    loop_weight = ones
-    if layer.add_self_loops:  # Each node gets exactly one loop, in place of any that it has.
-        is_loop = source == target
-        # As in PyG 2.8, `improved` takes effect only when edge weights are given.
-        if given is not None:
-            loop_weight = _loop_weights(weight, is_loop, target, ones * (1 + layer.improved))
-        weight = weight.masked_fill(is_loop, 0)
-
-    degree = aggregate(ones, graph, "sum", weight)
-    degree = degree + loop_weight if layer.add_self_loops else degree
-    scale = degree.masked_fill(degree == 0, 1).rsqrt().masked_fill(degree == 0, 0)
-    out = aggregate(h, graph, "sum", scale[source] * weight * scale[target])
-    if layer.add_self_loops:
-        out = torch.addcmul(out, h, (loop_weight * scale * scale).unsqueeze(1)).to(h.dtype)
-    return out
-
-
-def _loop_weights(weight: Tensor, is_loop: Tensor, target: Tensor, default: Tensor) -> Tensor:
-    """The weight of each node's last loop, or `default` where it has none."""
-    numbers = torch.arange(1, weight.size(0) + 1, device=weight.device) * is_loop
-    last = numbers.new_zeros(default.shape).scatter_reduce(0, target.long(), numbers, "amax")
-    return torch.where(last > 0, torch.nn.functional.pad(weight, (1, 0))[last], default)
+def loop_weight(layer: Any) -> float | None:
+    """None for a layer that adds no loops."""
+    if not (getattr(layer, "add_self_loops", False) and getattr(layer, "normalize", True)):
+        return None
+    return 2.0 if getattr(layer, "improved", False) else 1.0

@@ -4,8 +4,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from oversquash_ext.nn._layer import Features, Graph, GraphLayer, as_bipartite, reset
-from oversquash_ext.ops import aggregate
+from oversquash_ext.nn._layer import Features, GraphLayer, as_bipartite, reset
+from oversquash_ext.nn._neighbours import Graph, Reduce, aggregated
 
 
 class GINConv(GraphLayer):
@@ -44,10 +44,10 @@ class GINConv(GraphLayer):
 
 
 def gin(
-    layer: Any, x: Features, graph: Graph | Tensor, reduce: str, size: tuple[int, int] | None = None
+    layer: Any, x: Features, graph: Graph | Tensor, reduce: Reduce, size: tuple[int, int] | None = None
 ) -> Tensor:
     source, target, graph = as_bipartite(x, graph, size)
-    out = aggregate(source, graph, reduce)
+    out = aggregated(source, graph, reduce)
     if target is not None:
         out = torch.addcmul(out, 1 + layer.eps, target)
     return layer.nn(out)

@@ -4,18 +4,17 @@ Each layer's formula is a function of a module, not a method, and reads only att
 layer of the same name has too. So one formula serves both.
 """
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from oversquash_ext.graph import Adjacency, Complete
+from oversquash_ext.graph import Adjacency, Complete, EdgesAndPairs
 from oversquash_ext.graph._checks import check_dense
-from oversquash_ext.ops._aggregate import aggregate, check_features, count_targets, parse_reduce
-from oversquash_ext.ops._pool import broadcast, pool
+from oversquash_ext.nn._neighbours import Graph
+from oversquash_ext.ops._aggregate import check_features, count_targets, parse_reduce
 
-Graph = Adjacency | Complete
 # Node features, or those of (sources, targets).
 Features = Tensor | tuple[Tensor, Tensor | None]
 
@@ -27,6 +26,16 @@ class GraphLayer(torch.nn.Module):
         super().__init__()
         parse_reduce(aggr, "aggr")
         self.aggr = aggr
+
+
+def qualified_name(kind: type) -> str:
+    """PyG's classes are known by name, so that PyG need not be imported."""
+    return f"{kind.__module__}.{kind.__qualname__}"
+
+
+def widths(in_channels: int | tuple[int, int]) -> tuple[int, int]:
+    """Of the sources and the targets."""
+    return (in_channels, in_channels) if isinstance(in_channels, int) else in_channels
 
 
 def check_matrix(x: Tensor) -> None:
@@ -41,13 +50,20 @@ def check_matrix(x: Tensor) -> None:
 def as_graph(x: Tensor, graph: Graph | Tensor) -> Graph:
     """For layers whose sources and targets are the same nodes."""
     check_matrix(x)
-    graph = as_bipartite(x, graph, None)[2]
-    check_features(x, graph)
-    return graph
+    return as_bipartite(x, graph, None)[2]
+
+
+def both_ends(
+    layer: Any, x: Features, graph: Graph | Tensor, edge_type: Tensor | None = None
+) -> tuple[Tensor, Tensor, Graph]:
+    source, target, graph = as_bipartite(x, graph, None, edge_type)
+    if target is None:
+        raise ValueError(f"{type(layer).__name__} needs the targets' features, which are None")
+    return source, target, graph
 
 
 def as_bipartite(
-    x: Features, graph: Graph | Tensor, size: tuple[int | None, int | None] | None
+    x: Features, graph: Graph | Tensor, size: tuple[int | None, int | None] | None, edge_type: Tensor | None = None
 ) -> tuple[Tensor, Tensor | None, Graph]:
     """Returns the sources' features, the targets', and the graph."""
     source, target = x if isinstance(x, (tuple, list)) else (x, x)
@@ -58,13 +74,15 @@ def as_bipartite(
         targets = (source if target is None else target).size(0)
         counts = zip(size or (None, None), (source.size(0), targets), strict=True)
         sources, targets = (found if given is None else given for given, found in counts)
-        graph = Adjacency(graph, (sources, targets))
-    elif not isinstance(graph, (Adjacency, Complete)):
+        graph = Adjacency(graph, (sources, targets), edge_type=edge_type)
+    elif not isinstance(graph, (Adjacency, Complete, EdgesAndPairs)):
         raise TypeError(
             f"edge_index must be a tensor, an Adjacency or a Complete, not {type(graph).__name__}"
         )
+    nodes = graph.pairs if isinstance(graph, EdgesAndPairs) else graph
+    check_features(source, nodes)
     if target is not None:
-        targets = count_targets(graph)
+        targets = count_targets(nodes)
         if torch.compiler.is_compiling():
             torch._check(target.size(0) == targets)
         elif target.size(0) != targets:
@@ -72,27 +90,12 @@ def as_bipartite(
     return source, target, graph
 
 
-def aggregate_then(
-    transform: Callable[[Tensor], Tensor],
-    x: Tensor,
-    graph: Graph,
-    reduce: str,
-    edge_weight: Tensor | None = None,
-) -> Tensor:
-    """`transform(aggregate(...))`, for a `transform` that treats each row on its own.
-
-    Where all nodes of a graph aggregate to the same row, that row is transformed only once.
-    """
-    if isinstance(graph, Complete) and graph.self_pairs and edge_weight is None:
-        check_features(x, graph)
-        pooled = pool(x, graph._graphs, parse_reduce(reduce))
-        return broadcast(transform(pooled), graph._graphs)
-    return transform(aggregate(x, graph, reduce, edge_weight))
-
-
-def is_linear(reduce: str) -> bool:
-    """Whether a linear map gives the same result before this reduction as after it."""
-    return reduce in ("sum", "add", "mean")
+def keep_in_backward(out: Tensor, unused: Sequence[Tensor]) -> Tensor:
+    """Gives `unused` a gradient of zero. DistributedDataParallel waits for every parameter's."""
+    wanted = [tensor.reshape(-1)[:0] for tensor in unused if tensor.requires_grad]
+    if not wanted or not torch.is_grad_enabled():
+        return out
+    return out + torch.stack([nothing.sum().to(out.dtype) for nothing in wanted]).sum()
 
 
 def reset(module: Any) -> None:

@@ -3,15 +3,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from oversquash_ext.nn._layer import (
-    Features,
-    Graph,
-    GraphLayer,
-    aggregate_then,
-    as_bipartite,
-    reset,
-)
+from oversquash_ext.nn._layer import Features, GraphLayer, as_bipartite, reset, widths
 from oversquash_ext.nn._linear import linear
+from oversquash_ext.nn._neighbours import Graph, Reduce, aggregate_then
 
 
 class SAGEConv(GraphLayer):
@@ -36,7 +30,7 @@ class SAGEConv(GraphLayer):
         self.normalize = normalize
         self.root_weight = root_weight
         self.project = project
-        source, target = (in_channels,) * 2 if isinstance(in_channels, int) else in_channels
+        source, target = widths(in_channels)
         if project:
             if source == -1:
                 raise ValueError("project=True needs in_channels, which cannot be -1")
@@ -56,7 +50,7 @@ class SAGEConv(GraphLayer):
 
 
 def sage(
-    layer: Any, x: Features, graph: Graph | Tensor, reduce: str, size: tuple[int, int] | None = None
+    layer: Any, x: Features, graph: Graph | Tensor, reduce: Reduce, size: tuple[int, int] | None = None
 ) -> Tensor:
     source, target, graph = as_bipartite(x, graph, size)
     if layer.project:

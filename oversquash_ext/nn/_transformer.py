@@ -5,8 +5,9 @@ from torch import Tensor
 
 from oversquash_ext.graph import Adjacency
 from oversquash_ext.nn import _attention_layer as shared
-from oversquash_ext.nn._layer import Features, Graph
+from oversquash_ext.nn._layer import Features, both_ends, widths
 from oversquash_ext.nn._linear import linear
+from oversquash_ext.nn._neighbours import Graph
 from oversquash_ext.ops import dot_attention
 
 
@@ -29,7 +30,7 @@ class TransformerConv(shared.AttentionLayer):
         self.beta = beta and root_weight
         self.root_weight = root_weight
 
-        source, target = shared.widths(in_channels)
+        source, target = widths(in_channels)
         wide, total = heads * out_channels, out_channels * (heads if concat else 1)
         self.lin_key = linear(source, wide, bias=bias)
         self.lin_query = linear(target, wide, bias=bias)
@@ -45,9 +46,11 @@ class TransformerConv(shared.AttentionLayer):
 
 
 def transformer(
-    layer: Any, x: Features, graph: Graph | Tensor, edge_attr: Tensor | None = None
+    layer: Any, x: Features, graph: Graph | Tensor, edge_attr: Tensor | None = None, *, pair_attr: Tensor | None = None, mean: bool = False
 ) -> Tensor:
-    source, target, graph = shared.both_ends(layer, x, graph)
+    """`pair_attr` is one row of features for all pairs of a `Complete`."""
+    source, target, graph = both_ends(layer, x, graph)
+    graph = shared.one_kind(layer, graph, edge_attr)
     query = shared.split_heads(layer, layer.lin_query(target))
     key = shared.split_heads(layer, layer.lin_key(source))
     value = shared.split_heads(layer, layer.lin_value(source))
@@ -55,13 +58,16 @@ def transformer(
         features, graph = shared.edge_features(layer, edge_attr, graph, 0)
         graph, (key, value) = shared.through_edges(graph, 0, key, value)
         key, value = key + features, value + features
+    elif pair_attr is not None:
+        features = shared.split_heads(layer, layer.lin_edge(pair_attr))
+        key, value = key + features, value + features
     elif layer.lin_edge is not None and isinstance(graph, Adjacency):
         raise ValueError("this TransformerConv was built with edge_dim, so it needs edge_attr")
 
     out = dot_attention(query, key, value, graph, dropout=shared.dropout_now(layer))
     if out.is_cuda and torch.is_autocast_enabled("cuda"):  # There, PyG's softmax is float32.
         out = out.to(torch.promote_types(out.dtype, torch.float32))
-    out = shared.join_heads(layer, out)
+    out = shared.join_heads(layer, shared.averaged(out, graph) if mean else out)
     if not layer.root_weight:
         return out
     root = layer.lin_skip(target)

@@ -1,0 +1,57 @@
+import torch
+
+from oversquash_ext.graph._adjacency import Adjacency
+from oversquash_ext.graph._checks import as_count
+from oversquash_ext.graph._complete import Complete
+
+
+class EdgesAndPairs:
+    """The real edges, and all pairs as one more relation beside them. For layers, not for ops.
+
+    A layer without relations sees the two as one list, in which a real edge also counts as a pair.
+
+    Args:
+        edges: the real edges. Without edge types they are relation 0.
+        pairs: all pairs among the same nodes.
+        pair_type: the relation of the pairs; by default the layer's last one.
+    """
+
+    def __init__(self, edges: Adjacency, pairs: Complete, *, pair_type: int | None = None) -> None:
+        if not (isinstance(edges, Adjacency) and isinstance(pairs, Complete)):
+            raise TypeError(
+                "EdgesAndPairs takes an Adjacency and a Complete, not "
+                f"{type(edges).__name__} and {type(pairs).__name__}"
+            )
+        if edges.device != pairs.device:
+            raise ValueError(f"edges is on {edges.device}, but pairs is on {pairs.device}")
+        for count in (edges.num_sources, edges.num_targets):
+            if torch.compiler.is_compiling():
+                torch._check(count == pairs.num_nodes)
+            elif count != pairs.num_nodes:
+                raise ValueError(f"edges has {count} nodes, but pairs has {pairs.num_nodes}")
+        self._edges, self._pairs = edges, pairs
+        self._pair_type = None if pair_type is None else as_count(pair_type, "pair_type")
+
+    @property
+    def edges(self) -> Adjacency:
+        return self._edges
+
+    @property
+    def pairs(self) -> Complete:
+        return self._pairs
+
+    @property
+    def pair_type(self) -> int | None:
+        return self._pair_type
+
+    @property
+    def device(self) -> torch.device:
+        return self._pairs.device
+
+    def to(self, device: torch.device | str | int) -> "EdgesAndPairs":
+        """The same graph on `device`, without checking or sorting it again."""
+        edges, pairs = self._edges.to(device), self._pairs.to(device)
+        return EdgesAndPairs(edges, pairs, pair_type=self._pair_type)
+
+    def __repr__(self) -> str:
+        return f"EdgesAndPairs({self._edges}, {self._pairs}, pair_type={self._pair_type})"

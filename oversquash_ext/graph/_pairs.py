@@ -1,0 +1,91 @@
+"""Lists pairs of a `Complete` as an int64 edge_index, for the uses that need real edges."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from oversquash_ext import _library
+from oversquash_ext.graph._checks import check_count
+from oversquash_ext.graph._links import Groups
+
+DEFAULT_MAX_PAIRS = 5_000_000
+
+
+def _degrees(graphs: Groups, targets: Tensor, self_pairs: bool) -> Tensor:
+    return graphs.counts()[graphs.group_of[targets]].long() - (not self_pairs)
+
+
+def _all_nodes(graphs: Groups) -> Tensor:
+    return torch.arange(graphs.group_of.size(0), device=graphs.ptr.device)
+
+
+def _with_sources(graphs: Groups, target: Tensor, rank: Tensor, self_pairs: bool) -> Tensor:
+    """Joins each `target` to the one of its sources that has the given `rank`."""
+    place = graphs.ptr[graphs.group_of[target]] + rank
+    if not self_pairs:  # A graph's members ascend, so this steps over the target itself.
+        place += graphs.members[place] >= target
+    return torch.stack([graphs.members[place].long(), target])
+
+
+def pairs_into(graphs: Groups, targets: Tensor, self_pairs: bool) -> Tensor:
+    """In the order of `targets`, and then of the sources."""
+    degrees = _degrees(graphs, targets, self_pairs)
+    total = int(degrees.sum())
+    check_count(total, "the number of pairs")
+    row = torch.repeat_interleave(degrees, output_size=total)
+    rank = torch.arange(total, device=row.device) - (degrees.cumsum(0) - degrees)[row]
+    return _with_sources(graphs, targets[row], rank, self_pairs)
+
+
+def random_pairs(graphs: Groups, self_pairs: bool, fraction: float, seed: int) -> Tensor:
+    degrees = _degrees(graphs, _all_nodes(graphs), self_pairs)
+    total = int(degrees.sum())
+    check_count(round(fraction * total), "the number of pairs")
+    numbers = _random_subset(total, fraction, seed).to(degrees.device)
+    ends = degrees.cumsum(0)
+    target = torch.searchsorted(ends, numbers, right=True)
+    return _with_sources(graphs, target, numbers - (ends - degrees)[target], self_pairs)
+
+
+def _random_subset(total: int, fraction: float, seed: int) -> Tensor:
+    """Draws the gaps between the chosen numbers, so the others take no time or memory."""
+    if fraction in (0, 1):
+        return torch.arange(total if fraction else 0, device="cpu")
+    generator = torch.Generator().manual_seed(seed)
+    parts, last = [], -1
+    while last < total:
+        count = math.ceil(fraction * (total - last)) + 16
+        uniform = torch.rand(count, dtype=torch.float64, generator=generator, device="cpu")
+        gaps = (torch.log1p(-uniform) / math.log1p(-fraction)).clamp_(max=total).long() + 1
+        parts.append(last + gaps.cumsum(0))
+        last = int(parts[-1][-1])
+    numbers = torch.cat(parts)
+    return numbers[numbers < total]
+
+
+def _all_pairs(
+    ptr: Tensor, members: Tensor, batch: Tensor, self_pairs: bool, limit: int, user: str
+) -> Tensor:
+    graphs = Groups(ptr, members, batch)
+    nodes = _all_nodes(graphs)
+    if (total := int(_degrees(graphs, nodes, self_pairs).sum())) > limit:
+        raise ValueError(
+            f"{user} needs every pair as an explicit edge, and {total:,} pairs exceed "
+            f"max_pairs={limit:,}. Use smaller batches or a layer with a fast form, or raise "
+            "max_pairs if memory allows."
+        )
+    return pairs_into(graphs, nodes, self_pairs)
+
+
+_all_pairs_op = _library.define(
+    "all_pairs(Tensor ptr, Tensor members, Tensor batch, bool self_pairs, SymInt limit, str user)"
+    " -> Tensor",
+    _all_pairs,
+    lambda ptr, *_: ptr.new_empty(2, _library.unbacked_size(), dtype=torch.int64),
+)
+
+
+def all_pairs(graphs: Groups, self_pairs: bool, limit: int, user: str) -> Tensor:
+    """Sorted by target. `user` names who needs them, for the error above `limit`."""
+    return _all_pairs_op(*graphs, self_pairs, limit, user)

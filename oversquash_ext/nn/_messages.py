@@ -1,0 +1,115 @@
+"""Reduces messages that depend on both ends: over all pairs in checkpointed tiles."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from oversquash_ext.graph import Adjacency, Complete, EdgesAndPairs
+from oversquash_ext.graph._links import Groups, group
+from oversquash_ext.graph._pairs import all_pairs, pairs_into
+from oversquash_ext.nn._neighbours import Graph, Reduce, degrees, merge, reduce_sources, scaled
+from oversquash_ext.nn._row_maps import Step
+from oversquash_ext.ops import film_sum
+from oversquash_ext.ops._pool import broadcast
+from oversquash_ext.reference import accumulator
+
+# From a row of the target and a row of the source for each pair, to a row for each pair.
+Message = Callable[[Tensor, Tensor], Tensor]
+
+# Values in one tensor of a tile: within the cache on a CPU, and enough to fill a GPU.
+TILE_VALUES = {"cpu": 2**20, "other": 2**25}
+
+
+def fused_messages(
+    value: Tensor, gate: Tensor | None, shift: Tensor, graph: Graph, reduce: str, act: Step
+) -> Tensor:
+    """The sum or mean of act(gateᵢ ⊙ valueⱼ + shiftᵢ)."""
+    assert act.activation is not None
+    dtype = torch.promote_types(value.dtype, shift.dtype)
+    value = value.to(accumulator(dtype))  # The sum of a mean may be too large for 16 bits.
+    first, *others = [graph.edges, graph.pairs] if isinstance(graph, EdgesAndPairs) else [graph]
+    out = film_sum(value, gate, shift, first, act.activation, act.slope)
+    for other in others:
+        out = out + film_sum(value, gate, shift, other, act.activation, act.slope)
+    if reduce == "mean":
+        out = scaled(out, degrees(graph).clamp(min=1).to(out.dtype).reciprocal())
+    return out.to(dtype)
+
+
+def reduce_messages(
+    message: Message,
+    at_targets: Tensor,
+    at_sources: Tensor,
+    graph: Graph,
+    reduce: Reduce,
+    max_pairs: int,
+    in_tiles: bool = True,
+) -> Tensor:
+    """Tiles need a `message` that treats each row on its own. Without them, `max_pairs` holds."""
+    over = partial(_over_edges, message, reduce)
+    if isinstance(graph, Adjacency):
+        return over(at_targets, at_sources, graph._edge_index)
+    if isinstance(graph, EdgesAndPairs):
+        assert isinstance(reduce, str)
+        listed, paired = (
+            reduce_messages(message, at_targets, at_sources, part, reduce, max_pairs, in_tiles)
+            for part in (graph.edges, graph.pairs)
+        )
+        return merge(reduce, listed, paired, degrees(graph.edges), degrees(graph.pairs))
+    # The number of tiles depends on the data, and torch.func cannot checkpoint.
+    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
+        user = "Under torch.compile or torch.func, a layer that runs in tiles"
+    elif in_tiles and graph.num_nodes > 0:
+        return _in_tiles(over, at_targets, at_sources, graph)
+    else:
+        user = "A message that may mix rows"
+    return over(at_targets, at_sources, all_pairs(graph._graphs, graph.self_pairs, max_pairs, user))
+
+
+def _over_edges(
+    message: Message, reduce: Reduce, at_targets: Tensor, at_sources: Tensor, edge_index: Tensor
+) -> Tensor:
+    by_source = group(edge_index[0], at_sources.size(0), "the sources", "their number")
+    by_target = group(edge_index[1], at_targets.size(0), "the targets", "their number")
+    messages = message(broadcast(at_targets, by_target), broadcast(at_sources, by_source))
+    return reduce_sources(messages, by_target, reduce)
+
+
+def _in_tiles(
+    over: Callable[..., Tensor], at_targets: Tensor, at_sources: Tensor, graph: Complete
+) -> Tensor:
+    def tile(targets: Tensor, sources: Tensor, graphs: Groups, first: int) -> Tensor:
+        numbers = torch.arange(first, first + targets.size(0), device=targets.device)
+        edge_index = pairs_into(graphs, numbers, graph.self_pairs)
+        edge_index[1] -= first
+        return over(targets, sources, edge_index)
+
+    width = max(at_targets.size(1), at_sources.size(1), 1)
+    budget = max(TILE_VALUES["cpu" if at_targets.is_cpu else "other"] // width, 1)
+    blocks = list(_blocks(graph._graphs.counts().tolist(), budget))
+    order = graph._graphs.members.long()
+    # Splitting, unlike slicing, does not make a gradient of full size for each part.
+    parts = (x.index_select(0, order).split(list(map(sum, blocks))) for x in (at_targets, at_sources))
+    outs = []
+    for sizes, targets, sources in zip(blocks, *parts, strict=True):
+        graphs = Complete.from_sizes(torch.tensor(sizes, device=order.device))._graphs
+        rows = sum(sizes) if len(sizes) > 1 else max(budget // sizes[0], 1)
+        for place, own in enumerate(targets.split(rows)):
+            outs.append(checkpoint(tile, own, sources, graphs, place * rows, use_reentrant=False))
+    return torch.cat(outs).index_select(0, order.argsort())
+
+
+def _blocks(sizes: list[int], budget: int) -> Iterator[list[int]]:
+    """The sizes of runs of graphs with at most `budget` pairs. A larger graph is alone."""
+    block: list[int] = []
+    pairs = 0
+    for size in filter(None, sizes):
+        if block and pairs + size * size > budget:
+            yield block
+            block, pairs = [], 0
+        block.append(size)
+        pairs += size * size
+    yield block

@@ -1,0 +1,72 @@
+"""What the layers with a weight for each relation share."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from oversquash_ext.graph import Adjacency, Complete, EdgesAndPairs
+from oversquash_ext.graph._checks import as_count
+from oversquash_ext.graph._links import group
+from oversquash_ext.nn._layer import Features, both_ends
+from oversquash_ext.nn._neighbours import Graph, Reduce, degrees, merge
+
+
+def typed_ends(
+    layer: Any, x: Features, graph: Graph | Tensor, edge_type: Tensor | int | None
+) -> tuple[Tensor, Tensor, Graph, int]:
+    """The sources' features, the targets', the graph, and the relation of its pairs if any."""
+    if isinstance(graph, Complete):
+        if isinstance(edge_type, Tensor):
+            raise ValueError("with a Complete, edge_type is one number: the relation of all pairs")
+        return *both_ends(layer, x, graph), pair_relation(layer, edge_type, beside_edges=False)
+    if edge_type is not None and not isinstance(graph, Tensor):
+        raise ValueError("give edge_type to the Adjacency, not to the layer")
+    source, target, graph = both_ends(layer, x, graph, edge_type)  # type: ignore[arg-type]
+    if isinstance(graph, EdgesAndPairs):
+        return source, target, graph, pair_relation(layer, graph.pair_type, beside_edges=True)
+    if isinstance(graph, Adjacency) and graph._types is None and layer.num_relations > 1:
+        raise ValueError(f"this {type(layer).__name__} has several relations, so it needs edge_type")
+    return source, target, graph, 0
+
+
+def pair_relation(layer: Any, chosen: int | None, *, beside_edges: bool) -> int:
+    count = getattr(layer, "num_relations", None)
+    if chosen is None:
+        return count - 1 if beside_edges and count is not None else 0
+    chosen = as_count(chosen, "edge_type")
+    if chosen < 0 or (count is not None and chosen >= count):
+        raise ValueError(
+            f"the pairs cannot be relation {chosen}: {type(layer).__name__} has "
+            f"num_relations={count}"
+        )
+    return chosen
+
+
+def by_relation(graph: Adjacency | EdgesAndPairs, count: int, *, at_sources: bool) -> Adjacency:
+    """The listed edges, with `count` rows for each target, and `at_sources` for each source too."""
+    edges = graph.edges if isinstance(graph, EdgesAndPairs) else graph
+    known, key = edges._derived, (count, at_sources)
+    if known is not None and key in known:
+        return known[key]
+    source, target = edges.edge_index.unbind()
+    kind = torch.zeros_like(source)
+    if edges._types is not None:
+        kind = group(edges._types.group_of, count, "edge_type", "num_relations").group_of.long()
+    split = Adjacency(
+        torch.stack([source * count + kind if at_sources else source, target * count + kind]),
+        (edges.num_sources * (count if at_sources else 1), edges.num_targets * count),
+    )
+    if known is not None:
+        known[key] = split
+    return split
+
+
+def with_pairs(
+    each: Tensor, split: Adjacency, paired: Tensor, pairs: Complete, relation: int, reduce: Reduce
+) -> Tensor:
+    """Adds the result over `pairs` to `each`, the result [N, relations, C] over `split`."""
+    assert isinstance(reduce, str)
+    listed = degrees(split).view(each.shape[:2])[:, relation]
+    merged = merge(reduce, each[:, relation], paired, listed, degrees(pairs))
+    return each.select_scatter(merged, 1, relation)

@@ -1,0 +1,99 @@
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from oversquash_ext.graph import Complete, EdgesAndPairs
+from oversquash_ext.nn._layer import Features, GraphLayer, widths
+from oversquash_ext.nn._neighbours import Graph, Reduce, aggregate_then, reduce_sources
+from oversquash_ext.nn._relations import by_relation, typed_ends, with_pairs
+
+
+class RGCNConv(GraphLayer):
+    """The relational layer of Schlichtkrull et al.: xᵢ root + Σᵣ meanⱼ xⱼ Wᵣ + b.
+
+    The arguments are those of PyG's `RGCNConv`; `is_sorted` has no effect. With a `Complete`,
+    `edge_type` is one number, by default 0.
+    """
+
+    def __init__(
+        self,
+        in_channels: int | tuple[int, int],
+        out_channels: int,
+        num_relations: int,
+        num_bases: int | None = None,
+        num_blocks: int | None = None,
+        aggr: str = "mean",
+        root_weight: bool = True,
+        is_sorted: bool = False,
+        bias: bool = True,
+    ) -> None:
+        super().__init__(aggr)
+        source, target = widths(in_channels)
+        if num_relations < 1:
+            raise ValueError(f"num_relations must be positive, not {num_relations}")
+        shape = [num_bases or num_relations, source, out_channels]
+        if num_blocks is not None:
+            if num_bases is not None:
+                raise ValueError("num_bases and num_blocks cannot be used together")
+            if source % num_blocks or out_channels % num_blocks:
+                raise ValueError(f"num_blocks={num_blocks} must divide both numbers of channels")
+            shape[1:] = num_blocks, source // num_blocks, out_channels // num_blocks
+        self.in_channels = in_channels
+        self.out_channels = out_channels
+        self.num_relations = num_relations
+        self.num_bases = num_bases
+        self.num_blocks = num_blocks
+        self.is_sorted = is_sorted
+        self.weight = _parameter(*shape)
+        self.comp = None if num_bases is None else _parameter(num_relations, num_bases)
+        self.root = _parameter(target, out_channels) if root_weight else None
+        self.bias = _parameter(out_channels) if bias else None
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        for matrices in (self.weight, self.comp, self.root):
+            if matrices is not None:
+                bound = (6 / sum(matrices.shape[-2:])) ** 0.5
+                torch.nn.init.uniform_(matrices, -bound, bound)
+        if self.bias is not None:
+            torch.nn.init.zeros_(self.bias)
+
+    def forward(
+        self, x: Features, edge_index: Graph | Tensor, edge_type: Tensor | int | None = None
+    ) -> Tensor:
+        return rgcn(self, x, edge_index, self.aggr, edge_type)
+
+
+def _parameter(*shape: int) -> torch.nn.Parameter:
+    return torch.nn.Parameter(torch.empty(shape))
+
+
+def rgcn(
+    layer: Any, x: Features, graph: Graph | Tensor, reduce: Reduce, edge_type: Tensor | int | None
+) -> Tensor:
+    source, target, graph, relation = typed_ends(layer, x, graph, edge_type)
+    weight = layer.weight
+    if layer.num_bases is not None:
+        weight = (layer.comp @ weight.flatten(1)).unflatten(1, weight.shape[1:])
+    if isinstance(graph, Complete):
+        own = weight[relation : relation + 1]
+        out = aggregate_then(lambda row: _mix(row.unsqueeze(1), own), source, graph, reduce)
+    else:
+        split = by_relation(graph, layer.num_relations, at_sources=False)
+        each = reduce_sources(source, split, reduce)
+        each = each.unflatten(0, (target.size(0), layer.num_relations))
+        if isinstance(graph, EdgesAndPairs):
+            paired = reduce_sources(source, graph.pairs, reduce)
+            each = with_pairs(each, split, paired, graph.pairs, relation, reduce)
+        out = _mix(each, weight)
+    if layer.root is not None:
+        out = out + target @ layer.root
+    return out if layer.bias is None else out + layer.bias
+
+
+def _mix(each: Tensor, weight: Tensor) -> Tensor:
+    """Multiplies [N, relations, C] by each relation's matrix, or its diagonal blocks, and sums."""
+    if weight.dim() == 3:
+        return each.flatten(1) @ weight.flatten(0, 1)
+    return torch.einsum("nrbi,rbio->nbo", each.unflatten(2, weight.shape[1:3]), weight).flatten(1)
