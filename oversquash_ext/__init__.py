@@ -2,7 +2,18 @@
 
 from oversquash_ext import nn, ops
 from oversquash_ext._native import __version__
-from oversquash_ext.graph import Adjacency, Complete
-from oversquash_ext.pyg import fully_adjacent
+from oversquash_ext.graph import Adjacency, Complete, EdgesAndPairs
+from oversquash_ext.pyg import accelerate, explain, fully_adjacent, restore
 
-__all__ = ["Adjacency", "Complete", "__version__", "fully_adjacent", "nn", "ops"]
+__all__ = [
+    "Adjacency",
+    "Complete",
+    "EdgesAndPairs",
+    "__version__",
+    "accelerate",
+    "explain",
+    "fully_adjacent",
+    "nn",
+    "ops",
+    "restore",
+]

@@ -5,7 +5,13 @@ import torch
 from torch import Tensor
 
 from oversquash_ext.graph._adjacency import Adjacency
-from oversquash_ext.graph._checks import as_count, check_dense, check_index_type, check_range, check_same_device
+from oversquash_ext.graph._checks import (
+    as_count,
+    check_dense,
+    check_index_type,
+    check_range,
+    check_same_device,
+)
 from oversquash_ext.graph._links import batch_from_sizes, group_nodes
 from oversquash_ext.graph._pairs import pairs_into, random_pairs
 

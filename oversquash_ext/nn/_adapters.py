@@ -1,47 +1,65 @@
-"""Which layers can be made fully adjacent, and how. `oversquash_ext.pyg` adds PyG's."""
+"""Which layers have a fast form, and when. `oversquash_ext.pyg` fills the table."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
-from oversquash_ext.graph import Complete
-from oversquash_ext.nn._gat import GATConv
-from oversquash_ext.nn._gated_graph import GatedGraphConv
-from oversquash_ext.nn._gatv2 import GATv2Conv
-from oversquash_ext.nn._gcn import GCNConv
-from oversquash_ext.nn._gin import GINConv
-from oversquash_ext.nn._sage import SAGEConv
-from oversquash_ext.nn._transformer import TransformerConv
-
-# Runs a layer over all pairs. It holds no layer itself, so it survives copying and pickling.
-Formula = Callable[[Any, Tensor, Complete], Tensor]
-# Gives the formula for a layer's options, or raises an error that says why there is none.
-Adapter = Callable[[Any], Formula]
+from oversquash_ext.graph._pairs import DEFAULT_MAX_PAIRS
+from oversquash_ext.nn._layer import qualified_name
+from oversquash_ext.nn._neighbours import Weight
 
 
-def qualified_name(kind: type) -> str:
-    return f"{kind.__module__}.{kind.__qualname__}"
+class Case(NamedTuple):
+    """One call of a layer: over listed `edges`, over all `pairs`, or over both."""
+
+    options: Mapping[str, Any]  # the call's arguments, by name
+    edges: bool = False
+    pairs: bool = False
+    self_pairs: bool = False
+    weight: Weight = None
+    edge_attr: Tensor | None = None
+    pair_attr: Tensor | None = None  # one row for all pairs
+    pair_attr_is_zero: bool = True
+    relation: int | None = None  # of a `Complete`
+    max_pairs: int = DEFAULT_MAX_PAIRS
 
 
-def _own_adapter(layer: torch.nn.Module) -> Formula:
-    return type(layer).forward
+class Plan(NamedTuple):
+    """A fast form, with what `explain` and the docs say about it."""
+
+    run: Callable[[Any, Any], Tensor]  # takes the node features and the graph
+    method: str
+    cost: str = "n d"
+    on_edges: str = "fused aggregation"
+    takes_bipartite: bool = False
+    makes_nodes_equal: bool = False
+    unused: tuple[str, ...] = ()
 
 
-# By exact type, since a subclass may change the message; by name, so that PyG need not be imported.
-ADAPTERS: dict[str, Adapter] = {
-    qualified_name(kind): _own_adapter
-    for kind in (GCNConv, GINConv, SAGEConv, GatedGraphConv, GATConv, GATv2Conv, TransformerConv)
-}
+def stated_edge_width(layer: Any, node_width: int) -> int | None:
+    for name in ("edge_dim", "in_edge_channels", "dim"):
+        width = getattr(layer, name, None)
+        if isinstance(width, int) and width != 0:
+            return width
+    return None
 
 
-def formula_for(layer: torch.nn.Module) -> Formula:
-    adapter = ADAPTERS.get(qualified_name(type(layer)))
-    if adapter is None:
-        known = ", ".join(sorted({name.rpartition(".")[2] for name in ADAPTERS}))
-        raise TypeError(
-            f"{qualified_name(type(layer))} has no fully-adjacent form. These layers do, but not "
-            f"their subclasses, which may change the message: {known}."
-        )
-    return adapter(layer)
+class Adapter(NamedTuple):
+    """Is asked at each call, so a layer's options may change at any time."""
+
+    # Gives a plan, or the reason why there is none. Raises if explicit edges cannot serve either.
+    plan: Callable[[Any, Case], Plan | str]
+    # The width of the layer's edge features, given that of its node features.
+    edge_width: Callable[[Any, int], int | None] = stated_edge_width
+    edge_attr_is_optional: bool = False
+    is_dense: bool = False
+
+
+# By exact type, since a subclass may change the message.
+ADAPTERS: dict[str, Adapter] = {}
+UNKNOWN = Adapter(lambda layer, case: "no fast form is known for this class")
+
+
+def adapter_of(layer: Any) -> Adapter:
+    return ADAPTERS.get(qualified_name(type(layer)), UNKNOWN)

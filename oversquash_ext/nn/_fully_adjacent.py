@@ -1,13 +1,17 @@
-from typing import Self
+from collections.abc import Sequence
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from oversquash_ext.graph import Complete
-from oversquash_ext.graph._checks import check_dense, check_same_device
-from oversquash_ext.graph._complete import check_mask
-from oversquash_ext.nn._adapters import formula_for
+from oversquash_ext.graph import Complete, EdgesAndPairs
+from oversquash_ext.graph._checks import check_dense
+from oversquash_ext.graph._pairs import DEFAULT_MAX_PAIRS
+from oversquash_ext.nn._arguments import Call
 from oversquash_ext.nn._layer import as_graph, reset
+from oversquash_ext.nn._padding import Padding
+from oversquash_ext.nn._pair_values import EDGE_ARGUMENTS, PairValues
+from oversquash_ext.nn._runner import Runner
 
 
 class FullyAdjacent(torch.nn.Module):
@@ -17,18 +21,34 @@ class FullyAdjacent(torch.nn.Module):
     The layer itself is not changed, and hooks registered on it do not run.
 
     Args:
-        conv: a supported PyG layer or one from `oversquash_ext.nn`.
+        conv: a PyG layer, one from `oversquash_ext.nn`, or any module that takes `(x, edge_index)`.
         self_pairs: whether each node is its own neighbour. A `Complete` brings its own setting.
         single_graph: take [N, d] input without a `batch` to be one graph.
+        edge_weight, edge_attr, edge_type, max_pairs: as in `fully_adjacent`.
     """
 
     conv: torch.nn.Module
 
     def __init__(
-        self, conv: torch.nn.Module, *, self_pairs: bool = True, single_graph: bool = False
+        self,
+        conv: torch.nn.Module,
+        *,
+        self_pairs: bool = True,
+        single_graph: bool = False,
+        edge_weight: float | None = None,
+        edge_attr: float | Sequence[float] | Tensor | None = None,
+        edge_type: int | None = None,
+        max_pairs: int = DEFAULT_MAX_PAIRS,
     ) -> None:
         super().__init__()
-        self._formula = formula_for(conv)
+        if not isinstance(conv, torch.nn.Module):
+            raise TypeError(f"conv must be a torch.nn.Module, not {type(conv).__name__}")
+        values = PairValues.checked(edge_weight, edge_attr, edge_type, max_pairs)
+        self._runner = Runner(conv, values, f"The fully-adjacent {type(conv).__name__}")
+        _check_arguments(conv, self._runner)
+        self._runner.warn_if_explicit(
+            self._runner.forecast(conv, self_pairs=self_pairs, keep_edges=False)[0]
+        )
         self.self_pairs = self_pairs
         self.single_graph = single_graph
         self.training = conv.training
@@ -48,7 +68,11 @@ class FullyAdjacent(torch.nn.Module):
         return f"{type(self.conv).__name__}, self_pairs={self.self_pairs}"
 
     def forward(
-        self, x: Tensor, batch: Tensor | Complete | None = None, *, mask: Tensor | None = None
+        self,
+        x: Tensor,
+        batch: Tensor | Complete | EdgesAndPairs | None = None,
+        *,
+        mask: Tensor | None = None,
     ) -> Tensor:
         """Takes [N, d] with `batch`, or padded [B, N, d] with an optional bool `mask` [B, N].
 
@@ -68,29 +92,46 @@ class FullyAdjacent(torch.nn.Module):
                 "FullyAdjacent needs `batch`, the graph of each node, to keep graphs apart. If x "
                 "is always one graph, say so with FullyAdjacent(conv, single_graph=True)."
             )
-        return self._run(x, complete_graph(x, batch, self.self_pairs))
+        graph = (
+            batch if isinstance(batch, EdgesAndPairs) else complete_graph(x, batch, self.self_pairs)
+        )
+        as_graph(x if x.is_floating_point() else x.float(), graph)
+        return self._run(x, graph)
 
-    def _run(self, x: Tensor, graph: Complete) -> Tensor:
-        return self._formula(self.conv, x, graph)
+    def _run(self, x: Tensor, graph: Complete | EdgesAndPairs) -> Any:
+        conv: Any = self.conv
+        if "_hook" in conv.__dict__ and hasattr(conv, "initialize_parameters"):
+            conv.initialize_parameters(conv, (x,))  # A lazy PyG layer's hook, which is bypassed.
+        arguments = {self._runner.nodes: x}
+        if isinstance(graph, EdgesAndPairs):
+            if graph.pair_type is None:
+                relation = self._runner.values.edge_type
+                graph = EdgesAndPairs(graph.edges, graph.pairs, pair_type=relation)
+            pairs = graph.pairs
+        else:
+            pairs = graph
+        if "batch" in self._runner.signature.names:
+            arguments["batch"] = pairs.batch
+        return self._runner.run(conv, Call(arguments, 1), graph)
 
     def _run_padded(self, x: Tensor, mask: Tensor | None) -> Tensor:
-        graphs, slots = x.shape[:2]
-        rows = x.flatten(0, 1)
-        batch = torch.arange(graphs, device=x.device).unsqueeze(1).expand(graphs, slots).flatten()
-        if mask is None:
-            out = self._run(rows, Complete(batch, graphs, self_pairs=self.self_pairs))
-        else:
-            check_mask(mask)
-            check_same_device(mask, "mask", x.device, "x")
-            if mask.shape != x.shape[:2]:
-                raise ValueError(f"mask must have shape {[graphs, slots]}, not {list(mask.shape)}")
-            real = mask.flatten().nonzero().squeeze(1)
-            if torch.compiler.is_compiling():
-                _promise_batch_norm_enough_rows(self, real.size(0))
-            graph = Complete(batch[real], graphs, self_pairs=self.self_pairs)
-            packed = self._run(rows.index_select(0, real), graph)
-            out = packed.new_zeros(rows.size(0), packed.size(1)).index_put_((real,), packed)
-        return out.unflatten(0, (graphs, slots))
+        padding = Padding(x, mask)
+        rows = padding.pack(x)
+        if mask is not None and torch.compiler.is_compiling():
+            _promise_batch_norm_enough_rows(self, rows.size(0))
+        return padding.unpack(self._run(rows, padding.complete(self.self_pairs)))
+
+
+def _check_arguments(conv: torch.nn.Module, runner: Runner) -> None:
+    supplied = (runner.nodes, runner.edges, "batch", *EDGE_ARGUMENTS)
+    if missing := [name for name in runner.signature.required if name not in supplied]:
+        raise TypeError(
+            f"{type(conv).__name__} also needs {', '.join(missing)}, which FullyAdjacent does not "
+            "take. Call the layer in a model, and use fully_adjacent(model)."
+        )
+    for name in runner.values.chosen():
+        if name not in runner.signature.names:
+            raise ValueError(f"{name} was set, but {type(conv).__name__} takes none")
 
 
 def _promise_batch_norm_enough_rows(layer: torch.nn.Module, rows: int) -> None:
@@ -104,8 +145,5 @@ def complete_graph(x: Tensor, batch: Tensor | Complete | None, self_pairs: bool)
     """All pairs among the rows of `x`, which are one graph if there is no `batch`."""
     if batch is None:
         zeros = torch.zeros(x.size(0), dtype=torch.int32, device=x.device)
-        graph = Complete(zeros, 1, self_pairs=self_pairs)
-    else:
-        graph = batch if isinstance(batch, Complete) else Complete(batch, self_pairs=self_pairs)
-    as_graph(x, graph)
-    return graph
+        return Complete(zeros, 1, self_pairs=self_pairs)
+    return batch if isinstance(batch, Complete) else Complete(batch, self_pairs=self_pairs)

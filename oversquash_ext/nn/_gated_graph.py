@@ -5,7 +5,14 @@ import torch
 from torch import Tensor
 
 from oversquash_ext.nn._layer import GraphLayer, as_graph
-from oversquash_ext.nn._neighbours import Graph, Reduce, Weight, aggregate_then, aggregated, is_linear
+from oversquash_ext.nn._neighbours import (
+    Graph,
+    Reduce,
+    Weight,
+    aggregate_then,
+    aggregated,
+    is_linear,
+)
 
 
 class GatedGraphConv(GraphLayer):

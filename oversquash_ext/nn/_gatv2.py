@@ -66,7 +66,13 @@ class GATv2Conv(shared.AttentionLayer):
 
 
 def gatv2(
-    layer: Any, x: Features, graph: Graph | Tensor, edge_attr: Tensor | None = None, *, pair_attr: Tensor | None = None, mean: bool = False
+    layer: Any,
+    x: Features,
+    graph: Graph | Tensor,
+    edge_attr: Tensor | None = None,
+    *,
+    pair_attr: Tensor | None = None,
+    mean: bool = False,
 ) -> Tensor:
     """`pair_attr` is one row of features for all pairs of a `Complete`."""
     source, target, graph = both_ends(layer, x, graph)

@@ -44,7 +44,11 @@ class GINConv(GraphLayer):
 
 
 def gin(
-    layer: Any, x: Features, graph: Graph | Tensor, reduce: Reduce, size: tuple[int, int] | None = None
+    layer: Any,
+    x: Features,
+    graph: Graph | Tensor,
+    reduce: Reduce,
+    size: tuple[int, int] | None = None,
 ) -> Tensor:
     source, target, graph = as_bipartite(x, graph, size)
     out = aggregated(source, graph, reduce)

@@ -63,7 +63,10 @@ def both_ends(
 
 
 def as_bipartite(
-    x: Features, graph: Graph | Tensor, size: tuple[int | None, int | None] | None, edge_type: Tensor | None = None
+    x: Features,
+    graph: Graph | Tensor,
+    size: tuple[int | None, int | None] | None,
+    edge_type: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None, Graph]:
     """Returns the sources' features, the targets', and the graph."""
     source, target = x if isinstance(x, (tuple, list)) else (x, x)

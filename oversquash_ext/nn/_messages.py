@@ -92,7 +92,9 @@ def _in_tiles(
     blocks = list(_blocks(graph._graphs.counts().tolist(), budget))
     order = graph._graphs.members.long()
     # Splitting, unlike slicing, does not make a gradient of full size for each part.
-    parts = (x.index_select(0, order).split(list(map(sum, blocks))) for x in (at_targets, at_sources))
+    parts = (
+        x.index_select(0, order).split(list(map(sum, blocks))) for x in (at_targets, at_sources)
+    )
     outs = []
     for sizes, targets, sources in zip(blocks, *parts, strict=True):
         graphs = Complete.from_sizes(torch.tensor(sizes, device=order.device))._graphs

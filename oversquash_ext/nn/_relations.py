@@ -26,7 +26,9 @@ def typed_ends(
     if isinstance(graph, EdgesAndPairs):
         return source, target, graph, pair_relation(layer, graph.pair_type, beside_edges=True)
     if isinstance(graph, Adjacency) and graph._types is None and layer.num_relations > 1:
-        raise ValueError(f"this {type(layer).__name__} has several relations, so it needs edge_type")
+        raise ValueError(
+            f"this {type(layer).__name__} has several relations, so it needs edge_type"
+        )
     return source, target, graph, 0
 
 

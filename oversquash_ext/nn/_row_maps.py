@@ -41,7 +41,9 @@ _PYG = "torch_geometric.nn."
 
 def is_linear_map(part: Any) -> bool:
     kind = type(part)
-    return kind in (nn.Linear, nn.LazyLinear) or qualified_name(kind) == f"{_PYG}dense.linear.Linear"
+    return (
+        kind in (nn.Linear, nn.LazyLinear) or qualified_name(kind) == f"{_PYG}dense.linear.Linear"
+    )
 
 
 def steps_of(network: Any) -> list[Step] | None:

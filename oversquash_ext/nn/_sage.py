@@ -50,7 +50,11 @@ class SAGEConv(GraphLayer):
 
 
 def sage(
-    layer: Any, x: Features, graph: Graph | Tensor, reduce: Reduce, size: tuple[int, int] | None = None
+    layer: Any,
+    x: Features,
+    graph: Graph | Tensor,
+    reduce: Reduce,
+    size: tuple[int, int] | None = None,
 ) -> Tensor:
     source, target, graph = as_bipartite(x, graph, size)
     if layer.project:

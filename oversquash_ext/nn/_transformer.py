@@ -46,7 +46,13 @@ class TransformerConv(shared.AttentionLayer):
 
 
 def transformer(
-    layer: Any, x: Features, graph: Graph | Tensor, edge_attr: Tensor | None = None, *, pair_attr: Tensor | None = None, mean: bool = False
+    layer: Any,
+    x: Features,
+    graph: Graph | Tensor,
+    edge_attr: Tensor | None = None,
+    *,
+    pair_attr: Tensor | None = None,
+    mean: bool = False,
 ) -> Tensor:
     """`pair_attr` is one row of features for all pairs of a `Complete`."""
     source, target, graph = both_ends(layer, x, graph)

@@ -1,103 +1,125 @@
-"""Carries `batch` from a model's arguments to its fully-adjacent layers, for one call at a time."""
+"""Carries `batch` and `mask` from a model's arguments to its fully-adjacent layers."""
 
 import inspect
-import threading
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from oversquash_ext.graph import Complete
-from oversquash_ext.nn._fully_adjacent import complete_graph
+from oversquash_ext.pyg._scope import Scope
 
 _NAME_THE_LAYER = "Name the layer that you mean: fully_adjacent(model, layer=...)."
 
 
-class _Call:
+class ModelCall:
     """One running forward pass."""
 
-    def __init__(self, batch: Tensor | Complete | None) -> None:
+    def __init__(self, batch: Tensor | Complete | None, mask: Any) -> None:
         self.batch = batch
+        self.mask = mask
         self.ran: list[str] = []
 
 
-class BatchArgument:
-    """Where a model's `forward` takes `batch`, if at all."""
+class ModelArgument:
+    """Where a model's `forward` takes `batch`, or `mask`, if at all."""
 
-    def __init__(self, model: torch.nn.Module) -> None:
+    def __init__(self, model: torch.nn.Module, name: str) -> None:
         parameters = list(inspect.signature(model.forward).parameters.values())
         positional = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
         if hasattr(getattr(model, "signature", None), "param_dict"):  # PyG's Sequential
             positional = list(model.signature.param_dict)  # type: ignore[union-attr, arg-type]
-        self.position = positional.index("batch") if "batch" in positional else None
-        self.is_accepted = any(p.name == "batch" or p.kind == p.VAR_KEYWORD for p in parameters)
+        self.name = name
+        self.position = positional.index(name) if name in positional else None
+        self.is_accepted = any(p.name == name or p.kind == p.VAR_KEYWORD for p in parameters)
 
-    def find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | Complete | None:
-        named = kwargs.get("batch")
+    def given(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.position is not None and self.position < len(args):
-            named = args[self.position]
+            return args[self.position]
+        return kwargs.get(self.name)
+
+    def find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        named = self.given(args, kwargs)
         if named is not None and not _is_data(named):
             return named
-        found = [value.batch for value in (*args, *kwargs.values()) if _is_data(value)]
-        found = [batch for batch in found if batch is not None]
+        found = [getattr(value, self.name, None) for value in _data_objects(args, kwargs)]
+        found = [value for value in found if value is not None]
         if len(found) > 1:
             raise ValueError(
-                "The model was given several Batch objects. Pass batch=... to say which one its "
-                "fully-adjacent layer sees, or use oversquash_ext.nn.FullyAdjacent in the model."
+                f"The model was given several Batch objects. Pass {self.name}=... to say which one "
+                "its fully-adjacent layer sees, or use oversquash_ext.nn.FullyAdjacent in the model."
             )
         return found[0] if found else None
 
     def for_forward(self, kwargs: dict[str, Any]) -> dict[str, Any]:
         if self.is_accepted:
             return kwargs
-        return {name: value for name, value in kwargs.items() if name != "batch"}
+        return {name: value for name, value in kwargs.items() if name != self.name}
 
 
 def _is_data(value: Any) -> bool:
     return not isinstance(value, (Tensor, Complete)) and hasattr(value, "batch")
 
 
-class Boundary:
-    """Shared by a model's hooks and its changed layers, and copied and pickled along with them.
+def _data_objects(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    return [value for value in (*args, *kwargs.values()) if _is_data(value)]
 
-    The batch lives only while `model(...)` runs, and only in that thread. Left on a module, it
-    would be read by a checkpointed layer that is recomputed after another batch has passed through.
-    """
+
+class Boundary(Scope):
+    """`guessed` says that the layers were chosen as the last ones, which each call then checks."""
 
     def __init__(
         self,
-        argument: BatchArgument,
+        model: torch.nn.Module,
         names: list[str],
         *,
         guessed: bool,
-        single_graph: bool,
-        self_pairs: bool,
+        needs_batch: bool,
+        takes_mask: bool,
     ) -> None:
-        self.argument = argument
+        super().__init__()
+        self.batch = ModelArgument(model, "batch")
+        self.mask = ModelArgument(model, "mask") if takes_mask else None
+        self.hops = ModelArgument(model, "num_sampled_nodes_per_hop")
         self.names = names
         self.guessed = guessed
-        self.single_graph = single_graph
-        self.self_pairs = self_pairs
-        self.local = threading.local()
+        self.needs_batch = needs_batch
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "local"}
+    def attach(self, model: torch.nn.Module) -> None:
+        self.handles.append(model.register_forward_hook(self.check_that_layers_ran))
+        super().attach(model)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, local=threading.local())
+    def watch(self, name: str, layer: torch.nn.Module) -> None:
+        """For a graph layer that is not changed."""
+        hook = partial(self.check_not_after_the_last, name)
+        self.handles.append(layer.register_forward_pre_hook(hook))
 
     def enter(
         self, model: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        batch = self.argument.find(args, kwargs)
-        if batch is None and not self.single_graph:
+        batch = self.batch.find(args, kwargs)
+        self._check_not_sampled(args, kwargs, batch)
+        if batch is None and self.needs_batch:
             raise ValueError(
                 "The fully-adjacent layer needs the graph of each node, to keep graphs apart. Call "
                 "model(..., batch=data.batch), or hand the model a Batch. If the input is always "
                 "one graph, say so with fully_adjacent(model, single_graph=True)."
             )
-        self.local.call = _Call(batch)
-        return args, self.argument.for_forward(kwargs)
+        mask = None if self.mask is None else self.mask.find(args, kwargs)
+        self.local.call = ModelCall(batch, mask)
+        kwargs = self.batch.for_forward(kwargs)
+        return args, kwargs if self.mask is None else self.mask.for_forward(kwargs)
+
+    def _check_not_sampled(self, args: tuple[Any, ...], kwargs: dict[str, Any], batch: Any) -> None:
+        is_trimmed = self.hops.given(args, kwargs) is not None
+        data = _data_objects(args, kwargs) if batch is None else []
+        if is_trimmed or any(hasattr(value, "input_id") for value in data):
+            raise ValueError(
+                "The input is a neighbour sample, so a fully-adjacent layer would join nodes that "
+                "happen to be sampled together. To join each seed's own neighbourhood, sample with "
+                "disjoint=True, pass its batch, and leave out num_sampled_nodes_per_hop."
+            )
 
     def check_that_layers_ran(self, model: torch.nn.Module, args: Any, output: Any) -> None:
         if self.guessed and not self.local.call.ran:
@@ -105,47 +127,28 @@ class Boundary:
                 f"'{self.names[0]}' was made fully adjacent, but did not run. {_NAME_THE_LAYER}"
             )
 
-    def leave(self, model: torch.nn.Module, args: Any, output: Any) -> None:
-        self.local.call = None
-
     def check_not_after_the_last(self, name: str, layer: torch.nn.Module, args: Any) -> None:
-        call = getattr(self.local, "call", None)
+        call = self.current()
         if call is not None and call.ran:
             raise RuntimeError(
                 f"'{self.names[0]}' was made fully adjacent as the last graph layer, but '{name}' "
                 f"ran after it. {_NAME_THE_LAYER} Or pass example=... to have it found."
             )
 
-    def graph_for(self, name: str, x: Any) -> Complete:
-        call = getattr(self.local, "call", None)
+    def call_for(self, name: str) -> ModelCall:
+        """Notes that the layer runs."""
+        call = self.current()
         if call is None:
             raise RuntimeError(
                 f"The fully-adjacent layer '{name}' ran outside model(...), so it has no batch. "
                 "That happens in model.forward(...), in other methods, and under activation "
                 "checkpointing. There, use oversquash_ext.nn.FullyAdjacent(conv)(x, batch)."
             )
-        if self.guessed and call.ran:
+        if self.guessed and name in call.ran:
             raise RuntimeError(
                 f"'{name}' was made fully adjacent as the last graph layer, but ran twice. To make "
                 f"every run fully adjacent, pass layer='{name}'. For the last run alone, call "
                 "oversquash_ext.nn.FullyAdjacent(conv) there."
             )
         call.ran.append(name)
-        if not isinstance(x, Tensor):
-            raise TypeError(
-                f"The fully-adjacent layer '{name}' needs one tensor of node features, not "
-                f"{type(x).__name__}: bipartite input has no fully-adjacent form."
-            )
-        batch = call.batch
-        if (
-            isinstance(batch, Tensor)
-            and batch.dim() == 1
-            and x.dim() == 2
-            and batch.size(0) != x.size(0)
-        ):
-            raise ValueError(
-                f"'{name}' got {x.size(0)} nodes, but the model's batch has {batch.size(0)}. If "
-                "the model pools or samples nodes on the way, call "
-                "oversquash_ext.nn.FullyAdjacent(conv)(x, batch) there with the current batch."
-            )
-        return complete_graph(x, batch, self.self_pairs)
+        return call

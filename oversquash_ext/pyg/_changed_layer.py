@@ -1,55 +1,55 @@
-"""Gives one layer instance a fully-adjacent `forward`, by swapping its class for a subclass.
+"""Gives one layer instance another `forward`, by swapping its class for a subclass.
 
 Its parameters, keys and hooks stay as they are, and so do the original class and its other
 instances.
 """
 
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, Protocol
 
 import torch
-from torch import Tensor
 
-from oversquash_ext.nn._adapters import Formula
-from oversquash_ext.pyg._boundary import Boundary
+from oversquash_ext.nn._arguments import unchanged_type
 
-
-class _Change(NamedTuple):
-    name: str
-    formula: Formula
-    boundary: Boundary
+_ATTRIBUTE = "_oversquash_change"
 
 
-def is_changed(layer: torch.nn.Module) -> bool:
-    return "_fully_adjacent" in vars(layer)
+class Change(Protocol):
+    title: str
+    scope: Any
+
+    def run(self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
 
 
-def change(layer: torch.nn.Module, name: str, formula: Formula, boundary: Boundary) -> None:
-    vars(layer)["_fully_adjacent"] = _Change(name, formula, boundary)
-    original: type = type(layer)
-    layer.__class__ = _subclass(original)
+def change_of(layer: torch.nn.Module) -> Change | None:
+    return vars(layer).get(_ATTRIBUTE)
 
 
-def _forward(self: Any, x: Tensor, *edge_args: Any, **edge_kwargs: Any) -> Tensor:
-    # The real edges play no part: every pair has weight 1, and edge features of zero.
-    name, formula, boundary = self._fully_adjacent
-    # Of the supported layers' arguments, only `return_attention_weights` is a bool.
-    flags = [value for value in (*edge_args, *edge_kwargs.values()) if isinstance(value, bool)]
-    # PyG's TransformerConv returns the weights for False too.
-    if True in flags or (flags and type(self).__name__ == "TransformerConv"):
-        raise ValueError(
-            f"The fully-adjacent layer '{name}' cannot return_attention_weights: it never holds "
-            "all n² of them. To see them, run the unchanged layer on explicit edges."
-        )
-    return formula(self, x, boundary.graph_for(name, x))
+def has_own_forward(layer: torch.nn.Module) -> bool:
+    """A `forward` that was set on the instance would hide that of the subclass."""
+    return "forward" in vars(layer)
+
+
+def apply(layer: torch.nn.Module, change: Change) -> None:
+    vars(layer)[_ATTRIBUTE] = change
+    layer.__class__ = _subclass(unchanged_type(layer))
+
+
+def undo(layer: torch.nn.Module) -> None:
+    layer.__class__ = unchanged_type(layer)
+    del vars(layer)[_ATTRIBUTE]
+
+
+def _forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+    return self._oversquash_change.run(self, args, kwargs)
 
 
 def _repr(self: Any) -> str:
-    return f"FullyAdjacent({type(self).__base__.__repr__(self)})"  # type: ignore[call-arg]
+    return f"{self._oversquash_change.title}({self._unchanged_type.__repr__(self)})"
 
 
 def _reduce_ex(self: Any, protocol: int) -> tuple[Any, ...]:
-    return _blank_instance, (type(self).__base__,), self.__getstate__()
+    return _blank_instance, (self._unchanged_type,), self.__getstate__()
 
 
 def _blank_instance(original: type) -> Any:
@@ -59,7 +59,6 @@ def _blank_instance(original: type) -> Any:
 @cache
 def _subclass(original: type) -> type:
     # PyG finds its generated `propagate` by module and class name, and would generate it anew.
-    members = {"__module__": original.__module__, "forward": _forward}
-    return type(
-        original.__name__, (original,), {**members, "__repr__": _repr, "__reduce_ex__": _reduce_ex}
-    )
+    names = {"__module__": original.__module__, "__qualname__": original.__qualname__}
+    members = {"forward": _forward, "__repr__": _repr, "__reduce_ex__": _reduce_ex}
+    return type(original.__name__, (original,), {**names, **members, "_unchanged_type": original})

@@ -1,15 +1,17 @@
 from collections.abc import Sequence
-from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
+from torch import Tensor
 
-from oversquash_ext.nn._adapters import Formula, formula_for
-from oversquash_ext.pyg._boundary import BatchArgument, Boundary
-from oversquash_ext.pyg._changed_layer import change, is_changed
-from oversquash_ext.pyg._find_layers import graph_layers, last_to_run
-
-Model = TypeVar("Model", bound=torch.nn.Module)
+from oversquash_ext.graph._pairs import DEFAULT_MAX_PAIRS
+from oversquash_ext.nn._adapters import adapter_of
+from oversquash_ext.nn._pair_values import PairValues
+from oversquash_ext.nn._runner import Runner
+from oversquash_ext.pyg import _changed_layer
+from oversquash_ext.pyg._adjacent_layer import AdjacentLayer
+from oversquash_ext.pyg._boundary import Boundary
+from oversquash_ext.pyg._find_layers import Model, graph_layers, last_layers, named_layers
 
 
 def fully_adjacent(
@@ -19,6 +21,11 @@ def fully_adjacent(
     example: Any = None,
     single_graph: bool = False,
     self_pairs: bool = True,
+    keep_edges: bool = False,
+    edge_weight: float | None = None,
+    edge_attr: float | Sequence[float] | Tensor | None = None,
+    edge_type: int | None = None,
+    max_pairs: int = DEFAULT_MAX_PAIRS,
 ) -> Model:
     """Makes a model's last graph layer fully adjacent, in place, and returns the model.
 
@@ -33,49 +40,58 @@ def fully_adjacent(
             them, or a dict of keyword arguments.
         single_graph: take input without a batch to be one graph.
         self_pairs: whether each node is its own neighbour.
+        keep_edges: add the pairs to the real edges, as one more relation, and do not replace them.
+        edge_weight: the weight of every pair; by default 1.
+        edge_attr: the features of every pair, as a vector or one number; by default zeros.
+        edge_type: the relation of every pair; by default 0, and with `keep_edges` the last one.
+        max_pairs: the most pairs to list as explicit edges, for a layer without a fast form.
     """
     layers = _candidates(model)
-    argument = BatchArgument(model)
-    if layer is not None:
-        names = [layer] if isinstance(layer, str) else list(dict.fromkeys(layer))
-        if not names:
-            raise ValueError("layer is empty: name at least one layer, or leave it out")
-    elif example is not None:
-        names = [last_to_run(model, example, argument.for_forward)]
-    else:
-        names = [next(reversed(layers))]
-    # All refusals come before the first change.
-    formulas = {name: _formula(name, layers) for name in names}
+    values = PairValues.checked(edge_weight, edge_attr, edge_type, max_pairs)
+    names = last_layers(model, layers, example) if layer is None else named_layers(layers, layer)
 
+    # All refusals come before the first change.
+    runners, plans = {}, {}
+    for name in names:
+        try:
+            runners[name] = _runner(name, layers[name], values)
+            plans[name] = runners[name].forecast(
+                layers[name], self_pairs=self_pairs, keep_edges=keep_edges
+            )
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"Cannot make '{name}' fully adjacent: {error}") from None
+    for chosen in values.chosen():
+        if not any(chosen in runner.signature.names for runner in runners.values()):
+            raise ValueError(f"{chosen} was set, but '{names[0]}' takes none")
+    for name, runner in runners.items():
+        runner.warn_if_explicit(plans[name][0])
+
+    is_dense = [adapter_of(layers[name]).is_dense for name in names]
     boundary = Boundary(
-        argument, names, guessed=layer is None, single_graph=single_graph, self_pairs=self_pairs
+        model,
+        names,
+        guessed=layer is None,
+        needs_batch=not (single_graph or all(is_dense)),
+        takes_mask=any(is_dense),
     )
     for name, module in layers.items():
-        if name in formulas:
-            change(module, name, formulas[name], boundary)
+        if name in runners:
+            how = {"self_pairs": self_pairs, "keep_edges": keep_edges}
+            _changed_layer.apply(module, AdjacentLayer(name, runners[name], boundary, **how))
         elif boundary.guessed:
-            module.register_forward_pre_hook(partial(boundary.check_not_after_the_last, name))
-    model.register_forward_pre_hook(boundary.enter, with_kwargs=True)
-    model.register_forward_hook(boundary.check_that_layers_ran)
-    model.register_forward_hook(boundary.leave, always_call=True)
+            boundary.watch(name, module)
+    boundary.attach(model)
     return model
 
 
 def _candidates(model: torch.nn.Module) -> dict[str, torch.nn.Module]:
-    if not isinstance(model, torch.nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
     layers = graph_layers(model)
-    if not layers:
-        raise ValueError(
-            f"{type(model).__name__} holds no PyG or oversquash_ext.nn graph layer. Add "
-            "oversquash_ext.nn.FullyAdjacent to it instead, as in examples/padded_model.py."
-        )
     if "" in layers:
         raise ValueError(
             f"{type(model).__name__} is itself a graph layer: use oversquash_ext.nn.FullyAdjacent."
         )
     for name, module in layers.items():
-        if is_changed(module):
+        if isinstance(_changed_layer.change_of(module), AdjacentLayer):
             raise ValueError(
                 f"'{name}' is already fully adjacent. To change several layers, name them all in "
                 "one call: fully_adjacent(model, layer=[...])."
@@ -83,10 +99,7 @@ def _candidates(model: torch.nn.Module) -> dict[str, torch.nn.Module]:
     return layers
 
 
-def _formula(name: str, layers: dict[str, torch.nn.Module]) -> Formula:
-    if name not in layers:
-        raise ValueError(f"The model has no graph layer {name!r}. It has {', '.join(layers)}.")
-    try:
-        return formula_for(layers[name])
-    except (TypeError, ValueError) as error:
-        raise type(error)(f"Cannot make '{name}' fully adjacent: {error}") from None
+def _runner(name: str, layer: torch.nn.Module, values: PairValues) -> Runner:
+    if _changed_layer.has_own_forward(layer):
+        raise TypeError("its forward was replaced on the instance.")
+    return Runner(layer, values, f"The fully-adjacent {type(layer).__name__} '{name}'")

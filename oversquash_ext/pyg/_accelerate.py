@@ -1,0 +1,94 @@
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from oversquash_ext.nn._adapters import Case, Plan, adapter_of
+from oversquash_ext.nn._arguments import Call, Signature, is_edge_index
+from oversquash_ext.nn._runner import in_both_modes
+from oversquash_ext.ops._rows import FLOAT_TYPES
+from oversquash_ext.pyg import _changed_layer
+from oversquash_ext.pyg._families.registry import is_reversed
+from oversquash_ext.pyg._find_layers import Model, graph_layers
+from oversquash_ext.pyg._scope import scopes_of
+from oversquash_ext.pyg._shared_graphs import SharedGraphs
+
+
+def accelerate(model: Model) -> Model:
+    """Runs a model's sparse layers on the fused kernels, in place, and returns the model.
+
+    Its results stay the same, up to rounding and the random stream of attention dropout. Layers
+    without a fused form are left alone, and `explain` lists them.
+    """
+    layers = graph_layers(model)
+    earlier = [scope for scope in scopes_of(model, nested=False) if isinstance(scope, SharedGraphs)]
+    scope = earlier[0] if earlier else SharedGraphs()
+    for layer in layers.values():
+        is_free = _changed_layer.change_of(layer) is None
+        if is_free and any(isinstance(plan, Plan) for plan in forecast(layer)):
+            _changed_layer.apply(layer, AcceleratedLayer(layer, scope))
+    if not earlier:
+        scope.attach(model)
+    return model
+
+
+def forecast(layer: torch.nn.Module) -> list[Plan | str]:
+    """The plans for training and for evaluation, as far as they are known before a call."""
+    if _changed_layer.has_own_forward(layer):
+        return ["its forward was replaced"] * 2
+    adapter = adapter_of(layer)
+    has_attr = not adapter.edge_attr_is_optional and adapter.edge_width(layer, 1) is not None
+    case = Case({}, edges=True, edge_attr=torch.zeros(0, 1) if has_attr else None)
+    return in_both_modes(layer, lambda: adapter.plan(layer, case))
+
+
+class AcceleratedLayer:
+    """Any call that the fused form does not cover goes to the layer's own `forward`."""
+
+    title = "Accelerated"
+
+    def __init__(self, layer: torch.nn.Module, scope: SharedGraphs) -> None:
+        self.signature = Signature(layer)
+        self.scope = scope
+
+    def run(self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        call = self.signature.bind(args, kwargs)
+        given = call.arguments
+        sizes = self._sizes(call)
+        if sizes is None:
+            return call.run(layer, {})
+        x = given["x"]
+        case = Case(
+            given, edges=True, weight=given.get("edge_weight"), edge_attr=given.get("edge_attr")
+        )
+        plan = adapter_of(layer).plan(layer, case)
+        reverse = is_reversed(layer)
+        if isinstance(plan, str) or not (
+            isinstance(x, Tensor) or (plan.takes_bipartite and not reverse)
+        ):
+            return call.run(layer, {})
+        edge_type = given.get("edge_type")
+        return plan.run(x, self.scope.adjacency(given["edge_index"], edge_type, sizes, reverse))
+
+    def _sizes(self, call: Call) -> tuple[int, int] | None:
+        """The numbers of sources and targets, or None for input that the kernels do not take."""
+        given = call.arguments
+        x, weight, size = given.get("x"), given.get("edge_weight"), given.get("size")
+        if not is_edge_index(given.get("edge_index")):
+            return None
+        if not all(name in self.signature.names for name in given):
+            return None
+        source, target = x if isinstance(x, tuple) and len(x) == 2 else (x, x)
+        if not (_is_matrix(source) and _is_matrix(target)):
+            return None
+        assert source is not None
+        assert target is not None
+        if weight is not None and (weight.dim() != 1 or weight.dtype != source.dtype):
+            return None
+        sizes = source.size(0), target.size(0)
+        return sizes if size is None or (size[0] == sizes[0] and size[1] == sizes[1]) else None
+
+
+def _is_matrix(x: Any) -> bool:
+    is_dense = isinstance(x, Tensor) and x.layout == torch.strided
+    return is_dense and x.dim() == 2 and x.dtype in FLOAT_TYPES

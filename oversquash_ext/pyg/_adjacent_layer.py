@@ -1,0 +1,103 @@
+"""What a layer that `fully_adjacent` has changed does when the model calls it."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from oversquash_ext.graph import Adjacency, Complete, EdgesAndPairs
+from oversquash_ext.graph._checks import check_dense, check_same_device
+from oversquash_ext.nn._adapters import adapter_of
+from oversquash_ext.nn._arguments import Call, is_edge_index
+from oversquash_ext.nn._fully_adjacent import complete_graph
+from oversquash_ext.nn._padding import Padding
+from oversquash_ext.nn._runner import Runner
+from oversquash_ext.pyg._boundary import Boundary, ModelCall
+
+
+class AdjacentLayer:
+    title = "FullyAdjacent"
+
+    def __init__(
+        self, name: str, runner: Runner, scope: Boundary, *, self_pairs: bool, keep_edges: bool
+    ) -> None:
+        self.name = name
+        self.runner = runner
+        self.scope = scope
+        self.self_pairs = self_pairs
+        self.keep_edges = keep_edges
+
+    def run(self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        outer = self.scope.call_for(self.name)
+        call = self.runner.signature.bind(args, kwargs)
+        if adapter_of(layer).is_dense:
+            return self._run_padded(layer, call, outer)
+        pairs = self._pairs(layer, call, outer.batch)
+        return self.runner.run(layer, call, self._beside(call, pairs) if self.keep_edges else pairs)
+
+    def _pairs(self, layer: Any, call: Call, batch: Tensor | Complete | None) -> Complete:
+        x, size = call.arguments.get(self.runner.nodes), call.arguments.get("size")
+        if x is None and batch is not None:  # Some layers need no node features.
+            return (
+                batch
+                if isinstance(batch, Complete)
+                else Complete(batch, self_pairs=self.self_pairs)
+            )
+        if not isinstance(x, Tensor) or (isinstance(size, (tuple, list)) and size[0] != size[1]):
+            raise TypeError(
+                f"The fully-adjacent layer '{self.name}' needs one tensor of node features, for "
+                "sources and targets alike: bipartite input has no fully-adjacent form."
+            )
+        check_dense(x, "x")
+        nodes = x if x.dim() < 3 else x.movedim(getattr(layer, "node_dim", 0), 0)
+        pairs = complete_graph(nodes, batch, self.self_pairs)
+        check_same_device(x, "x", pairs.device, "batch")
+        if torch.compiler.is_compiling():
+            torch._check(nodes.size(0) == pairs.num_nodes)
+        elif nodes.size(0) != pairs.num_nodes:
+            raise ValueError(
+                f"'{self.name}' got {nodes.size(0)} nodes, but the model's batch has "
+                f"{pairs.num_nodes}. If the model pools or samples nodes on the way, call "
+                "oversquash_ext.nn.FullyAdjacent(conv)(x, batch) there with the current batch."
+            )
+        return pairs
+
+    def _beside(self, call: Call, pairs: Complete) -> EdgesAndPairs:
+        edges: Any = call.arguments.get(self.runner.edges)
+        if is_edge_index(edges):
+            edges = Adjacency(edges, pairs.num_nodes, edge_type=call.arguments.get("edge_type"))
+        elif not isinstance(edges, Adjacency):
+            raise TypeError(
+                f"With keep_edges=True, '{self.name}' needs an integer edge_index of shape [2, E], "
+                "and no sparse matrix."
+            )
+        return EdgesAndPairs(edges, pairs, pair_type=self.runner.values.edge_type)
+
+    def _run_padded(self, layer: Any, call: Call, outer: ModelCall) -> Tensor:
+        x, adj, mask = (call.arguments.get(name) for name in ("x", "adj", "mask"))
+        check_dense(x, "x")
+        assert x is not None
+        if x.dim() not in (2, 3):
+            raise ValueError(f"x must have shape [N, d] or [B, N, d], not {list(x.shape)}")
+        if x.dim() == 2:
+            x = x.expand(adj.size(0) if adj is not None and adj.dim() == 3 else 1, -1, -1)
+        if mask is None and isinstance(outer.mask, Tensor) and outer.mask.shape == x.shape[:2]:
+            mask = outer.mask
+        padding = Padding(x, None if mask is None else mask.reshape(x.shape[:2]) != 0)
+        pairs = padding.complete(self.self_pairs)
+        batch = outer.batch.batch if isinstance(outer.batch, Complete) else outer.batch
+        if batch is not None and x.size(0) == 1 and batch.shape == x.shape[1:2]:
+            # One matrix holds all the graphs as blocks.
+            pairs = Complete(padding.pack(batch.unsqueeze(0)), self_pairs=self.self_pairs)
+        elif batch is not None and mask is None and not torch.compiler.is_compiling():
+            self._check_not_padded(x, batch)
+        arguments = {**call.arguments, "x": padding.pack(x), "padding": padding}
+        return padding.unpack(self.runner.run(layer, Call(arguments, 0), pairs))
+
+    def _check_not_padded(self, x: Tensor, batch: Tensor) -> None:
+        sizes = batch.bincount()
+        if len(sizes) == x.size(0) > 0 and sizes.min() < sizes.max() == x.size(1):
+            raise ValueError(
+                f"'{self.name}' got padded graphs without a mask, so the padding would count as "
+                "nodes. Hand the layer the mask that to_dense_batch returns."
+            )

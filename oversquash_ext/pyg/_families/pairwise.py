@@ -1,0 +1,177 @@
+"""Layers whose message is a network of both ends. Its first linear map splits into aᵢ + uⱼ."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from oversquash_ext.nn._adapters import Case, Plan
+from oversquash_ext.nn._layer import Features, both_ends, keep_in_backward
+from oversquash_ext.nn._messages import fused_messages, reduce_messages
+from oversquash_ext.nn._neighbours import Graph, degrees, per_row, reduce_sources, scaled
+from oversquash_ext.nn._row_maps import (
+    IDENTITY,
+    Step,
+    linear_then_steps,
+    run_steps,
+    sole_activation,
+    steps_of,
+    weight_of,
+)
+from oversquash_ext.pyg._aggregations import (
+    BASIC,
+    ON_ANY_GRAPH,
+    as_reduce,
+    basic_reduce,
+    kind_of,
+    no_fast_aggregation,
+    reach,
+    reduce_in_tiles,
+    scale_by_degree,
+)
+from oversquash_ext.pyg._families.registry import serve
+
+QUADRATIC = "n² d time, n d memory"
+SPLIT = "the message splits into aᵢ + uⱼ; pool uⱼ"
+FUSED = "`film_sum` over all pairs"
+IN_TILES = "messages in checkpointed tiles"
+MIXES_ROWS = "its message may mix rows, as BatchNorm does in training"
+_PER_EDGE = "the first linear map once for each node, the rest for each edge"
+
+
+def _split_reduce(own: Tensor, other: Tensor, graph: Graph, reduce: str, act: Step) -> Tensor:
+    """Reduces act(ownᵢ + otherⱼ), for an `act` that may be applied after the reduction."""
+    degree = degrees(graph)
+    pooled = reduce_sources(other, graph, reduce)
+    if reduce == "sum":
+        return scaled(own, degree) + pooled
+    return act.apply(own + pooled).where(per_row(degree > 0, own), 0)
+
+
+def _edge_conv(layer: Any, case: Case) -> Plan | str:
+    found = linear_then_steps(layer.nn)
+    if found is None:
+        return MIXES_ROWS
+    first, steps = found
+    basic, act = basic_reduce(layer), sole_activation(steps)
+    reduce = basic if case.edges and case.pairs else reduce_in_tiles(layer.aggr_module)
+    if reduce is None:
+        return no_fast_aggregation(layer)
+
+    def planned(finish: Callable[[Tensor, Tensor, Graph], Tensor], *description: Any) -> Plan:
+        def run(x: Features, graph: Graph) -> Tensor:
+            source, target, graph = both_ends(layer, x, graph)
+            of_own, of_difference = weight_of(first, source, 2 * source.size(1)).chunk(2, 1)
+            own = functional.linear(target, of_own - of_difference, first.bias)
+            return finish(own, functional.linear(source, of_difference), graph)
+
+        return Plan(run, *description)._replace(takes_bipartite=True)
+
+    if basic is not None and act is not None:
+        if len(steps) == 0 or (basic in ("max", "min") and act.never_falls):
+            return planned(partial(_split_reduce, reduce=basic, act=act), SPLIT)
+        if basic in ("sum", "mean"):
+            return planned(
+                partial(_fused, reduce=basic, act=act), FUSED, QUADRATIC, "fused messages"
+            )
+    message = partial(_network, steps)
+    in_tiles = partial(reduce_messages, message, reduce=reduce, max_pairs=case.max_pairs)
+    return planned(in_tiles, IN_TILES, QUADRATIC, _PER_EDGE)
+
+
+def _fused(own: Tensor, other: Tensor, graph: Graph, reduce: str, act: Step) -> Tensor:
+    return fused_messages(other, None, own, graph, reduce, act)
+
+
+def _network(steps: Sequence[Step], own: Tensor, other: Tensor) -> Tensor:
+    return run_steps(steps, own + other)
+
+
+def _pna(layer: Any, case: Case) -> Plan | str:
+    if case.edge_attr is not None:
+        return "each edge has a message of its own"
+    networks = [linear_then_steps(network) for network in layer.pre_nns]
+    towers = [tower for tower in networks if tower is not None]
+    if len(towers) < len(networks):
+        return MIXES_ROWS
+    scaler = layer.aggr_module
+    if kind_of(scaler) != "DegreeScaler":
+        return no_fast_aggregation(layer)
+    inner = scaler.aggr
+    parts = list(inner.aggrs) if kind_of(inner) == "Multi" else [inner]
+    splits = reach(inner) == ON_ANY_GRAPH and all(len(steps) == 0 for _, steps in towers)
+    splits = splits and all(kind_of(part) in (*BASIC, "Var", "Std") for part in parts)
+    in_tiles = None if case.edges and case.pairs else reduce_in_tiles(inner)
+    if not splits and in_tiles is None:
+        return no_fast_aggregation(layer)
+
+    def run(x: Tensor, graph: Graph) -> Tensor:
+        inputs = x.chunk(layer.towers, 1) if layer.divide_input else [x] * layer.towers
+        features = None if case.pair_attr is None else layer.edge_encoder(case.pair_attr)
+        outs = []
+        for place, (first, steps) in enumerate(towers):
+            own, other = _pna_ends(first, inputs[place], features)
+            if splits:
+                out = torch.cat([_pna_part(part, own, other, graph) for part in parts], 1)
+            else:
+                assert in_tiles is not None
+                message = partial(_network, steps)
+                out = reduce_messages(message, own, other, graph, in_tiles, case.max_pairs)
+            out = scale_by_degree(scaler, out, degrees(graph))
+            outs.append(layer.post_nns[place](torch.cat([inputs[place], out], 1)))
+        return layer.lin(torch.cat(outs, 1))
+
+    return Plan(run, SPLIT) if splits else Plan(run, IN_TILES, QUADRATIC, _PER_EDGE)
+
+
+def _pna_ends(first: Any, x: Tensor, features: Tensor | None) -> tuple[Tensor, Tensor]:
+    width = x.size(1)
+    weight = weight_of(first, x, width * (2 if features is None else 3))
+    if weight.size(1) != width * (2 if features is None else 3):
+        raise ValueError("x or edge_attr does not fit this PNAConv's in_channels and edge_dim")
+    own = functional.linear(x, weight[:, :width], first.bias)
+    if features is not None:
+        own = own + functional.linear(features, weight[:, 2 * width :])
+    return own, functional.linear(x, weight[:, width : 2 * width])
+
+
+def _pna_part(aggregation: Any, own: Tensor, other: Tensor, graph: Graph) -> Tensor:
+    reduce = as_reduce(aggregation)
+    if isinstance(reduce, str):
+        return _split_reduce(own, other, graph, reduce, IDENTITY)
+    # A shift by ownᵢ leaves the variance as it is.
+    return keep_in_backward(reduce_sources(other, graph, reduce), [own[:0]])
+
+
+def _res_gated(layer: Any, case: Case) -> Plan | str:
+    if not case.pairs:
+        return "each edge has a message of its own"
+    steps = steps_of(layer.act)
+    if steps is None:
+        return MIXES_ROWS
+    reduce = basic_reduce(layer) if case.edges else reduce_in_tiles(layer.aggr_module)
+    if reduce is None:
+        return no_fast_aggregation(layer)
+
+    def message(key: Tensor, query_and_value: Tensor) -> Tensor:
+        query, value = query_and_value.chunk(2, 1)
+        return run_steps(steps, key + query) * value
+
+    def run(x: Tensor, graph: Graph) -> Tensor:
+        h = x if case.pair_attr is None else torch.cat([x, case.pair_attr.expand(x.size(0), -1)], 1)
+        at_sources = torch.cat([layer.lin_query(h), layer.lin_value(h)], 1)
+        out = reduce_messages(message, layer.lin_key(h), at_sources, graph, reduce, case.max_pairs)
+        out = out + layer.lin_skip(x) if layer.root_weight else out
+        return out if layer.bias is None else out + layer.bias
+
+    return Plan(run, IN_TILES, QUADRATIC, "a message for each edge")
+
+
+ADAPTERS = {
+    **serve("edge_conv.EdgeConv", _edge_conv),
+    **serve("pna_conv.PNAConv", _pna),
+    **serve("res_gated_graph_conv.ResGatedGraphConv", _res_gated),
+}

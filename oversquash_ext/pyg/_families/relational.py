@@ -1,0 +1,87 @@
+"""Layers with weights for each relation. All pairs are one of the relations."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from oversquash_ext.nn import FiLMConv, RGCNConv
+from oversquash_ext.nn._adapters import Case, Plan
+from oversquash_ext.nn._film import film
+from oversquash_ext.nn._neighbours import Graph, Reduce, is_linear
+from oversquash_ext.nn._rgcn import rgcn
+from oversquash_ext.nn._row_maps import sole_activation, steps_of
+from oversquash_ext.pyg._aggregations import (
+    basic_reduce,
+    no_fast_aggregation,
+    reduce_for,
+    reduce_in_tiles,
+)
+from oversquash_ext.pyg._families.pairwise import FUSED, IN_TILES, MIXES_ROWS, QUADRATIC
+from oversquash_ext.pyg._families.registry import POOL, serve, shares_one_row
+
+
+def _other_relations(layer: Any, case: Case, *patterns: str) -> tuple[str, ...]:
+    if case.edges:
+        return ()
+    others = [place for place in range(layer.num_relations) if place != (case.relation or 0)]
+    return tuple(pattern.format(place) for place in others for pattern in patterns)
+
+
+def _rgcn(layer: Any, case: Case) -> Plan | str:
+    # Any other aggregation may give the relations without pairs something that is not zero.
+    is_alone = layer.num_relations == 1 and not case.edges
+    reduce = reduce_for(layer, case) if is_alone else basic_reduce(layer)
+    if reduce is None:
+        return no_fast_aggregation(layer)
+
+    def run(x: Tensor, graph: Graph) -> Tensor:
+        out = rgcn(layer, x, graph, reduce, case.relation)
+        if hasattr(layer, "propagate") and type(layer).__name__ == "RGCNConv":
+            # PyG's layer adds its terms to zeros of the default dtype.
+            return out.to(torch.promote_types(out.dtype, torch.get_default_dtype()))
+        return out
+
+    slices = "weight[{}]" if layer.num_bases is None else "comp[{}]"
+    return Plan(
+        run,
+        POOL,
+        takes_bipartite=True,
+        makes_nodes_equal=shares_one_row(case) and layer.root is None,
+        unused=_other_relations(layer, case, slices),
+    )
+
+
+def _fast_rgcn(layer: Any, case: Case) -> Plan | str:
+    return (
+        _rgcn(layer, case) if layer.aggr in ("add", "sum", "mean") else no_fast_aggregation(layer)
+    )
+
+
+def _film(layer: Any, case: Case) -> Plan | str:
+    reduce: Reduce | None = basic_reduce(layer)
+    if reduce is None and layer.num_relations == 1 and not case.edges:
+        reduce = reduce_in_tiles(layer.aggr_module)
+    if reduce is None:
+        return no_fast_aggregation(layer)
+    steps = steps_of(layer.act)
+    if steps is None:
+        return MIXES_ROWS
+    is_fused = is_linear(reduce) and sole_activation(steps) is not None
+    if not (is_fused or case.pairs):
+        return "its activation and aggregation have no fused form"
+    return Plan(
+        lambda x, graph: film(layer, x, graph, reduce, case.relation, case.max_pairs),
+        FUSED if is_fused else IN_TILES,
+        QUADRATIC,
+        on_edges="fused messages",
+        takes_bipartite=True,
+        unused=_other_relations(layer, case, "lins.{}", "films.{}"),
+    )
+
+
+ADAPTERS = {
+    **serve("rgcn_conv.RGCNConv", _rgcn, RGCNConv),
+    **serve("rgcn_conv.FastRGCNConv", _fast_rgcn),
+    **serve("film_conv.FiLMConv", _film, FiLMConv),
+}
