@@ -13,7 +13,7 @@ DEFAULT_MAX_PAIRS = 5_000_000
 
 
 def _degrees(graphs: Groups, targets: Tensor, self_pairs: bool) -> Tensor:
-    return graphs.counts()[graphs.group_of[targets]].long() - (not self_pairs)
+    return graphs.counts()[graphs.group_of[targets]].long() - int(not self_pairs)
 
 
 def _all_nodes(graphs: Groups) -> Tensor:

@@ -35,6 +35,7 @@ class Plan(NamedTuple):
     takes_bipartite: bool = False
     makes_nodes_equal: bool = False
     unused: tuple[str, ...] = ()
+    edge_index: Tensor | None = None  # to run on, in place of the one in the call
 
 
 def stated_edge_width(layer: Any, node_width: int) -> int | None:

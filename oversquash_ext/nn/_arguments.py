@@ -42,7 +42,9 @@ class Signature:
         self.names = [p.name for p in parameters]
         self.required = [p.name for p in parameters if p.default is p.empty]
         self.nodes = self.names[0] if self.names else None
-        self.edges = next((name for name in ("edge_index", "adj") if name in self.names), None)
+        self.edges: str | None = next(
+            (name for name in ("edge_index", "adj") if name in self.names), None
+        )
         is_pygs = type(layer).__module__.startswith("torch_geometric.")
         if self.edges is None and not is_pygs and hasattr(layer, "propagate"):
             # Whether this is an edge_index is checked at each call.

@@ -30,10 +30,10 @@ def fused_messages(
     assert act.activation is not None
     dtype = torch.promote_types(value.dtype, shift.dtype)
     value = value.to(accumulator(dtype))  # The sum of a mean may be too large for 16 bits.
-    first, *others = [graph.edges, graph.pairs] if isinstance(graph, EdgesAndPairs) else [graph]
-    out = film_sum(value, gate, shift, first, act.activation, act.slope)
-    for other in others:
-        out = out + film_sum(value, gate, shift, other, act.activation, act.slope)
+    over = partial(
+        film_sum, value, gate, shift, activation=act.activation, negative_slope=act.slope
+    )
+    out = over(graph.edges) + over(graph.pairs) if isinstance(graph, EdgesAndPairs) else over(graph)
     if reduce == "mean":
         out = scaled(out, degrees(graph).clamp(min=1).to(out.dtype).reciprocal())
     return out.to(dtype)

@@ -22,7 +22,7 @@ Hop = Callable[[Tensor], Tensor]
 
 def loops_weigh_as_pairs(self_pairs: bool, weight: Weight, loop_weight: float | None) -> bool:
     """As in PyG 2.8, `loop_weight` counts only for missing loops, and only beside other weights."""
-    return loop_weight is None or self_pairs or weight is None or weight == loop_weight
+    return loop_weight is None or self_pairs or weight is None or bool(weight == loop_weight)
 
 
 def even_hop(

@@ -132,7 +132,7 @@ def _step(part: Any) -> Step | None:
         if kind is module_type:
             alpha, approximate = getattr(part, "alpha", 1), getattr(part, "approximate", "none")
             return Step(part, name if alpha == 1 and approximate == "none" else None)
-    if kind is nn.LeakyReLU:
+    if type(part) is nn.LeakyReLU:
         return Step(part, "leaky_relu", part.negative_slope)
     if kind in _OTHER_ELEMENTWISE:
         return Step(part)

@@ -67,22 +67,22 @@ class AcceleratedLayer:
             isinstance(x, Tensor) or (plan.takes_bipartite and not reverse)
         ):
             return call.run(layer, {})
-        edge_type = given.get("edge_type")
-        return plan.run(x, self.scope.adjacency(given["edge_index"], edge_type, sizes, reverse))
+        edge_index = given["edge_index"] if plan.edge_index is None else plan.edge_index
+        return plan.run(x, self.scope.adjacency(edge_index, given.get("edge_type"), sizes, reverse))
 
     def _sizes(self, call: Call) -> tuple[int, int] | None:
         """The numbers of sources and targets, or None for input that the kernels do not take."""
         given = call.arguments
-        x, weight, size = given.get("x"), given.get("edge_weight"), given.get("size")
+        x: Any = given.get("x")
+        weight, size = given.get("edge_weight"), given.get("size")
         if not is_edge_index(given.get("edge_index")):
             return None
         if not all(name in self.signature.names for name in given):
             return None
-        source, target = x if isinstance(x, tuple) and len(x) == 2 else (x, x)
+        ends: Any = x if isinstance(x, tuple) and len(x) == 2 else (x, x)
+        source, target = ends
         if not (_is_matrix(source) and _is_matrix(target)):
             return None
-        assert source is not None
-        assert target is not None
         if weight is not None and (weight.dim() != 1 or weight.dtype != source.dtype):
             return None
         sizes = source.size(0), target.size(0)

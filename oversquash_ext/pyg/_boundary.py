@@ -48,7 +48,7 @@ class ModelArgument:
         if len(found) > 1:
             raise ValueError(
                 f"The model was given several Batch objects. Pass {self.name}=... to say which one "
-                "its fully-adjacent layer sees, or use oversquash_ext.nn.FullyAdjacent in the model."
+                "its fully-adjacent layer sees, or use oversquash_ext.nn.FullyAdjacent inside it."
             )
         return found[0] if found else None
 

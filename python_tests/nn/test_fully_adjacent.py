@@ -162,24 +162,23 @@ def test_func_grad_through_functional_call():
     )
 
 
-class OwnMessage(pyg.GCNConv):
-    def message(self, x_j, edge_weight):
-        return x_j.square()
-
-
 @pytest.mark.parametrize(
-    ("conv", "error", "message"),
+    ("conv", "keywords", "error", "message"),
     [
-        (OwnMessage(2, 2), TypeError, "OwnMessage has no fully-adjacent form.*subclasses"),
-        (torch.nn.Linear(2, 2), TypeError, "Linear has no fully-adjacent form"),
-        (pyg.GATConv(2, 2, aggr="max"), ValueError, "must be sum."),
-        (pyg.SAGEConv(2, 2, aggr="lstm"), ValueError, "aggr='lstm'"),
-        (pyg.SAGEConv(2, 2, aggr=["sum", "max"]), ValueError, "must be sum, mean, max or min"),
+        (torch.nn.Linear(2, 2), {}, TypeError, "Linear has no fully-adjacent form"),
+        (torch.relu, {}, TypeError, "must be a torch.nn.Module"),
+        (pyg.GCN2Conv(2, 0.1), {}, TypeError, r"also needs x_0.*fully_adjacent\(model\)"),
+        (pyg.SAGEConv(2, 2), {"edge_weight": 2}, ValueError, "SAGEConv takes none"),
+        (pyg.GCNConv(2, 2), {"edge_weight": 0}, ValueError, "must be positive"),
+        (pyg.GCNConv(2, 2), {"edge_weight": torch.ones(3)}, TypeError, "must be a number"),
+        (pyg.GATConv(2, 2), {"edge_attr": torch.ones(3, 2)}, ValueError, "one vector for all"),
+        (pyg.GATConv(2, 2), {"edge_attr": "mean"}, TypeError, "a number or a vector"),
+        (pyg.RGCNConv(2, 2, 3), {"edge_type": 3}, ValueError, "num_relations=3"),
     ],
 )
-def test_layers_without_an_exact_form_are_refused(conv, error, message):
+def test_layers_and_settings_that_cannot_work_are_refused(conv, keywords, error, message):
     with pytest.raises(error, match=message):
-        FullyAdjacent(conv)
+        FullyAdjacent(conv, **keywords)
 
 
 @pytest.mark.parametrize(

@@ -13,27 +13,12 @@ from torch_geometric.data import Batch, Data
 
 import oversquash_ext as ox
 
+from pyg_support import Chain, problem, with_explicit_edges
 from support import (
     assert_same_training_step,
     complete_edges,
-    random_edges,
     randomized,
-    shuffled_batch,
 )
-
-
-class Chain(torch.nn.Module):
-    """Runs its layers in the given order, and never hears of `batch`."""
-
-    def __init__(self, *layers, order=None):
-        super().__init__()
-        self.convs = torch.nn.ModuleList(layers or [pyg.GraphConv(5, 5), pyg.GraphConv(5, 5)])
-        self.order = order or range(len(self.convs))
-
-    def forward(self, x, edge_index):
-        for place in self.order:
-            x = self.convs[place](x, edge_index).tanh()
-        return x
 
 
 class TakesBatchVector(Chain):
@@ -54,19 +39,6 @@ MODELS = {
     "GatedGraphConv": lambda: Chain(pyg.GCNConv(5, 5), pyg.GatedGraphConv(5, 2)),
     "ox.nn": lambda: Chain(ox.nn.GCNConv(5, 5), ox.nn.SAGEConv(5, 5)),
 }
-
-
-def problem(sizes=(4, 1, 6), device="cpu"):
-    nodes = sum(sizes)
-    tensors = torch.randn(nodes, 5).double(), random_edges(nodes, nodes, 20), shuffled_batch(sizes)
-    return [tensor.to(device) for tensor in tensors]
-
-
-def with_explicit_edges(model, batch, places=(-1,), self_pairs=True):
-    model, edges = copy.deepcopy(model), complete_edges(batch, self_pairs)
-    for place in places:
-        model.convs[place].register_forward_pre_hook(lambda _, args: (args[0], edges))
-    return model
 
 
 def assert_equals_explicit_edges(changed, original, sizes=(4, 1, 6), call=None, **how):
@@ -266,7 +238,12 @@ def test_an_edge_index_in_place_of_batch_is_named():
     [
         (lambda: torch.nn.Linear(2, 2), None, ValueError, r"examples/padded_model\.py"),
         (lambda: pyg.GCNConv(2, 2), None, ValueError, "itself a graph layer"),
-        (lambda: Chain(pyg.GCNConv(5, 5), pyg.LEConv(5, 5)), None, TypeError, "'convs.1'.*LEConv"),
+        (
+            lambda: Chain(pyg.GCNConv(5, 5), pyg.HypergraphConv(5, 5)),
+            None,
+            TypeError,
+            "'convs.1'.*Hyper",
+        ),
         (Chain, ["convs.0", "convs.7"], ValueError, "no graph layer 'convs.7'.*convs.0, convs.1"),
         (Chain, [], ValueError, "layer is empty"),
         (lambda: ox.fully_adjacent(Chain()), None, ValueError, "already fully adjacent"),

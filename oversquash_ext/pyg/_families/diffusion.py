@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from oversquash_ext.graph import Complete
+from oversquash_ext.graph import Adjacency, Complete
 from oversquash_ext.nn import GCNConv
 from oversquash_ext.nn._adapters import Case, Plan
+from oversquash_ext.nn._arguments import is_edge_index
 from oversquash_ext.nn._gcn import gcn, loop_weight
 from oversquash_ext.nn._neighbours import Graph, Reduce, aggregated, degrees, scaled
 from oversquash_ext.nn._normalised import Hop, loops_weigh_as_pairs, normalised_hop
@@ -18,7 +19,6 @@ from oversquash_ext.pyg._aggregations import basic_reduce, no_fast_aggregation, 
 from oversquash_ext.pyg._families.registry import serve, shares_one_row
 from oversquash_ext.reference import accumulator
 
-_CACHED = "with cached=True it keeps the first graph that it sees; cached=False is sped up"
 _REPEATED = "each graph's mean, once for each hop"
 
 
@@ -44,7 +44,7 @@ def _gcn(layer: Any, case: Case) -> Plan | str:
     if reduce is None:
         return no_fast_aggregation(layer)
     if hasattr(layer, "propagate") and layer.cached and layer.normalize and not case.pairs:
-        return _CACHED
+        return _cached_gcn(layer, case)
     return Plan(
         lambda x, graph: gcn(layer, x, graph, reduce, case.weight),
         "each graph's mean, transformed once",
@@ -52,12 +52,26 @@ def _gcn(layer: Any, case: Case) -> Plan | str:
     )
 
 
+def _cached_gcn(layer: Any, case: Case) -> Plan | str:
+    """PyG's layer normalises the first graph that it sees, and from then on runs on that one."""
+    edge_index, weight = layer._cached_edge_index or (None, None)
+    if "edge_index" in case.options and not is_edge_index(edge_index):
+        return "its first call fills its cache"
+
+    def run(x: Tensor, graph: Adjacency) -> Tensor:
+        out = aggregate(layer.lin(x), graph, "sum", weight)
+        out = out.to(torch.promote_types(out.dtype, weight.dtype))
+        return out if layer.bias is None else out + layer.bias
+
+    return Plan(run, "", on_edges="fused aggregation over its cached graph", edge_index=edge_index)
+
+
 def _in_hops(formula: Callable[[Any, Tensor, Hop], Tensor], layer: Any, case: Case) -> Plan | str:
     reduce = _reduce(layer, case)
     if reduce is None:
         return no_fast_aggregation(layer)
     if getattr(layer, "cached", False) and not case.pairs:
-        return _CACHED
+        return "with cached=True it keeps what it made of the first graph that it saw"
 
     def run(x: Tensor, graph: Graph) -> Tensor:
         if not getattr(layer, "normalize", True):
