@@ -139,13 +139,14 @@ _ARGUMENTS = {
     "GPSConv": (5, pyg.SAGEConv(5, 5)),
     "AntiSymmetricConv": (5,),
     "DirGNNConv": (pyg.SAGEConv(5, 6),),
+    "FusedGATConv": (5, 6, 1, True, 0.2, 0.0, False),
     "CuGraphRGCNConv": (5, 6, 3),
 }
 ALL_CLASSES = [name for name in pyg.conv.__all__ if name != "MessagePassing"]
 
 
 def make_default(name):
-    """Raises ImportError or ModuleNotFoundError for a class that needs another library."""
+    """Raises ImportError for a class that needs another library."""
     if name in FAST:
         return FAST[name]()
     return getattr(pyg.conv, name)(*copy.deepcopy(_ARGUMENTS.get(name, (5, 6))))
@@ -155,12 +156,12 @@ def edge_inputs(conv, count, device="cpu"):
     """Random values for each per-edge argument that the layer can use."""
     taken, name = inspect.signature(conv.forward).parameters, type(conv).__name__
     inputs = {}
-    if "edge_weight" in taken:
+    if "edge_weight" in taken and name != "FAConv":
         inputs["edge_weight"] = torch.rand(count, dtype=torch.float64) + 0.5
     widths = [getattr(conv, key, None) for key in ("edge_dim", "in_edge_channels", "dim")]
     if name == "GINEConv":
         inputs["edge_attr"] = torch.rand(count, 5 if conv.lin is None else 3).double()
-    elif 3 in widths or name == "NNConv" or getattr(conv, "lin_edge", None) is not None:
+    elif 3 in widths or name in ("NNConv", "HEATConv") or getattr(conv, "lin_edge", None) is not None:
         inputs["edge_attr"] = torch.rand(count, 3).double()
     if "edge_type" in taken:
         inputs["edge_type"] = torch.randint(getattr(conv, "num_relations", 3), (count,))
@@ -214,3 +215,17 @@ def with_explicit_edges(model, batch, places=(-1,), self_pairs=True):
     for place in places:
         model.convs[place].register_forward_pre_hook(lambda _, args: (args[0], edges))
     return model
+
+
+def _stock(kind, **fixed):
+    return lambda layers=3, **options: kind(5, 8, layers, **fixed, **options)
+
+
+STOCK = {
+    "GCN": _stock(pyg.GCN),
+    "GIN": _stock(pyg.GIN),
+    "GAT": _stock(pyg.GAT, heads=2),
+    "GraphSAGE": _stock(pyg.GraphSAGE),
+    "PNA": _stock(pyg.PNA, aggregators=["mean", "max", "std"], scalers=SCALERS[:3], deg=DEGREES),
+    "EdgeCNN": _stock(pyg.EdgeCNN),
+}

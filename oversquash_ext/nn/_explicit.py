@@ -8,7 +8,7 @@ from torch import Tensor
 from oversquash_ext.graph import Complete, EdgesAndPairs
 from oversquash_ext.graph._pairs import all_pairs
 from oversquash_ext.nn._arguments import Call, is_edge_index
-from oversquash_ext.nn._layer import keep_in_backward
+from oversquash_ext.nn._layer import keep_in_backward, promise_batch_norm_enough_rows
 from oversquash_ext.nn._pair_values import EDGE_ARGUMENTS
 
 
@@ -39,6 +39,7 @@ def explicit_arguments(
             changes[name] = keep_in_backward(values, [real])
     if isinstance(graph, EdgesAndPairs):
         edge_index = torch.cat([graph.edges.edge_index, edge_index], 1)
+    promise_batch_norm_enough_rows(layer, edge_index.size(1))
     return {**changes, edges_name: edge_index}
 
 

@@ -8,7 +8,7 @@ from oversquash_ext.graph import Complete, EdgesAndPairs
 from oversquash_ext.graph._checks import check_dense
 from oversquash_ext.graph._pairs import DEFAULT_MAX_PAIRS
 from oversquash_ext.nn._arguments import Call
-from oversquash_ext.nn._layer import as_graph, reset
+from oversquash_ext.nn._layer import as_graph, promise_batch_norm_enough_rows, reset
 from oversquash_ext.nn._padding import Padding
 from oversquash_ext.nn._pair_values import EDGE_ARGUMENTS, PairValues
 from oversquash_ext.nn._runner import Runner
@@ -117,8 +117,8 @@ class FullyAdjacent(torch.nn.Module):
     def _run_padded(self, x: Tensor, mask: Tensor | None) -> Tensor:
         padding = Padding(x, mask)
         rows = padding.pack(x)
-        if mask is not None and torch.compiler.is_compiling():
-            _promise_batch_norm_enough_rows(self, rows.size(0))
+        if mask is not None:
+            promise_batch_norm_enough_rows(self, rows.size(0))
         return padding.unpack(self._run(rows, padding.complete(self.self_pairs)))
 
 
@@ -132,13 +132,6 @@ def _check_arguments(conv: torch.nn.Module, runner: Runner) -> None:
     for name in runner.values.chosen():
         if name not in runner.signature.names:
             raise ValueError(f"{name} was set, but {type(conv).__name__} takes none")
-
-
-def _promise_batch_norm_enough_rows(layer: torch.nn.Module, rows: int) -> None:
-    """BatchNorm branches on the row count, which the compiler cannot know. This checks it later."""
-    for part in layer.modules():
-        if isinstance(part, torch.nn.BatchNorm1d):
-            torch._check(rows >= 1 + part.training)
 
 
 def complete_graph(x: Tensor, batch: Tensor | Complete | None, self_pairs: bool) -> Complete:

@@ -101,6 +101,14 @@ def keep_in_backward(out: Tensor, unused: Sequence[Tensor]) -> Tensor:
     return out + torch.stack([nothing.sum().to(out.dtype) for nothing in wanted]).sum()
 
 
+def promise_batch_norm_enough_rows(layer: torch.nn.Module, rows: int) -> None:
+    """BatchNorm branches on the row count, which the compiler cannot know. This checks it later."""
+    if torch.compiler.is_compiling():
+        for part in layer.modules():
+            if isinstance(part, torch.nn.BatchNorm1d):
+                torch._check(rows >= 1 + part.training)
+
+
 def reset(module: Any) -> None:
     if hasattr(module, "reset_parameters"):
         module.reset_parameters()

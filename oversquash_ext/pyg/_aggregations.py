@@ -98,8 +98,10 @@ def _aggregate(module: Any, x: Tensor, over: Graph | Groups) -> Tensor:
     if kind in ("Var", "Std") and not _has_semi_grad(module):
         return _spread(kind, x, over)
     assert isinstance(over, Groups)
-    order = over.members.long()
-    return module(x[order], over.group_of[order].long(), dim_size=over.size, dim=0)
+    # A row of zeros at each end, in a group of its own: PyG's median fails on an empty first one.
+    order, pad = over.members.long(), torch.nn.functional.pad
+    index = pad(pad(over.group_of[order].long() + 1, (1, 0)), (0, 1), value=over.size + 1)
+    return module(pad(x[order], (0, 0, 1, 1)), index, dim_size=over.size + 2, dim=0)[1:-1]
 
 
 def _spread(kind: str, x: Tensor, over: Graph | Groups) -> Tensor:

@@ -1,0 +1,97 @@
+import copy
+import pickle
+
+import pytest
+import torch
+import torch_geometric.nn as pyg
+
+import oversquash_ext as ox
+
+from pyg_support import FAST, STOCK, Chain, Holder, problem
+from support import randomized
+
+
+def test_explain_names_each_layer_its_method_and_its_cost():
+    model = Chain(pyg.GATConv(5, 5), pyg.LEConv(5, 5), pyg.GINConv(torch.nn.Identity()))
+    assert ox.explain(model) == "No layer of this model is changed."
+    assert ox.explain(ox.accelerate(ox.fully_adjacent(model))).splitlines() == [
+        "convs.0 (GATConv): accelerated",
+        "  fused edge attention; cost E d",
+        "convs.1 (LEConv): left alone: no fast form is known for this class",
+        "convs.2 (GINConv): fully adjacent",
+        "  pool, broadcast, add the node's own term; cost n d",
+    ]
+
+
+def test_explain_leaves_each_modules_mode_alone():
+    model = ox.fully_adjacent(STOCK["EdgeCNN"](norm="batch_norm"))
+    model.convs[2].nn.norms.eval()
+    before = [module.training for module in model.modules()]
+    _, training, evaluation = ox.explain(model).splitlines()
+    assert training.startswith("  in training: explicit edges, at most 5,000,000")
+    assert evaluation.startswith("  in evaluation: messages in checkpointed tiles")
+    assert [module.training for module in model.modules()] == before
+
+
+MAKERS = FAST | {
+    "SAGEConv rootless": lambda: pyg.SAGEConv(5, 6, root_weight=False),
+    "APPNP forgetful": lambda: pyg.APPNP(2, 0.0),
+    "DenseGCNConv": lambda: pyg.DenseGCNConv(5, 6),
+}
+
+
+@pytest.mark.parametrize("self_pairs", [True, False])
+def test_explain_warns_exactly_where_all_nodes_become_equal(self_pairs):
+    x, equal, warned = torch.randn(9, 5).double(), set(), set()
+    for name, make in MAKERS.items():
+        layer = ox.nn.FullyAdjacent(randomized(make()), self_pairs=self_pairs, single_graph=True)
+        if layer.eval()(x).std(0).max() < 1e-12:
+            equal.add(name)
+        if "all nodes of a graph get the same output" in ox.explain(layer):
+            warned.add(name)
+    assert warned == equal
+    assert "GCNConv" in warned
+
+
+@pytest.mark.parametrize(
+    ("conv", "unused"),
+    [
+        (pyg.FiLMConv(5, 6, 3), "lins.0, films.0, lins.2, films.2"),
+        (pyg.RGCNConv(5, 6, 3), "weight[0], weight[2]"),
+    ],
+)
+def test_explain_lists_the_other_relations(conv, unused):
+    model = ox.fully_adjacent(Holder(conv), edge_type=1)
+    assert ox.explain(model).endswith(f"zero: {unused}")
+    assert "unused" not in ox.explain(ox.fully_adjacent(ox.restore(model), keep_edges=True))
+
+
+def fingerprint(model):
+    return [
+        (type(part), sorted(vars(part)), len(part._forward_pre_hooks), len(part._forward_hooks))
+        for part in model.modules()
+    ]
+
+
+@pytest.mark.parametrize("changes", [[ox.fully_adjacent], [ox.accelerate], [ox.accelerate, ox.fully_adjacent]])
+@pytest.mark.parametrize("clone", [lambda m: m, copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
+def test_restore_leaves_no_trace(changes, clone):
+    model, (x, edge_index, batch) = STOCK["GIN"]().double(), problem()
+    before, expected = fingerprint(model), model(x, edge_index)
+    for change in changes:
+        change(model)
+    changed = model(x, edge_index, batch=batch)
+    restored = clone(model)
+    assert ox.restore(restored) is restored
+    assert fingerprint(restored) == before
+    assert torch.equal(restored(x, edge_index), expected)
+    assert b"oversquash" not in pickle.dumps(restored)
+    if restored is model:
+        for change in changes:
+            change(model)
+    assert torch.equal(model(x, edge_index, batch=batch), changed)
+
+
+def test_restoring_a_part_of_a_changed_model_is_refused():
+    with pytest.raises(ValueError, match="larger model"):
+        ox.restore(ox.fully_adjacent(Chain()).convs)
