@@ -33,7 +33,7 @@ FAST = {
     "GCNConv reversed": lambda: pyg.GCNConv(5, 6, add_self_loops=False, flow="target_to_source"),
     "GCNConv var": lambda: pyg.GCNConv(5, 6, aggr="var", add_self_loops=False),
     "SGConv": lambda: pyg.SGConv(5, 6, K=2),
-    "SGConv no loops": lambda: pyg.SGConv(5, 6, K=3, add_self_loops=False, aggr="min"),
+    "SGConv no loops": lambda: pyg.SGConv(5, 6, K=3, add_self_loops=False, aggr="mean"),
     "APPNP": lambda: pyg.APPNP(3, 0.2),
     "APPNP raw": lambda: pyg.APPNP(2, 0.4, normalize=False),
     "TAGConv": lambda: pyg.TAGConv(5, 6),
@@ -83,7 +83,7 @@ FAST = {
     "EdgeConv mean": lambda: edge_conv(nn.LeakyReLU(0.3), aggr="mean"),
     "EdgeConv falling": lambda: edge_conv(nn.SiLU()),
     "EdgeConv deep": lambda: edge_conv(nn.LayerNorm(6), nn.ELU(0.5), nn.Linear(6, 6)),
-    "EdgeConv MLP": lambda: pyg.EdgeConv(pyg.MLP([10, 7, 6], norm=None), ["mean", "median"]),
+    "EdgeConv MLP": lambda: pyg.EdgeConv(pyg.MLP([10, 7, 6], norm=None), ["mean", "variance_preserving"]),
     "PNAConv": pna,
     "PNAConv towers": lambda: pna(towers=5, divide_input=True, edge_dim=3, train_norm=True),
     "PNAConv deep": lambda: pna(towers=2, pre_layers=2, post_layers=2, act="tanh"),
@@ -161,7 +161,9 @@ def edge_inputs(conv, count, device="cpu"):
     widths = [getattr(conv, key, None) for key in ("edge_dim", "in_edge_channels", "dim")]
     if name == "GINEConv":
         inputs["edge_attr"] = torch.rand(count, 5 if conv.lin is None else 3).double()
-    elif 3 in widths or name in ("NNConv", "HEATConv") or getattr(conv, "lin_edge", None) is not None:
+    elif (
+        3 in widths or name in ("NNConv", "HEATConv") or getattr(conv, "lin_edge", None) is not None
+    ):
         inputs["edge_attr"] = torch.rand(count, 3).double()
     if "edge_type" in taken:
         inputs["edge_type"] = torch.randint(getattr(conv, "num_relations", 3), (count,))

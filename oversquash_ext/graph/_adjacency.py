@@ -32,6 +32,8 @@ class Adjacency:
         check_index_type(edge_index, "edge_index")
         if edge_index.dim() != 2 or edge_index.size(0) != 2:
             raise ValueError(f"edge_index must have shape [2, E], not {list(edge_index.shape)}")
+        if hasattr(edge_index, "as_tensor"):  # PyG's EdgeIndex wraps a plain tensor.
+            edge_index = edge_index.as_tensor()
         sizes = num_nodes if isinstance(num_nodes, (tuple, list)) else (num_nodes, num_nodes)
         if len(sizes) != 2:
             raise ValueError(f"num_nodes must be a number or (sources, targets), not {num_nodes}")

@@ -92,7 +92,11 @@ class AdjacentLayer:
         elif batch is not None and mask is None and not torch.compiler.is_compiling():
             self._check_not_padded(x, batch)
         arguments = {**call.arguments, "x": padding.pack(x), "padding": padding}
-        return padding.unpack(self.runner.run(layer, Call(arguments, 0), pairs))
+        out = padding.unpack(self.runner.run(layer, Call(arguments, 0), pairs))
+        if call.arguments.get("mask") is None:
+            return out
+        # Under autocast, PyG's product with the mask brings back the input's precision.
+        return out.to(torch.promote_types(out.dtype, x.dtype))
 
     def _check_not_padded(self, x: Tensor, batch: Tensor) -> None:
         sizes = batch.bincount()

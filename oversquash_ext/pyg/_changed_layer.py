@@ -4,6 +4,7 @@ Its parameters, keys and hooks stay as they are, and so do the original class an
 instances.
 """
 
+import inspect
 from functools import cache
 from typing import Any, Protocol
 
@@ -40,10 +41,6 @@ def undo(layer: torch.nn.Module) -> None:
     del vars(layer)[_ATTRIBUTE]
 
 
-def _forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-    return self._oversquash_change.run(self, args, kwargs)
-
-
 def _repr(self: Any) -> str:
     return f"{self._oversquash_change.title}({self._unchanged_type.__repr__(self)})"
 
@@ -57,8 +54,13 @@ def _blank_instance(original: type) -> Any:
 
 
 @cache
-def _subclass(original: type) -> type:
+def _subclass(original: Any) -> type:
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return self._oversquash_change.run(self, args, kwargs)
+
+    # Some models read the signature to decide what to hand a layer.
+    vars(forward)["__signature__"] = inspect.signature(original.forward)
     # PyG finds its generated `propagate` by module and class name, and would generate it anew.
     names = {"__module__": original.__module__, "__qualname__": original.__qualname__}
-    members = {"forward": _forward, "__repr__": _repr, "__reduce_ex__": _reduce_ex}
+    members = {"forward": forward, "__repr__": _repr, "__reduce_ex__": _reduce_ex}
     return type(original.__name__, (original,), {**names, **members, "_unchanged_type": original})

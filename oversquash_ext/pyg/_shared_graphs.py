@@ -46,9 +46,7 @@ class SharedGraphs(Scope):
                 and seen_types.matches(edge_type)
             ):
                 return graph
-        # PyG's EdgeIndex wraps a plain tensor.
-        plain = edge_index.as_tensor() if hasattr(edge_index, "as_tensor") else edge_index
-        graph = Adjacency(plain.flip(0) if reverse else plain, sizes, edge_type=edge_type)
+        graph = Adjacency(edge_index.flip(0) if reverse else edge_index, sizes, edge_type=edge_type)
         if built is not None:
             graph._derived = {}
             built.append((_Seen.of(edge_index), _Seen.of(edge_type), (sizes, reverse), graph))

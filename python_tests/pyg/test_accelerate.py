@@ -12,7 +12,16 @@ from torch_geometric.utils import to_torch_csr_tensor
 
 import oversquash_ext as ox
 
-from pyg_support import FAST, PARTLY_FAST, STOCK, Chain, Holder, edge_inputs, problem, with_explicit_edges
+from pyg_support import (
+    FAST,
+    PARTLY_FAST,
+    STOCK,
+    Chain,
+    Holder,
+    edge_inputs,
+    problem,
+    with_explicit_edges,
+)
 from support import Recorder, assert_same_training_step, random_edges, randomized
 
 
@@ -117,7 +126,11 @@ def test_compiles_whole_and_sorts_once(device, compile_whole, name):
     for sizes in ([7], [12]):
         x, edge_index, _ = problem(sizes, device)
         assert_same_training_step(
-            model, plain, lambda x, e=edge_index: compiled(x, e), lambda x, e=edge_index: plain(x, e), x
+            model,
+            plain,
+            lambda x, e=edge_index: compiled(x, e),
+            lambda x, e=edge_index: plain(x, e),
+            x,
         )
     with torch.profiler.profile() as profile:
         compiled(x.requires_grad_(), edge_index)
@@ -138,7 +151,11 @@ def test_a_cached_layer_keeps_running_on_its_first_graph():
     sorts = []
     for _ in range(2):
         x, edge_index, _ = problem()
-        sorts.append(count_sorts(lambda x=x, e=edge_index: torch.testing.assert_close(model(x, e), plain(x, e))))
+        sorts.append(
+            count_sorts(
+                lambda x=x, e=edge_index: torch.testing.assert_close(model(x, e), plain(x, e))
+            )
+        )
     assert sorts == [0, 1]
 
 

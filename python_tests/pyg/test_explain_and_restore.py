@@ -1,4 +1,5 @@
 import copy
+import inspect
 import pickle
 
 import pytest
@@ -73,8 +74,12 @@ def fingerprint(model):
     ]
 
 
-@pytest.mark.parametrize("changes", [[ox.fully_adjacent], [ox.accelerate], [ox.accelerate, ox.fully_adjacent]])
-@pytest.mark.parametrize("clone", [lambda m: m, copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
+@pytest.mark.parametrize(
+    "changes", [[ox.fully_adjacent], [ox.accelerate], [ox.accelerate, ox.fully_adjacent]]
+)
+@pytest.mark.parametrize(
+    "clone", [lambda m: m, copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))]
+)
 def test_restore_leaves_no_trace(changes, clone):
     model, (x, edge_index, batch) = STOCK["GIN"]().double(), problem()
     before, expected = fingerprint(model), model(x, edge_index)
@@ -90,6 +95,13 @@ def test_restore_leaves_no_trace(changes, clone):
         for change in changes:
             change(model)
     assert torch.equal(model(x, edge_index, batch=batch), changed)
+
+
+@pytest.mark.parametrize("change", [ox.fully_adjacent, ox.accelerate])
+def test_a_changed_layer_keeps_its_signature(change):
+    model = Chain()
+    before = inspect.signature(model.convs[1].forward)
+    assert inspect.signature(change(model).convs[1].forward) == before
 
 
 def test_restoring_a_part_of_a_changed_model_is_refused():

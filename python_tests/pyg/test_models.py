@@ -303,7 +303,9 @@ def test_a_heterogeneous_model_needs_a_named_layer_and_can_be_accelerated():
     torch.testing.assert_close(ox.accelerate(model)(*inputs), expected)
     hidden = model.first["a__to__a"](x, edge_index)
     expected["a"] = model.last["a__to__a"](hidden, complete_edges(batch))
-    torch.testing.assert_close(ox.fully_adjacent(model, "last.a__to__a")(*inputs, batch=batch), expected)
+    torch.testing.assert_close(
+        ox.fully_adjacent(model, "last.a__to__a")(*inputs, batch=batch), expected
+    )
 
 
 def test_neighbour_samples_are_refused():
