@@ -38,6 +38,9 @@ def cases(generator: torch.Generator) -> Iterator[Case]:
     for score in ("gat", "gatv2", "dot"):
         yield _attention_case(score, "edges", sparse, _NODES)
         yield _attention_case(score, "tiles", tiled, tiled.num_nodes)
+    for method, graph, nodes in (("edges", sparse, _NODES), ("pairs", tiled, tiled.num_nodes)):
+        makers: list[Maker] = [partial(_film_sum, graph, name) for name in ("relu", "gelu")]
+        yield Case(f"film_sum, {method}", makers, [(nodes, 8)] * 3)
     large = Complete.from_sizes([max(SORT_FROM.values()) + 20, 5])
     yield _attention_case("gat", "sorted", large, large.num_nodes)
 
@@ -59,6 +62,18 @@ def _aggregate(
 ) -> Callable[..., Tensor]:
     function = reference.aggregate if plain else ops.aggregate
     return lambda x, *weight: function(x, graph.to(device), reduce, *weight)
+
+
+def _film_sum(
+    graph: Adjacency | Complete, activation: str, device: torch.device, plain: bool
+) -> Callable[..., Tensor]:
+    if not plain:
+        return partial(ops.film_sum, graph=graph.to(device), activation=activation)
+    listed = graph._links if isinstance(graph, Adjacency) else graph._graphs
+    self_pairs = isinstance(graph, Adjacency) or graph.self_pairs
+    return lambda x, gate, shift: reference.film_sum(
+        x, gate, shift, activation, 0, self_pairs, listed
+    )
 
 
 def _attention_case(score: str, method: str, graph: Adjacency | Complete, nodes: int) -> Case:

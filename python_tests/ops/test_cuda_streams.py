@@ -33,7 +33,7 @@ def make_step(reduce, device="cuda"):
                 ox.ops.gatv2_attention(heads, heads, heads[0], graph),
                 ox.ops.dot_attention(heads, heads, heads, graph),
             ]
-            out = out + sum(parts).flatten(1)
+            out = out + sum(parts).flatten(1) + ox.ops.film_sum(x, x, x, graph)
         return out.detach(), *torch.autograd.grad(out, (x, weight), x.detach())
 
     return step, torch.randn(2000, 64, device=device)

@@ -1,0 +1,35 @@
+"""`film_sum` with ReLU, forward and backward, beside a message for each listed edge."""
+
+import pytest
+from torch_geometric.utils import scatter
+
+import oversquash_ext as ox
+
+import workloads
+from racing import forward_and_backward
+
+
+def entrants(data, graph, edge_index):
+    inputs = [data.features() for _ in range(3)]
+    source, target = edge_index
+
+    def as_pyg_does(x, gate, shift):
+        gate, shift = gate.index_select(0, target), shift.index_select(0, target)
+        return scatter((gate * x.index_select(0, source) + shift).relu(), target, 0, data.nodes)
+
+    ours = forward_and_backward(lambda *inputs: ox.ops.film_sum(*inputs, graph), inputs)
+    return ours, {"PyG": forward_and_backward(as_pyg_does, inputs)}
+
+
+@pytest.mark.parametrize("name", workloads.SPARSE)
+def test_over_edges(race, device, name):
+    data = workloads.load(name, device)
+    graph = ox.Adjacency(data.edge_index, data.nodes)
+    race("film_sum, edges", name, *entrants(data, graph, data.edge_index))
+
+
+@pytest.mark.parametrize("name", workloads.ALL_PAIRS)
+def test_over_all_pairs(race, device, name):
+    data = workloads.load(name, device)
+    graph = ox.Complete(data.batch)
+    race("film_sum, all pairs", name, *entrants(data, graph, data.complete_edges()))
