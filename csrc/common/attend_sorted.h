@@ -89,10 +89,8 @@ struct SortedForward : SourcesGive<T> {
   using S = Accumulator<T>;
   static constexpr bool kWrites = true, kProbes = false;
 
-  const PairFactors<S>* unnormalised;  // may be `stats` itself if one thread serves each taker
-
   OX_INLINE Claim<T> claim(Index node, Index head, Sides<S> sums) const {
-    const PairFactors<S>& own = unnormalised[this->place(node, head)];
+    const PairFactors<S>& own = this->factors(node, head);
     const S inverse =
         reciprocal_or_zero(own.target_low * sums.below + own.target_high * sums.above);
     return {{own.target_low * inverse, own.target_high * inverse},

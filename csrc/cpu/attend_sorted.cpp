@@ -265,7 +265,7 @@ void run(const AttendPairsArgs& args, Index largest_graph, Context& context) {
             [&](Span graph, int64_t first, int64_t last) {
               for (int64_t head = first; head < last; ++head) find_factors(job, graph, head);
             });
-  scanner.run(SortedForward<T>{{job}, &job.factors(0, 0)});
+  scanner.run(SortedForward<T>{{job}});
 }
 
 }  // namespace

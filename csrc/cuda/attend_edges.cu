@@ -2,8 +2,9 @@
 // common/pieces.h), which their rows then merge in order.
 #include "common/neighbours.h"
 #include "common/pieces.h"
-#include "cuda/attention.cuh"
 #include "cuda/kernels.h"
+#include "cuda/owner.cuh"
+#include "cuda/team.cuh"
 
 namespace ox::cuda {
 namespace {
@@ -18,7 +19,7 @@ struct EdgePlan {
 };
 
 template <class Walk>
-using PlanFor = EdgePlan<typename Owner<Walk>::State>;
+using PlanFor = EdgePlan<typename Walk::State>;
 
 template <class Walk>
 __global__ void __launch_bounds__(kBlock) walk_edges(const Walk walk, const PlanFor<Walk> plan) {
@@ -41,23 +42,39 @@ __global__ void __launch_bounds__(kBlock) walk_edges(const Walk walk, const Plan
 
   const Owner<Walk> owner(walk, row, static_cast<Index>(lane >> walk.layout.lane_bits));
   const Matrix &bias = walk.args.bias, &grad_bias = walk.args.grad_bias;
-  typename Owner<Walk>::State sums;
-  for (Index step = 0; __ballot_sync(kWholeWarp, step < steps); ++step) {
-    bool active = step < steps;
-    Neighbour neighbour{};
-    End<typename Walk::Stored> far{};
-    S own_bias = 0;
-    if (active) {
-      neighbour =
-          neighbour_at(csr, plan.loops, row, step < entries.size() ? entries.begin + step : kLoop);
-      active = !neighbour.is_replaced;
-      far = walk.far_end(neighbour.node, owner.head());
-      if (bias.data) own_bias = bias.row<S>(neighbour.edge)[owner.head()];
+  constexpr int kBatch = Walk::template kBatchOf<(Walk::Score::kOneChannel ? 4 : 2)>;
+  // Past the end, node 0 stands in.
+  const auto neighbours_from = [&](Index first) {
+    Pack<Neighbour, kBatch> neighbours{};
+    OX_UNROLL
+    for (Index i = 0, step = first; i < kBatch; ++i, ++step) {
+      const Index entry = step < entries.size() ? entries.begin + step : kLoop;
+      if (step < steps) neighbours.at[i] = neighbour_at(csr, plan.loops, row, entry);
     }
-    const S grad =
-        owner.visit(sums, active, far, own_bias, walk.keep(neighbour.edge, 0, owner.head()));
-    if (Walk::kPass == Pass::kByTarget && grad_bias.data && active && owner.is_first_lane()) {
-      grad_bias.row<S>(neighbour.edge)[owner.head()] = grad;
+    return neighbours;
+  };
+
+  typename Walk::State sums;
+  auto next = neighbours_from(0);
+  for (Index step = 0; __ballot_sync(kWholeWarp, step < steps); step += kBatch) {
+    const auto neighbours = next;
+    next = neighbours_from(step + kBatch);  // These indices arrive while the rows below do.
+    Pack<Pair<typename Walk::Stored>, kBatch> pairs;
+    OX_UNROLL
+    for (int i = 0; i < kBatch; ++i) {
+      const Neighbour& neighbour = neighbours.at[i];
+      const bool active = step + i < steps && !neighbour.is_replaced;
+      pairs.at[i] = {walk.far_end(neighbour.node, owner.head()),
+                     active && bias.data ? bias.row<S>(neighbour.edge)[owner.head()] : 0,
+                     walk.keep(neighbour.edge, 0, owner.head()), active};
+    }
+    const auto grads = owner.visit(sums, pairs);
+    const bool stores = Walk::kPass == Pass::kByTarget && grad_bias.data && owner.is_first_lane();
+    OX_UNROLL
+    for (int i = 0; i < kBatch; ++i) {
+      if (stores && pairs.at[i].active) {
+        grad_bias.row<S>(neighbours.at[i].edge)[owner.head()] = grads.at[i];
+      }
     }
   }
 
@@ -66,9 +83,7 @@ __global__ void __launch_bounds__(kBlock) walk_edges(const Walk walk, const Plan
     plan.pieces[thread] = sums;
     return;
   }
-  const Span slots = is_heavy(whole) ? slots_of(whole) : Span{};
-  for (Index slot = slots.begin; slot < slots.end; ++slot)
-    sums.merge(plan.pieces[slot * lanes + lane]);
+  if (is_heavy(whole)) merge_partials(sums, plan.pieces + lane, lanes, slots_of(whole), 0, 1);
   owner.finish(sums);
 }
 

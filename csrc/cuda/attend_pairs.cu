@@ -1,19 +1,21 @@
 // A block owns one head of a run of nodes, in the order of `members`, so many small graphs share a
 // block and a large one spreads over many. The far ends pass through shared memory, a tile at a
-// time.
-#include "cuda/attention.cuh"
+// time. Where nodes are too few to fill a card, each gets a team, whose members lie far apart in
+// the block so that a warp's groups still read the same far end.
 #include "cuda/kernels.h"
+#include "cuda/owner.cuh"
+#include "cuda/team.cuh"
 
 namespace ox::cuda {
 namespace {
 
-constexpr Index kTileNodes = 64;
-constexpr size_t kTileBytes = 32 << 10;
+constexpr size_t kTileNodes = 128, kTileBytes = 32 << 10;
 
 struct PairPlan {
   Csr members, batch;
   bool self_pairs;
-  Index tile_nodes;
+  int owner_bits;  // log2 of the nodes that a block owns
+  Index team_size, tile_nodes;
   Index row_words;  // 16-byte words in a head; zero if heads are too wide for shared memory
 
   __device__ Span graph_at(Index position) const {
@@ -24,76 +26,114 @@ struct PairPlan {
 template <class Walk>
 constexpr Index kRowsPerEnd = Walk::Score::kOneChannel ? 1 : 2;
 
-// Fills `ends`, and copies the rows that they point to into `words`.
-template <class Walk, class T>
-__device__ __forceinline__ void stage(const Walk& walk, const PairPlan& plan, Span tile, Index head,
-                                      End<T>* ends, uint4* words) {
-  const Index end_words = kRowsPerEnd<Walk> * plan.row_words;
-  if (threadIdx.x < tile.size()) {
-    End<T> end = walk.far_end(plan.members.column(tile.begin + threadIdx.x), head);
-    if (end_words > 0) {
-      end.carried = reinterpret_cast<const T*>(words + threadIdx.x * end_words);
-      end.scored = end.carried + walk.layout.width;
+// The far ends of one tile, and the rows that they point to, in shared memory.
+template <class Walk>
+class Stage {
+  using T = typename Walk::Stored;
+
+ public:
+  __device__ __forceinline__ explicit Stage(Index row_words) : row_words_(row_words) {
+    OX_SHARED_ARRAY(End<T>, ends);
+    ends_ = ends;
+  }
+
+  __device__ __forceinline__ void fill(const Walk& walk, const Csr& members, Span tile,
+                                       Index head) const {
+    const HeadLayout& layout = walk.layout;
+    for (Index i = threadIdx.x >> layout.lane_bits; i < tile.size();
+         i += kBlock >> layout.lane_bits) {
+      const End<T> end = walk.far_end(members.column(tile.begin + i), head);
+      if (layout.lane() == 0) ends_[i] = end;
+      for (Index word = layout.lane(); word < row_words_; word += layout.lanes()) {
+        row(i, 0)[word] = reinterpret_cast<const uint4*>(end.carried)[word];
+        if (kRowsPerEnd<Walk> > 1)
+          row(i, 1)[word] = reinterpret_cast<const uint4*>(end.scored)[word];
+      }
     }
-    ends[threadIdx.x] = end;
   }
-  for (Index word = threadIdx.x; word < tile.size() * end_words; word += kBlock) {
-    const End<T> end = walk.far_end(plan.members.column(tile.begin + word / end_words), head);
-    const T* const row = word % end_words < plan.row_words ? end.carried : end.scored;
-    words[word] = reinterpret_cast<const uint4*>(row)[word % plan.row_words];
+
+  __device__ __forceinline__ End<T> operator[](Index i) const {
+    End<T> end = ends_[i];
+    if constexpr (!Walk::kStriped) {
+      end.carried = reinterpret_cast<const T*>(row(i, 0));
+      end.scored = reinterpret_cast<const T*>(row(i, 1));
+    }
+    return end;
   }
-}
+
+ private:
+  __device__ uint4* row(Index i, Index which) const {
+    return reinterpret_cast<uint4*>(ends_ + kTileNodes) +
+           (i * kRowsPerEnd<Walk> + which) * row_words_;
+  }
+
+  End<T>* ends_;
+  Index row_words_;
+};
 
 template <class Walk>
 __global__ void __launch_bounds__(kBlock) walk_pairs(const Walk walk, const PairPlan plan) {
-  using T = typename Walk::Stored;
-  using State = typename Owner<Walk>::State;
-  OX_SHARED_ARRAY(End<T>, ends);
-  uint4* const words = reinterpret_cast<uint4*>(ends + kTileNodes);
-
-  const Index groups = kBlock >> walk.layout.lane_bits, first = blockIdx.x / walk.parts() * groups;
-  const Index last = lesser(first + groups, plan.members.entries) - 1;
-  const Index position = first + (threadIdx.x >> walk.layout.lane_bits);
+  constexpr int kBatch =
+      Walk::template kBatchOf<(Walk::kForward || Walk::Score::kOneChannel ? 4 : 2)>;
+  const Index owners = 1 << plan.owner_bits, group = threadIdx.x >> walk.layout.lane_bits;
+  const Index first = blockIdx.x / walk.parts() * owners;
+  const Index last = lesser(first + owners, plan.members.entries) - 1;
+  const Index position = first + (group & (owners - 1)), member = group >> plan.owner_bits;
   const bool is_real = position <= last;
   const Index node = plan.members.column(lesser(position, last));
   const Span graph = is_real ? plan.graph_at(position) : Span{};
+  const Index skipped = plan.self_pairs ? graph.end : position;
   const Owner<Walk> owner(walk, node, blockIdx.x % walk.parts());
+  const Stage<Walk> stage(plan.row_words);
 
-  State total;
+  typename Walk::State total;
   const Index stop = plan.graph_at(last).end;
   for (Index begin = plan.graph_at(first).begin; begin < stop; begin += plan.tile_nodes) {
     const Span tile{begin, lesser(begin + plan.tile_nodes, stop)};
-    stage(walk, plan, tile, owner.head(), ends, words);
+    stage.fill(walk, plan.members, tile, owner.head());
     __syncthreads();
-    State sums;  // Adding by tiles keeps rounding small in a large graph.
+    typename Walk::State sums;  // Adding by tiles keeps rounding small in a large graph.
     const Index end = lesser(tile.end, graph.end);
-    for (Index other = greater(begin, graph.begin); __ballot_sync(kWholeWarp, other < end);
-         ++other) {
-      const End<T> far = ends[other < end ? other - begin : 0];
-      const bool active = other < end && (plan.self_pairs || other != position);
-      const Index target = Walk::kOwnsTarget ? node : far.node,
-                  source = Walk::kOwnsTarget ? far.node : node;
-      owner.visit(sums, active, far, 0, walk.keep(target, source, owner.head()));
+    for (Index other = greater(begin, graph.begin) + member * kBatch;
+         __ballot_sync(kWholeWarp, other < end); other += plan.team_size * kBatch) {
+      Pack<Pair<typename Walk::Stored>, kBatch> pairs;
+      OX_UNROLL
+      for (Index i = 0, at = other; i < kBatch; ++i, ++at) {
+        const auto far = stage[lesser(at, tile.end - 1) - begin];
+        const Index target = Walk::kOwnsTarget ? node : far.node;
+        const Index source = Walk::kOwnsTarget ? far.node : node;
+        pairs.at[i] = {far, 0, walk.keep(target, source, owner.head()), at < end && at != skipped};
+      }
+      owner.visit(sums, pairs);
     }
     total.merge(sums);
     __syncthreads();
   }
-  if (is_real) owner.finish(total);
+  merge_team(total, member, plan.team_size, walk.layout.lane_bits + plan.owner_bits);
+  if (is_real && member == 0) owner.finish(total);
 }
 
 template <class Walk>
 void run(const Walk& walk, const AttendPairsArgs& args, Context& context) {
   using T = typename Walk::Stored;
-  const size_t row_bytes = walk.layout.stripes == 1 ? args.width * sizeof(T) : 0;
+  const int lane_bits = walk.layout.lane_bits, groups = kBlock >> lane_bits;
+  const size_t row_bytes = Walk::kStriped ? 0 : args.width * sizeof(T);
   const size_t end_bytes = kRowsPerEnd<Walk> * row_bytes;
-  const Index tile_nodes = end_bytes * kTileNodes <= kTileBytes
-                               ? kTileNodes
-                               : static_cast<Index>(kTileBytes / end_bytes);
-  const PairPlan plan{args.members, args.batch, args.self_pairs, tile_nodes,
+  const size_t tile_nodes = lesser(kTileNodes, kTileBytes / greater<size_t>(end_bytes, 1));
+  const int team_bits =
+      team_bits_for_pairs(args.members, int64_t{walk.parts()} << lane_bits, kBlock / kWarp);
+  const PairPlan plan{args.members,
+                      args.batch,
+                      args.self_pairs,
+                      log2_covering(groups, kBlock) - team_bits,
+                      Index{1} << team_bits,
+                      static_cast<Index>(tile_nodes),
                       static_cast<Index>(row_bytes / 16)};
-  const int64_t runs = ceil_div<int64_t>(args.targets, kBlock >> walk.layout.lane_bits);
-  launch(context, walk_pairs<Walk>, runs * walk.parts(),
-         kTileNodes * sizeof(End<T>) + tile_nodes * end_bytes, walk, plan);
+  const size_t staged = kTileNodes * sizeof(End<T>) + tile_nodes * end_bytes;
+  const size_t merged = team_bits > 0 ? kBlock * sizeof(typename Walk::State) : 0;
+  launch(context, walk_pairs<Walk>,
+         ceil_div<int64_t>(args.targets, groups >> team_bits) * walk.parts(),
+         greater(staged, merged), walk, plan);
 }
 
 }  // namespace

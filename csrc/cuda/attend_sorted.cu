@@ -1,36 +1,40 @@
 // The two-sided scan of common/attend_sorted.h in three launches: total each chunk, carry the
-// totals across each graph, then scan each chunk up and down. A group of lanes takes one head of a
-// chunk.
+// totals across each graph, then scan each chunk up and down. A warp takes one head of a chunk,
+// with a lane for each event.
 #include "common/attend_sorted.h"
-#include "cuda/head.cuh"
 #include "cuda/kernels.h"
+#include "cuda/tile.cuh"
+#include "cuda/warp.cuh"
 
 namespace ox::cuda {
 namespace {
 
-constexpr Index kChunk = 32;
+constexpr Index kChunk = kWarp;
 using Chunks = EventChunks<kChunk>;
-
-template <class Job>
-using TileOf = Tile<typename Job::Stored, true>;
 
 struct ScanPlan {
   Chunks chunks;
-  int lane_bits;
   Index items;  // one for each graph's first chunk, then one for every kChunk / 2 nodes
 };
 
-// What one lane works on. `count` is zero where there is no chunk.
+// What one lane works on. A lane that takes, or has no event, holds an empty gift.
+template <class Job>
 struct Place {
-  Span graph;
-  Index chunk, head, lane, first_event, count;
+  using S = typename Job::S;
+  using Wide = Tile<typename Job::Stored, true>;
 
-  __device__ __forceinline__ Place(const AttendPairsArgs& args, const ScanPlan& plan)
-      : graph{}, chunk(0) {
-    const int64_t group = (int64_t{blockIdx.x} * kBlock + threadIdx.x) >> plan.lane_bits;
-    const int64_t item = group / args.heads;
-    head = static_cast<Index>(group % args.heads);
-    lane = threadIdx.x & ((1 << plan.lane_bits) - 1);
+  Index head, node = 0;
+  bool has_chunk, takes = false;
+  Gift<typename Job::Stored> gift{};
+  double *upward = nullptr, *downward = nullptr;  // null in a graph of one chunk
+
+  __device__ __forceinline__ Place(const Job& job, const ScanPlan& plan) {
+    const AttendPairsArgs& args = job.args;
+    const int64_t warp = (int64_t{blockIdx.x} * kBlock + threadIdx.x) / kWarp;
+    const int64_t item = warp / args.heads;
+    head = static_cast<Index>(warp % args.heads);
+    Span graph{};
+    Index chunk = 0;
     if (item < args.members.rows) {
       graph = args.members.span(static_cast<Index>(item));
     } else if (item < plan.items) {
@@ -42,48 +46,62 @@ struct Place {
         chunk = ceil_div(position - found.begin, kChunk / 2);
       }
     }
-    const Span events = chunk < Chunks::count(graph) ? Chunks::events(graph, chunk) : Span{};
-    first_event = events.begin;
-    count = events.size();
+    has_chunk = chunk < Chunks::count(graph);
+    if (!has_chunk) return;
+    if (Chunks::count(graph) > 1) {
+      upward = plan.chunks.sums(graph, chunk, head, false);
+      downward = plan.chunks.sums(graph, chunk, head, true);
+    }
+    const Span events = Chunks::events(graph, chunk);
+    if (threadIdx.x % kWarp >= events.size()) return;
+    const Event event = event_at(job, head, events.begin + threadIdx.x % kWarp);
+    node = event.node;
+    takes = !event.gives;
+    if (event.gives) gift = job.gift(node, head);
   }
 
-  __device__ bool has_siblings() const { return count > 0 && Chunks::count(graph) > 1; }
+  __device__ __forceinline__ Values<Wide> given(int64_t channel) const {
+    return gift.row ? Wide::load(gift.row + channel) : Values<Wide>{};
+  }
+
+  // Over the whole graph, given each lane's `value` in that column.
+  __device__ __forceinline__ Sides<S> sums(S value, int64_t column) const {
+    Sides<S> sums{running_sum<false>(gift.upward * value),
+                  running_sum<true>(gift.downward * value)};
+    if (upward) {
+      sums.below += static_cast<S>(upward[column]);
+      sums.above += static_cast<S>(downward[column]);
+    }
+    return sums;
+  }
+
+  // One exchange leaves each direction with half of the warp, so the two share their shuffles.
+  __device__ __forceinline__ void store_totals(S value, int64_t column) const {
+    const bool is_upper = threadIdx.x & kWarp / 2;
+    const S kept = (is_upper ? gift.downward : gift.upward) * value;
+    const S passed = (is_upper ? gift.upward : gift.downward) * value;
+    S total = kept + __shfl_xor_sync(kWholeWarp, passed, kWarp / 2);
+    OX_UNROLL
+    for (int step = kWarp / 4; step > 0; step /= 2)
+      total += __shfl_xor_sync(kWholeWarp, total, step);
+    if (threadIdx.x % (kWarp / 2) == 0) (is_upper ? downward : upward)[column] = total;
+  }
 };
 
 template <class Job>
 __global__ void __launch_bounds__(kBlock) total_chunks(const Job job, const ScanPlan plan) {
-  using Wide = TileOf<Job>;
-  const Place place(job.args, plan);
-  if (!place.has_siblings()) return;
-  double* const upward = plan.chunks.sums(place.graph, place.chunk, place.head, false);
-  double* const downward = plan.chunks.sums(place.graph, place.chunk, place.head, true);
-  const int64_t width = job.args.width;
-  for (int64_t at = place.lane * Wide::kWidth; at < width; at += Wide::kWidth << plan.lane_bits) {
-    Values<Wide> up{}, down{};
-    typename Wide::Scalar scalar_up = 0, scalar_down = 0;
-    for (Index i = 0; i < place.count; ++i) {
-      const Event event = event_at(job, place.head, place.first_event + i);
-      if (!event.gives) continue;
-      const auto gift = job.gift(event.node, place.head);
-      const auto values = Wide::load(gift.row + at);
-      add_scaled(up, gift.upward, values);
-      add_scaled(down, gift.downward, values);
-      scalar_up += gift.upward * gift.scalar;
-      scalar_down += gift.downward * gift.scalar;
-    }
+  using Wide = typename Place<Job>::Wide;
+  const Place<Job> place(job, plan);
+  if (!place.upward) return;
+  for (int64_t at = 0; at < job.args.width; at += Wide::kWidth) {
+    const auto values = place.given(at);
     OX_UNROLL
-    for (int i = 0; i < Wide::kWidth; ++i) {
-      upward[at + i] = up.at[i];
-      downward[at + i] = down.at[i];
-    }
-    if (at == 0) {
-      upward[width] = scalar_up;
-      downward[width] = scalar_down;
-    }
+    for (int i = 0; i < Wide::kWidth; ++i) place.store_totals(values.at[i], at + i);
   }
+  place.store_totals(place.gift.scalar, job.args.width);
 }
 
-constexpr Index kCarryColumns = 4, kCarrySegments = kBlock / kCarryColumns;
+constexpr Index kCarryColumns = 4, kCarryBatch = 8, kCarrySegments = kBlock / kCarryColumns;
 
 // Turns each chunk's totals into those of the chunks before it. A block takes a few columns of one
 // graph, head and direction, and cuts the chunks into segments.
@@ -109,99 +127,43 @@ __global__ void __launch_bounds__(kBlock)
   if (first >= last) return;
   for (Index i = threadIdx.x % kCarryColumns; i < threadIdx.x; i += kCarryColumns)
     running += totals[i];
-  for (Index i = first; i < last; ++i) {
-    total = *cell(i);
-    *cell(i) = running;
-    running += total;
-  }
-}
-
-// Calls `take(i, node, sums)` for each taker, from the last to the first. `part(gift)` gives the N
-// values of a gift whose carried sums start at `column`.
-template <int N, class Job, class Part, class Take>
-__device__ __forceinline__ void scan(const Job& job, const ScanPlan& plan, const Place& place,
-                                     int64_t column, Part part, Take take) {
-  using S = typename Job::S;
-  const auto carried = [&](bool downward) {
-    Pack<S, N> sums{};
-    if (place.has_siblings()) {
-      const double* const from =
-          plan.chunks.sums(place.graph, place.chunk, place.head, downward) + column;
-      OX_UNROLL
-      for (int i = 0; i < N; ++i) sums.at[i] = static_cast<S>(from[i]);
-    }
-    return sums;
-  };
-  Pack<S, N> below[kChunk], up{}, down{};
-  for (Index i = 0; i < place.count; ++i) {
-    const Event event = event_at(job, place.head, place.first_event + i);
-    if (event.gives) {
-      const auto gift = job.gift(event.node, place.head);
-      add_scaled(up, gift.upward, part(gift));
-    } else {
-      below[i] = up;
-    }
-  }
-  const Sides<Pack<S, N>> outside{carried(false), carried(true)};
-  for (Index i = place.count; i-- > 0;) {
-    const Event event = event_at(job, place.head, place.first_event + i);
-    if (event.gives) {
-      const auto gift = job.gift(event.node, place.head);
-      add_scaled(down, gift.downward, part(gift));
-    } else {
-      Sides<Pack<S, N>> sums = outside;
-      add_scaled(sums.below, S{1}, below[i]);
-      add_scaled(sums.above, S{1}, down);
-      take(i, event.node, sums);
+  for (Index begin = first; begin < last; begin += kCarryBatch) {
+    double own[kCarryBatch];  // Loaded ahead, since the compiler moves no load past a store.
+    OX_UNROLL
+    for (Index i = 0; i < kCarryBatch; ++i) own[i] = *cell(lesser(begin + i, last - 1));
+    OX_UNROLL
+    for (Index i = 0; i < kCarryBatch; ++i) {
+      if (begin + i < last) *cell(begin + i) = running;
+      running += own[i];
     }
   }
 }
 
 template <class Job>
 __global__ void __launch_bounds__(kBlock) serve_takers(const Job job, const ScanPlan plan) {
-  using T = typename Job::Stored;
+  using Wide = typename Place<Job>::Wide;
   using S = typename Job::S;
-  using Wide = TileOf<Job>;
-  const Place place(job.args, plan);
-  const int64_t width = job.args.width;
+  const Place<Job> place(job, plan);
+  if (!place.has_chunk) return;
+  const Sides<S> scalars = place.sums(place.gift.scalar, job.args.width);
+  Claim<typename Job::Stored> claim{};
+  if (place.takes) claim = job.claim(place.node, place.head, scalars);
 
-  Sides<S> scalars[kChunk], dots[kChunk];
-  scan<1>(
-      job, plan, place, width, [](const Gift<T>& gift) { return Pack<S, 1>{{gift.scalar}}; },
-      [&](Index i, Index, const Sides<Pack<S, 1>>& sums) {
-        scalars[i] = {sums.below.at[0], sums.above.at[0]};
-        if (Job::kProbes) dots[i] = {};
-      });
-  for (int64_t at = place.lane * Wide::kWidth; at < width; at += Wide::kWidth << plan.lane_bits) {
-    scan<Wide::kWidth>(
-        job, plan, place, at, [&](const Gift<T>& gift) { return Wide::load(gift.row + at); },
-        [&](Index i, Index node, const Sides<Values<Wide>>& sums) {
-          const Claim<T> claim = job.claim(node, place.head, scalars[i]);
-          if constexpr (Job::kProbes) {
-            const auto probe = Wide::load(claim.probe + at);
-            dots[i].below += dot(sums.below, probe);
-            dots[i].above += dot(sums.above, probe);
-          }
-          if constexpr (Job::kWrites) {
-            auto out = scaled(sums.below, claim.factors.below);
-            add_scaled(out, claim.factors.above, sums.above);
-            Wide::store(claim.out + at, out);
-          }
-        });
-  }
-
-  for (Index i = 0; __ballot_sync(kWholeWarp, i < place.count); ++i) {
-    const Event event =
-        i < place.count ? event_at(job, place.head, place.first_event + i) : Event{0, true};
-    Sides<S> dot{};
-    if constexpr (Job::kProbes) {
-      if (!event.gives) dot = dots[i];
-      dot = {group_sum(dot.below, 1 << plan.lane_bits), group_sum(dot.above, 1 << plan.lane_bits)};
+  Sides<S> dots{};
+  for (int64_t at = 0; at < job.args.width; at += Wide::kWidth) {
+    const auto values = place.given(at);
+    Values<Wide> probe{}, out;
+    if (Job::kProbes && place.takes) probe = Wide::load(claim.probe + at);
+    OX_UNROLL
+    for (int i = 0; i < Wide::kWidth; ++i) {
+      const Sides<S> sums = place.sums(values.at[i], at + i);
+      dots.below += sums.below * probe.at[i];
+      dots.above += sums.above * probe.at[i];
+      out.at[i] = claim.factors.below * sums.below + claim.factors.above * sums.above;
     }
-    if (event.gives || place.lane > 0) continue;
-    job.finish(event.node, place.head, job.claim(event.node, place.head, scalars[i]), scalars[i],
-               dot);
+    if (Job::kWrites && place.takes) Wide::store(claim.out + at, out);
   }
+  if (place.takes) job.finish(place.node, place.head, claim, scalars, dots);
 }
 
 struct Exp {
@@ -213,15 +175,14 @@ struct Exp {
 
 // A thread for each head of each node.
 template <class T>
-__global__ void __launch_bounds__(kBlock) find_factors(const SortedJob<T> job, const Matrix tops,
-                                                       PairFactors<Accumulator<T>>* const copy) {
+__global__ void __launch_bounds__(kBlock) find_factors(const SortedJob<T> job, const Matrix tops) {
   using S = Accumulator<T>;
   const AttendPairsArgs& args = job.args;
   const int64_t thread = int64_t{blockIdx.x} * kBlock + threadIdx.x;
   if (thread >= args.heads * args.targets) return;
   const Index node = static_cast<Index>(thread / args.heads),
               head = static_cast<Index>(thread % args.heads);
-  copy[job.place(node, head)] = job.factors(node, head) =
+  job.factors(node, head) =
       pair_factors(args.key.row<S>(node)[head], args.query.row<S>(node)[head],
                    tops.row<S>(args.batch.column(node))[head], static_cast<S>(args.slope), Exp{});
 }
@@ -229,7 +190,7 @@ __global__ void __launch_bounds__(kBlock) find_factors(const SortedJob<T> job, c
 template <class Job>
 void run_scan(const Job& job, const ScanPlan& plan, Context& context) {
   const AttendPairsArgs& args = job.args;
-  const int64_t blocks = ceil_div<int64_t>(plan.items * args.heads << plan.lane_bits, kBlock);
+  const int64_t blocks = ceil_div<int64_t>(plan.items * args.heads * kWarp, kBlock);
   const Index heads = static_cast<Index>(args.heads),
               runs = ceil_div(static_cast<Index>(args.width + 1), kCarryColumns);
   launch(context, total_chunks<Job>, blocks, 0, job, plan);
@@ -241,8 +202,7 @@ void run_scan(const Job& job, const ScanPlan& plan, Context& context) {
 template <class T>
 void run(const AttendPairsArgs& args, Context& context) {
   using S = Accumulator<T>;
-  ScanPlan plan{Chunks(args), log2_covering(tile_count<Tile<T, true>>(args.width), kWarp),
-                args.members.rows + ceil_div(args.targets, kChunk / 2)};
+  ScanPlan plan{Chunks(args), args.members.rows + ceil_div(args.targets, kChunk / 2)};
   plan.chunks.table = static_cast<double*>(context.scratch(plan.chunks.bytes(args.heads)));
   const SortedJob<T> job{args};
   const int64_t count = args.heads * args.targets;
@@ -261,11 +221,8 @@ void run(const AttendPairsArgs& args, Context& context) {
   highest.x = args.key;
   highest.out = {context.scratch(args.members.rows * args.heads * sizeof(S)), args.heads};
   aggregate(highest, context);
-  auto* const unnormalised =
-      static_cast<PairFactors<S>*>(context.scratch(count * sizeof(PairFactors<S>)));
-  launch(context, find_factors<T>, ceil_div<int64_t>(count, kBlock), 0, job, highest.out,
-         unnormalised);
-  run_scan(SortedForward<T>{{job}, unnormalised}, plan, context);
+  launch(context, find_factors<T>, ceil_div<int64_t>(count, kBlock), 0, job, highest.out);
+  run_scan(SortedForward<T>{{job}}, plan, context);
 }
 
 }  // namespace

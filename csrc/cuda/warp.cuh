@@ -1,7 +1,14 @@
 // Helpers that all 32 lanes of a warp must call together.
 #pragma once
 
+#include "common/pack.h"
 #include "cuda/launch.cuh"
+
+#ifdef __CUDA_ARCH__
+#define OX_NO_UNROLL _Pragma("unroll 1")
+#else
+#define OX_NO_UNROLL
+#endif
 
 namespace ox::cuda {
 
@@ -13,9 +20,31 @@ inline int log2_covering(int64_t count, int limit) {
 }
 
 // Sums within aligned groups of `lanes` lanes, a power of two.
+template <class T, int N>
+__device__ __forceinline__ Pack<T, N> group_sums(Pack<T, N> values, int lanes) {
+  OX_NO_UNROLL
+  for (int step = lanes / 2; step > 0; step /= 2) {
+    OX_UNROLL
+    for (int i = 0; i < N; ++i) values.at[i] += __shfl_xor_sync(kWholeWarp, values.at[i], step);
+  }
+  return values;
+}
+
 template <class T>
 __device__ __forceinline__ T group_sum(T value, int lanes) {
-  for (int step = lanes / 2; step > 0; step /= 2) value += __shfl_xor_sync(kWholeWarp, value, step);
+  return group_sums(Pack<T, 1>{{value}}, lanes).at[0];
+}
+
+// The sum over this lane and those below it, or above it.
+template <bool Downward, class T>
+__device__ __forceinline__ T running_sum(T value) {
+  const int lane = threadIdx.x % kWarp;
+  OX_UNROLL
+  for (int step = 1; step < kWarp; step *= 2) {
+    const T other = Downward ? __shfl_down_sync(kWholeWarp, value, step)
+                             : __shfl_up_sync(kWholeWarp, value, step);
+    if (Downward ? lane + step < kWarp : lane >= step) value += other;
+  }
   return value;
 }
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from oversquash_ext import _library, _native
 from oversquash_ext.graph._links import Links
-from oversquash_ext.ops._rows import dense_rows, dense_vector
+from oversquash_ext.ops._rows import as_dtype, dense_rows, dense_vector
 from oversquash_ext.reference import accumulator
 
 # The x, weight and result of an earlier maximum or minimum.
@@ -86,9 +86,10 @@ def _aggregate_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
     grad_x = grad_weight = None
     if ctx.needs_input_grad[0]:
-        grad_x = aggregate_links(
+        sums = aggregate_links(
             grad, links, reduce, weight, transposed=not ctx.transposed, ties=ties
-        ).to(dtype)
+        )
+        grad_x = as_dtype(sums, dtype)
     if weight is not None and ctx.needs_input_grad[1]:
         at_targets, at_sources = (x, grad) if ctx.transposed else (grad, x)
         grad_weight = _edge_dot_op(at_targets, at_sources, reduce, *links, *ties)

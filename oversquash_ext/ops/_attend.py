@@ -11,6 +11,7 @@ from oversquash_ext import _library, _native, reference
 from oversquash_ext.graph import Adjacency, Complete
 from oversquash_ext.graph._links import Groups, Links
 from oversquash_ext.ops import _attend_kernels as kernels
+from oversquash_ext.ops._rows import as_dtype
 from oversquash_ext.reference import Settings, accumulator
 
 _SHARED_SCHEMA = (
@@ -41,8 +42,8 @@ def attend(
     settings = Settings(score, over, float(scale), float(slope), float(dropout), loops)
     dtype, width = accumulator(value.dtype), value.size(2)
     if score == "gat":
-        query, key = query.to(dtype), key.to(dtype)
-    weight, bias = (None if part is None else part.to(dtype) for part in (weight, bias))
+        query, key = as_dtype(query, dtype), as_dtype(key, dtype)
+    weight, bias = (None if part is None else as_dtype(part, dtype) for part in (weight, bias))
     seed = None
     if dropout > 0:
         seed = torch.randint(-(2**31), 2**31, (2,), dtype=torch.int32, device=value.device)

@@ -39,7 +39,10 @@ def empty_grads(inputs: Sequence[Any], wants_bias: bool) -> list[Tensor]:
     """One for each input but the seed, with no elements where there is none."""
     wanted = *inputs[:4], inputs[4] if wants_bias else None
     return [
-        inputs[2].new_empty(0) if like is None else like.new_empty(like.shape) for like in wanted
+        inputs[2].new_empty(0)
+        if like is None
+        else torch.empty_like(like, memory_format=torch.contiguous_format)
+        for like in wanted
     ]
 
 

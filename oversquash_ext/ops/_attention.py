@@ -10,6 +10,7 @@ from oversquash_ext.graph import Adjacency, Complete
 from oversquash_ext.graph._checks import check_same_device
 from oversquash_ext.ops._aggregate import check_features, check_floats, count_targets
 from oversquash_ext.ops._attend import attend
+from oversquash_ext.ops._rows import as_dtype
 
 
 def gat_attention(
@@ -118,8 +119,9 @@ def dot_attention(
 def promoted(*tensors: Tensor) -> list[Tensor]:
     dtype = tensors[0].dtype
     for tensor in tensors[1:]:
-        dtype = torch.promote_types(dtype, tensor.dtype)
-    return [tensor.to(dtype) for tensor in tensors]
+        if tensor.dtype != dtype:
+            dtype = torch.promote_types(dtype, tensor.dtype)
+    return [as_dtype(tensor, dtype) for tensor in tensors]
 
 
 def check_finite(number: float, name: str) -> None:

@@ -10,7 +10,7 @@ from oversquash_ext.graph import Adjacency, Complete
 from oversquash_ext.graph._links import Groups, Links
 from oversquash_ext.ops._aggregate import check_features, count_targets
 from oversquash_ext.ops._attention import check_finite, check_shape, promoted
-from oversquash_ext.ops._rows import dense_rows
+from oversquash_ext.ops._rows import as_dtype, dense_rows
 
 ACTIVATIONS = ("identity", "leaky_relu", *reference.ACTIVATIONS)
 
@@ -61,13 +61,13 @@ def film_sum(
 
     given = promoted(x, shift) if gate is None else promoted(x, shift, gate)
     dtype = given[0].dtype
-    x, shift, *gates = (tensor.to(reference.accumulator(dtype)) for tensor in given)
+    x, shift, *gates = (as_dtype(tensor, reference.accumulator(dtype)) for tensor in given)
     inputs = x, gates[0] if gates else None, shift
     settings = activation, float(negative_slope), isinstance(graph, Adjacency) or graph.self_pairs
     listed = graph._links if isinstance(graph, Adjacency) else graph._graphs
     if _native.needs_reference(x.device):
         return reference.film_sum(*inputs, *settings, listed).to(dtype)
-    return _forward_op(*inputs, *settings, *listed, *[None] * (6 - len(listed))).to(dtype)
+    return as_dtype(_forward_op(*inputs, *settings, *listed, *[None] * (6 - len(listed))), dtype)
 
 
 def _run_pass(

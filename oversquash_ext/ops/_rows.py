@@ -27,10 +27,17 @@ def dense_rows(x: Tensor) -> Tensor:
 
 def aligned_rows(x: Tensor) -> Tensor:
     """`dense_rows` that also start on 16 bytes, given a width that allows it."""
+    if x.is_contiguous() and x.data_ptr() % 16 == 0:
+        return x
     x = dense_rows(x)
     if (x.data_ptr() | x.stride(0) * x.element_size()) % 16 == 0:
         return x
     return x.clone(memory_format=torch.contiguous_format)
+
+
+def as_dtype(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """`x.to(dtype)`, without the microseconds that it takes to do nothing."""
+    return x if x.dtype == dtype else x.to(dtype)
 
 
 def dense_vector(values: Tensor | None) -> Tensor | None:

@@ -88,7 +88,8 @@ def test_over_all_pairs(backend, sizes, self_pairs, width, activation, dtype, ga
 
 @pytest.mark.parametrize("activation", ["relu", "tanh"])
 def test_hubs_and_graphs_longer_than_a_run(backend, activation):
-    edges, inputs = random_edges(300, 300, 1500).clamp(max=150), make_inputs(300, 300, 4)
+    edges, inputs = random_edges(300, 300, 1500), make_inputs(300, 300, 4)
+    edges[0, :600], edges[1, 600:1400] = 7, 150
     assert_matches(ox.Adjacency(edges, 300), edges, inputs, activation, backend)
     for sizes in ([300], [270, *[1] * 30]):
         batch = shuffled_batch(sizes)

@@ -72,6 +72,19 @@ T __shfl_xor_sync(unsigned mask, T value, int flip, int line = __builtin_LINE())
   return simulator::read_lane(mask, value, threadIdx.x ^ flip, line);
 }
 
+// A lane with no partner that far away keeps its own value.
+template <class T>
+T __shfl_up_sync(unsigned mask, T value, unsigned step, int line = __builtin_LINE()) {
+  const unsigned lane = threadIdx.x % 32;
+  return simulator::read_lane(mask, value, lane < step ? lane : lane - step, line);
+}
+
+template <class T>
+T __shfl_down_sync(unsigned mask, T value, unsigned step, int line = __builtin_LINE()) {
+  const unsigned lane = threadIdx.x % 32;
+  return simulator::read_lane(mask, value, lane + step < 32 ? lane + step : lane, line);
+}
+
 inline unsigned __ballot_sync(unsigned mask, bool vote, int line = __builtin_LINE()) {
   const uint64_t* votes = simulator::exchange_in_warp(mask, vote, line);
   unsigned ballot = 0;
