@@ -22,7 +22,8 @@ template <class Walk>
 using PlanFor = EdgePlan<typename Walk::State>;
 
 template <class Walk>
-__global__ void __launch_bounds__(kBlock) walk_edges(const Walk walk, const PlanFor<Walk> plan) {
+__global__ void __launch_bounds__(kBlock, Walk::kLeastBlocks)
+    walk_edges(const Walk walk, const PlanFor<Walk> plan) {
   using S = typename Walk::S;
   const Csr& csr = plan.csr;
   const int64_t thread = int64_t{blockIdx.x} * kBlock + threadIdx.x;

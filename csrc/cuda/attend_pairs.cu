@@ -72,7 +72,8 @@ class Stage {
 };
 
 template <class Walk>
-__global__ void __launch_bounds__(kBlock) walk_pairs(const Walk walk, const PairPlan plan) {
+__global__ void __launch_bounds__(kBlock, Walk::kLeastBlocks)
+    walk_pairs(const Walk walk, const PairPlan plan) {
   constexpr int kBatch =
       Walk::template kBatchOf<(Walk::kForward || Walk::Score::kOneChannel ? 4 : 2)>;
   const Index owners = 1 << plan.owner_bits, group = threadIdx.x >> walk.layout.lane_bits;

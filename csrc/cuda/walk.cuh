@@ -55,6 +55,8 @@ struct Walk {
   static constexpr Pass kPass = kPassOf;
   static constexpr bool kForward = kPass == Pass::kForward, kOwnsTarget = kPass != Pass::kBySource;
   static constexpr bool kStriped = Striped;
+  // Blocks that must fit on a multiprocessor. Left to choose, the compiler spills to fit more.
+  static constexpr int kLeastBlocks = Striped || sizeof(S) > 4 ? 1 : 2;
   using State = Sums<T, kPass>;
 
   AttentionArgs args;
