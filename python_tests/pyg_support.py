@@ -83,7 +83,9 @@ FAST = {
     "EdgeConv mean": lambda: edge_conv(nn.LeakyReLU(0.3), aggr="mean"),
     "EdgeConv falling": lambda: edge_conv(nn.SiLU()),
     "EdgeConv deep": lambda: edge_conv(nn.LayerNorm(6), nn.ELU(0.5), nn.Linear(6, 6)),
-    "EdgeConv MLP": lambda: pyg.EdgeConv(pyg.MLP([10, 7, 6], norm=None), ["mean", "variance_preserving"]),
+    "EdgeConv MLP": lambda: pyg.EdgeConv(
+        pyg.MLP([10, 7, 6], norm=None), ["mean", "variance_preserving"]
+    ),
     "PNAConv": pna,
     "PNAConv towers": lambda: pna(towers=5, divide_input=True, edge_dim=3, train_norm=True),
     "PNAConv deep": lambda: pna(towers=2, pre_layers=2, post_layers=2, act="tanh"),

@@ -39,11 +39,7 @@ class Plan(NamedTuple):
 
 
 def stated_edge_width(layer: Any, node_width: int) -> int | None:
-    for name in ("edge_dim", "in_edge_channels", "dim"):
-        width = getattr(layer, name, None)
-        if isinstance(width, int) and width != 0:
-            return width
-    return None
+    return getattr(layer, "edge_dim", None)
 
 
 class Adapter(NamedTuple):

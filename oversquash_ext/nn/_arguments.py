@@ -42,13 +42,7 @@ class Signature:
         self.names = [p.name for p in parameters]
         self.required = [p.name for p in parameters if p.default is p.empty]
         self.nodes = self.names[0] if self.names else None
-        self.edges: str | None = next(
-            (name for name in ("edge_index", "adj") if name in self.names), None
-        )
-        is_pygs = type(layer).__module__.startswith("torch_geometric.")
-        if self.edges is None and not is_pygs and hasattr(layer, "propagate"):
-            # Whether this is an edge_index is checked at each call.
-            self.edges = self.names[1] if len(self.names) > 1 else None
+        self.edges = _edges_argument(layer, self.names)
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         names = self.positional + [f"argument {n}" for n in range(len(self.positional), len(args))]
@@ -57,6 +51,16 @@ class Signature:
             if name in arguments:
                 raise TypeError(f"forward() got multiple values for argument '{name}'")
         return Call({**arguments, **kwargs}, len(args))
+
+
+def _edges_argument(layer: torch.nn.Module, names: list[str]) -> str | None:
+    package = type(layer).__module__
+    choices = ["edge_index"]
+    if package.startswith("torch_geometric.nn.dense."):
+        choices = ["adj"]
+    elif hasattr(layer, "propagate") and not package.startswith("torch_geometric."):
+        choices += ["adj_t", "adj", *names[1:2]]  # Each call checks that it is an edge_index.
+    return next((name for name in choices if name in names), None)
 
 
 def _named_parameters(kind: type) -> list[inspect.Parameter]:

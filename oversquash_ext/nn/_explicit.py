@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from oversquash_ext.graph import Complete, EdgesAndPairs
+from oversquash_ext.graph import Adjacency, Complete, EdgesAndPairs
 from oversquash_ext.graph._pairs import all_pairs
 from oversquash_ext.nn._arguments import Call, is_edge_index
 from oversquash_ext.nn._layer import keep_in_backward, promise_batch_norm_enough_rows
@@ -57,7 +57,7 @@ def _of_real_edges(name: str, like: Tensor, graph: EdgesAndPairs, label: str) ->
 
 def _check_arguments(call: Call, edges_name: str, nodes: int, label: str) -> None:
     real = call.arguments[edges_name]
-    if real is None:
+    if real is None or isinstance(real, (Adjacency, Complete, EdgesAndPairs)):
         return
     if not is_edge_index(real):
         raise TypeError(
@@ -66,11 +66,10 @@ def _check_arguments(call: Call, edges_name: str, nodes: int, label: str) -> Non
         )
     if torch.compiler.is_compiling():  # The counts may be unknown until run time.
         return
-    for name, value in call.arguments.items():
-        is_other = name not in (edges_name, *EDGE_ARGUMENTS) and isinstance(value, Tensor)
-        if is_other and not is_edge_index(value) and value.shape[:1] == real.shape[1:] != (nodes,):
-            if name == next(iter(call.arguments)):
-                continue
+    for name, value in list(call.arguments.items())[1:]:
+        if name in EDGE_ARGUMENTS or not isinstance(value, Tensor) or is_edge_index(value):
+            continue
+        if value.shape[:1] == real.shape[1:] != (nodes,):
             raise ValueError(
                 f"{label} takes '{name}' with a row for each edge, and its value for the new pairs "
                 "is unknown. Name that argument edge_weight, edge_attr or edge_type."

@@ -95,7 +95,7 @@ def as_bipartite(
 
 def keep_in_backward(out: Tensor, unused: Sequence[Tensor]) -> Tensor:
     """Gives `unused` a gradient of zero. DistributedDataParallel waits for every parameter's."""
-    wanted = [tensor.reshape(-1)[:0] for tensor in unused if tensor.requires_grad]
+    wanted = [t[None][:0] for t in unused if t.requires_grad and t.layout == torch.strided]
     if not wanted or not torch.is_grad_enabled():
         return out
     return out + torch.stack([nothing.sum().to(out.dtype) for nothing in wanted]).sum()

@@ -22,6 +22,7 @@ class PairValues:
     edge_attr: float | Tensor | None
     edge_type: int | None
     max_pairs: int
+    attr_has_fractions: bool
 
     @classmethod
     def checked(
@@ -47,7 +48,8 @@ class PairValues:
                 f"edge_attr must be a number or a vector, not {type(edge_attr).__name__}"
             )
         edge_type = None if edge_type is None else as_count(edge_type, "edge_type")
-        return cls(edge_weight, edge_attr, edge_type, as_count(max_pairs, "max_pairs"))
+        fractions = edge_attr is not None and bool((torch.as_tensor(edge_attr) % 1).any())
+        return cls(edge_weight, edge_attr, edge_type, as_count(max_pairs, "max_pairs"), fractions)
 
     def chosen(self) -> list[str]:
         return [name for name in EDGE_ARGUMENTS if getattr(self, name) is not None]
@@ -72,6 +74,10 @@ class PairValues:
                 )
             shape = (width,)
         like = x if given is None else given
+        if self.attr_has_fractions and not like.is_floating_point():
+            raise ValueError(
+                f"the real edges have integer features, so edge_attr cannot be {value}"
+            )
         if not isinstance(value, Tensor):
             return torch.full((1, *shape), value, dtype=like.dtype, device=like.device)
         if is_vector and value.size(0) != (shape[-1] if shape else 1):

@@ -1,6 +1,7 @@
 """Runs one layer over all pairs: by its fast form where it has one, or else on explicit edges."""
 
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -132,20 +133,22 @@ class Runner:
         graph: Complete | EdgesAndPairs,
     ) -> dict[str, Tensor]:
         rows = {} if attr is None else {"edge_attr": attr}
-        is_bare = self.edges not in given
-        required = self.signature.required
-        if self._takes("edge_weight", given) or "edge_weight" in required:
+        if self._takes("edge_weight", given) or "edge_weight" in self.signature.required:
             real = given.get("edge_weight")
             real = like.new_empty(0) if real is None else real
             rows["edge_weight"] = real.new_full((1, *real.shape[1:]), self.values.edge_weight or 1)
-        if self._takes("edge_type", given) or (is_bare and "edge_type" in self.signature.names):
+        # Without an edge_index in the call, nothing shows that the layer can do without types.
+        may_need_types = "edge_type" in self.signature.names and not isinstance(
+            given.get(self.edges), Tensor
+        )
+        if self._takes("edge_type", given) or may_need_types:
             chosen = graph.pair_type if isinstance(graph, EdgesAndPairs) else self.values.edge_type
             relation = pair_relation(layer, chosen, beside_edges=isinstance(graph, EdgesAndPairs))
             rows["edge_type"] = torch.full((1,), relation, device=graph.device)
         return rows
 
 
-def in_both_modes(layer: torch.nn.Module, ask: Any) -> list[Plan | str]:
+def in_both_modes(layer: torch.nn.Module, ask: Callable[[], Plan | str]) -> list[Plan | str]:
     """Asks in training mode, and then in evaluation mode."""
     modes = {module: module.training for module in layer.modules()}
     answers = []

@@ -1,13 +1,14 @@
 """State that lives while `model(...)` runs, and only in that thread."""
 
 import threading
+from abc import ABC, abstractmethod
 from typing import Any
 
 import torch
 from torch.utils.hooks import RemovableHandle
 
 
-class Scope:
+class Scope(ABC):
     """Shared by a model's hooks and its changed layers, and copied and pickled along with them.
 
     State left on a module would be read by a checkpointed layer that is recomputed after another
@@ -32,8 +33,9 @@ class Scope:
         for handle in self.handles:
             handle.remove()
 
+    @abstractmethod
     def enter(self, model: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        raise NotImplementedError
+        """The model's pre-hook. It sets `local.call`."""
 
     def leave(self, model: torch.nn.Module, args: Any, output: Any) -> None:
         self.local.call = None

@@ -72,7 +72,11 @@ FULL, EDGES = ox.Complete.from_sizes([2, 1]), torch.tensor([[0], [1]])
         (lambda: FULL.sample(25, seed=0), ValueError, "between 0 and 1"),
         (lambda: FULL.sample(float("nan"), seed=0), ValueError, "between 0 and 1"),
         (lambda: FULL.sample(0.5, seed=None), TypeError, "seed must be an integer"),
-        (lambda: ox.Complete.from_sizes([10**5]).sample(0.9, seed=0), ValueError, "number of pairs"),
+        (
+            lambda: ox.Complete.from_sizes([10**5]).sample(0.9, seed=0),
+            ValueError,
+            "number of pairs",
+        ),
         (lambda: ox.EdgesAndPairs(EDGES, FULL), TypeError, "not Tensor and Complete"),
         (lambda: ox.EdgesAndPairs(ox.Adjacency(EDGES, 2), FULL), ValueError, "2 nodes.*has 3"),
     ],

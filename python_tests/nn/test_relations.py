@@ -70,7 +70,8 @@ def test_bipartite_input(name):
 
 
 @pytest.mark.parametrize(
-    "name", ["GCNConv", "GINConv", "SAGEConv", "GatedGraphConv", "GATConv", "GATv2Conv", "TransformerConv"]
+    "name",
+    ["GCNConv", "GINConv", "SAGEConv", "GatedGraphConv", "GATConv", "GATv2Conv", "TransformerConv"],
 )
 @pytest.mark.parametrize("self_pairs", [True, False])
 def test_a_layer_without_relations_sees_one_list(device, name, self_pairs):

@@ -170,9 +170,9 @@ def test_any_batch(name, sizes, self_pairs, keep_edges):
     assert_equals_explicit_edges(FAST[name](), [*sizes, 3], modes=[False], **how)
 
 
-@pytest.mark.parametrize("name", FAST)
+@pytest.mark.parametrize("name", [*FAST, "RGATConv", "CGConv", "GMMConv", "PDNConv", "DirGNNConv"])
 def test_one_layer_alone_needs_no_edge_inputs(name):
-    conv = randomized(FAST[name]())
+    conv = randomized(make_default(name))
     x, _, batch = problem(SIZES)
     edges = complete_edges(batch)
     new = values_of_pairs(edge_inputs(conv, 1), edges.size(1))
@@ -180,7 +180,8 @@ def test_one_layer_alone_needs_no_edge_inputs(name):
         new = {}
     layer = ox.nn.FullyAdjacent(conv).eval()
     torch.testing.assert_close(layer(x, batch), conv(x, edges, **new))
-    assert layer(x[:0], batch[:0]).shape == (0, layer(x, batch).size(1))
+    if name in FAST:
+        assert layer(x[:0], batch[:0]).shape == (0, layer(x, batch).size(1))
 
 
 @pytest.mark.parametrize("name", [name for name in FAST if " " not in name or "deep" in name])

@@ -208,6 +208,44 @@ def test_a_users_layer_pickles_and_compiles(compile_whole, name):
     torch.testing.assert_close(compile_whole(clone)(x, edge_index, batch=batch), expected)
 
 
+def test_what_is_not_about_a_graph_stays_with_the_layer():
+    class Growing(pyg.MessagePassing):
+        def __init__(self):
+            super().__init__()
+            self.lin, self.prior, self.calls = None, None, 0
+
+        def set_prior(self, prior):
+            self.prior = prior
+
+        def forward(self, x, edge_index):
+            self.calls += 1
+            if self.lin is None:
+                self.lin = nn.Linear(5, 5).double()
+            return self.lin(self.propagate(edge_index, x=x)) + self.prior
+
+    x, edge_index, batch = problem()
+    model = Holder(Growing())
+    model.conv.set_prior(torch.ones(5))
+    first = ox.fully_adjacent(model)(x, edge_index, batch=batch)
+    torch.testing.assert_close(ox.restore(model)(x, complete_edges(batch)), first)
+    assert model.conv.calls == 2
+
+
+@pytest.mark.parametrize(
+    ("conv", "value", "real", "message"),
+    [
+        (pyg.GATConv(5, 5, edge_dim=3), [1, 2], torch.ones(20, 3), r"2 entries.*\[3\]"),
+        (pyg.GINEConv(nn.Identity()), 0.5, torch.ones(20, 5).long(), "integer features"),
+        (pyg.NNConv(5, 5, nn.Linear(3, 25)), None, None, "does not state the width"),
+    ],
+)
+def test_pair_features_that_do_not_fit_are_named(conv, value, real, message):
+    x, edge_index, batch = problem()
+    model = ox.fully_adjacent(Holder(conv), edge_attr=value)
+    with pytest.raises(ValueError, match=message):
+        model(x.float(), edge_index, {"edge_attr": real}, batch=batch)
+
+
 def test_a_per_edge_argument_of_unknown_meaning_is_refused():
     class Gated(pyg.MessagePassing):
         def forward(self, x, edge_index, gates):

@@ -1,13 +1,15 @@
 """Layers with weights for each relation. All pairs are one of the relations."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from oversquash_ext.nn import FiLMConv, RGCNConv
-from oversquash_ext.nn._adapters import Case, Plan
+from oversquash_ext.nn._adapters import Adapter, Case, Plan
 from oversquash_ext.nn._film import film
+from oversquash_ext.nn._layer import qualified_name
 from oversquash_ext.nn._neighbours import Graph, Reduce, is_linear
 from oversquash_ext.nn._rgcn import rgcn
 from oversquash_ext.nn._row_maps import sole_activation, steps_of
@@ -28,7 +30,8 @@ def _other_relations(layer: Any, case: Case, *patterns: str) -> tuple[str, ...]:
     return tuple(pattern.format(place) for place in others for pattern in patterns)
 
 
-def _rgcn(layer: Any, case: Case) -> Plan | str:
+def _rgcn(layer: Any, case: Case, widens: bool = False) -> Plan | str:
+    """PyG's RGCNConv `widens` its result: it adds its terms to zeros of the default dtype."""
     # Any other aggregation may give the relations without pairs something that is not zero.
     is_alone = layer.num_relations == 1 and not case.edges
     reduce = reduce_for(layer, case) if is_alone else basic_reduce(layer)
@@ -37,10 +40,7 @@ def _rgcn(layer: Any, case: Case) -> Plan | str:
 
     def run(x: Tensor, graph: Graph) -> Tensor:
         out = rgcn(layer, x, graph, reduce, case.relation)
-        if hasattr(layer, "propagate") and type(layer).__name__ == "RGCNConv":
-            # PyG's layer adds its terms to zeros of the default dtype.
-            return out.to(torch.promote_types(out.dtype, torch.get_default_dtype()))
-        return out
+        return out.to(torch.promote_types(out.dtype, torch.get_default_dtype())) if widens else out
 
     slices = "weight[{}]" if layer.num_bases is None else "comp[{}]"
     return Plan(
@@ -81,7 +81,8 @@ def _film(layer: Any, case: Case) -> Plan | str:
 
 
 ADAPTERS = {
-    **serve("rgcn_conv.RGCNConv", _rgcn, RGCNConv),
+    qualified_name(RGCNConv): Adapter(_rgcn),
+    **serve("rgcn_conv.RGCNConv", partial(_rgcn, widens=True)),
     **serve("rgcn_conv.FastRGCNConv", _fast_rgcn),
     **serve("film_conv.FiLMConv", _film, FiLMConv),
 }

@@ -1,5 +1,6 @@
-"""Layers without a fast form that explicit edges do not serve as they serve any other."""
+"""Layers without a fast form that cannot take all pairs, or that name their edge width oddly."""
 
+from collections.abc import Callable
 from typing import Any
 
 from oversquash_ext.nn._adapters import UNKNOWN, Adapter, Case
@@ -14,11 +15,18 @@ def _refused(reason: str) -> Adapter:
     return Adapter(plan)
 
 
+def _with_edge_width(width: Callable[[Any], int | None]) -> Adapter:
+    return Adapter(UNKNOWN.plan, edge_width=lambda layer, node_width: width(layer))
+
+
 ADAPTERS = {
     f"torch_geometric.nn.conv.{name}": adapter
     for name, adapter in {
         "meshcnn_conv.MeshCNNConv": _refused("it needs exactly four neighbours for each element"),
-        # It needs edge features, of a width that only its network knows.
-        "nn_conv.NNConv": Adapter(UNKNOWN.plan, edge_width=lambda layer, node_width: -1),
+        "cg_conv.CGConv": _with_edge_width(lambda layer: layer.dim or None),
+        "gmm_conv.GMMConv": _with_edge_width(lambda layer: layer.dim),
+        "spline_conv.SplineConv": _with_edge_width(lambda layer: layer.dim),
+        # Only its network knows the width.
+        "nn_conv.NNConv": _with_edge_width(lambda layer: -1),
     }.items()
 }
