@@ -55,7 +55,8 @@ def _fully_adjacent(
     if any(plan.makes_nodes_equal for plan in fast):
         yield (
             "warning: all nodes of a graph get the same output from this layer. For a node-level "
-            "task, add a residual connection or jumping knowledge, or choose another layer."
+            "task, add a residual connection or jumping knowledge, or keep the real edges with "
+            "keep_edges=True."
         )
 
 

@@ -54,7 +54,8 @@ def _gcn(layer: Any, case: Case) -> Plan | str:
 
 def _cached_gcn(layer: Any, case: Case) -> Plan | str:
     """PyG's layer normalises the first graph that it sees, and from then on runs on that one."""
-    edge_index, weight = layer._cached_edge_index or (None, None)
+    cache: Any = layer._cached_edge_index or (None, None)
+    edge_index, weight = cache
     if "edge_index" in case.options and not is_edge_index(edge_index):
         return "its first call fills its cache"
 

@@ -1,0 +1,102 @@
+"""Writes docs/layers.md from what the adapters answer. Run it after changing one."""
+
+import textwrap
+
+import torch_geometric.nn as pyg
+from torch import nn
+
+import oversquash_ext as ox
+from oversquash_ext.nn._adapters import Plan
+from oversquash_ext.nn._pair_values import PairValues
+from oversquash_ext.nn._runner import Runner
+from oversquash_ext.pyg._accelerate import forecast
+
+from pyg_support import ALL_CLASSES, FAST, edge_conv, make_default, mlp
+from support import ROOT
+
+PAGE = ROOT / "docs" / "layers.md"
+NEED_OTHER_LIBRARIES = ("CuGraph", "DynamicEdge", "FusedGAT", "GravNet", "Spline", "XConv")
+BLOCKS = ("AntiSymmetricConv", "DirGNNConv", "GPSConv", "HeteroConv")
+DENSE = ("DenseGCNConv", "DenseGINConv", "DenseGraphConv", "DenseSAGEConv", "DenseGATConv")
+
+# Options that change the method, by class. An empty text stands for the defaults.
+OPTIONS = {
+    "APPNP": {"": FAST["APPNP"], "training with dropout": lambda: pyg.APPNP(2, 0.1, 0.5)},
+    "FiLMConv": {"": FAST["FiLMConv"], "with max, or a rare activation": FAST["FiLMConv max"]},
+    "GATConv": {
+        "": FAST["GATConv"],
+        "training with dropout": lambda: pyg.GATConv(5, 6, dropout=0.5),
+    },
+    "EdgeConv": {
+        "Linear and ReLU with max": FAST["EdgeConv"],
+        "Linear and an activation with sum or mean": lambda: edge_conv(nn.ELU(), aggr="sum"),
+        "deeper": FAST["EdgeConv deep"],
+        "training a BatchNorm": lambda: pyg.EdgeConv(mlp(10, 7, 6)),
+    },
+    "PNAConv": {"": FAST["PNAConv"], "`pre_layers` > 1": FAST["PNAConv deep"]},
+}
+
+
+def _plan(layer):
+    runner = Runner(layer, PairValues.checked(None, None, None, 0), "")
+    return runner.forecast(layer, self_pairs=True, keep_edges=False)[0]
+
+
+def _row(name, option, layer):
+    plan, sparse = _plan(layer), forecast(layer)[0]
+    how = plan[1:3] if isinstance(plan, Plan) else ("explicit edges", "n² d time and memory")
+    cells = [
+        ", ".join(filter(None, [f"`{name}`", option])),
+        *how,
+        "yes" if isinstance(sparse, Plan) else "",
+        "yes" if name in ox.nn.__all__ else "",
+    ]
+    return f"| {' | '.join(cells)} |"
+
+
+def _paragraph(start, names):
+    return textwrap.fill(f"{start} {', '.join(f'`{name}`' for name in sorted(names))}.", 100)
+
+
+def page():
+    fast = [name for name in FAST if " " not in name]
+    rows = [
+        _row(name, option, make())
+        for name in fast
+        for option, make in OPTIONS.get(name, {"": FAST[name]}).items()
+    ]
+    for name in DENSE:
+        arguments = [nn.Identity()] if name == "DenseGINConv" else [5, 6]
+        rows.append(_row(name, "", getattr(pyg, name)(*arguments)))
+    explicit, refused = [], []
+    for name in sorted(set(ALL_CLASSES) - {*fast, *BLOCKS}):
+        if not name.startswith(NEED_OTHER_LIBRARIES):
+            try:
+                _plan(make_default(name))
+                explicit.append(name)
+            except TypeError as error:
+                refused.append(f"| `{name}` | {str(error).partition(': ')[2].rstrip('.')} |")
+    parts = [
+        "# Layers",
+        "`python python_tests/layer_table.py` writes this page from the adapters. For the layers "
+        "of your own\nmodel, with their options, call `explain`.",
+        "## With a fast form",
+        "Costs are for one graph of n nodes and width d, with K hops, and leave out the linear "
+        "maps. The\ncolumns on the right say which layers `accelerate` speeds up, and which "
+        "`ox.nn` has too.",
+        "\n".join(
+            ["| layer | FA method | cost | `accelerate` | `ox.nn` |", "|---" * 5 + "|", *rows]
+        ),
+        "## On explicit edges",
+        _paragraph("Subclasses and your own layers run on explicit edges, and so do", explicit),
+        _paragraph("These blocks are served through the layers within them:", BLOCKS),
+        "## Refused",
+        "\n".join(["| layer | reason |", "|---|---|", *refused]),
+        "Layers that need a library beside PyG are not listed. They run on explicit edges if they "
+        "take an\n`edge_index`, and are refused otherwise.",
+    ]
+    return "\n\n".join(parts) + "\n"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")
