@@ -101,7 +101,7 @@ def with_loops(layer: Any, graph: Adjacency | Complete) -> tuple[Adjacency | Com
         return graph, 0
     if isinstance(graph, Complete):
         return graph._with_self_pairs(True), 0
-    return graph, torch.sym_min(graph.num_sources, graph.num_targets)
+    return graph, min(graph.num_sources, graph.num_targets)
 
 
 def edge_features(
