@@ -6,6 +6,15 @@
 #include "cpu/reduce_rows.h"
 
 namespace ox::cpu::OX_ISA {
+
+template <class Tile, bool Smooth>
+struct Gathered<FilmJob<Tile, Math, Smooth, Pass::kBySource>> {
+  template <class Job>
+  static OX_INLINE Pack<Matrix, 3> of(const Job& job) {
+    return {{job.args.gate, job.args.shift, job.args.grad}};
+  }
+};
+
 namespace {
 
 // Nodes that walk a run of far ends one after another, while it is in the cache.

@@ -11,6 +11,12 @@
 
 namespace ox::cpu::OX_ISA {
 
+// The matrices whose rows a job's entries name. Specialised where that is not `x` alone.
+template <class Job>
+struct Gathered {
+  static OX_INLINE Pack<Matrix, 1> of(const Job& job) { return {{job.args.x}}; }
+};
+
 template <class Job>
 class RowReduction {
  public:
@@ -66,7 +72,9 @@ class RowReduction {
     state.reset();
     for (Index entry = entries.begin; entry < entries.end; ++entry) {
       const Index ahead = lesser(entry + kPrefetchDistance, csr_.entries - 1);
-      prefetch<false>(job_.args.x, csr_.index[ahead], channel);
+      for (const Matrix& far : Gathered<Job>::of(job_).at) {
+        prefetch<false>(far, csr_.index[ahead], channel);
+      }
       state.add(job_.message(job_.link(row, entry), channel));
     }
     return state;
