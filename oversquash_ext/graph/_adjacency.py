@@ -1,8 +1,13 @@
+from collections.abc import Callable
+from typing import Any, TypeVar
+
 import torch
 from torch import Tensor
 
 from oversquash_ext.graph._checks import as_count, check_index_type, check_same_device
-from oversquash_ext.graph._links import Groups, group, sort_edges
+from oversquash_ext.graph._links import Groups, Links, group, sort_edges
+
+Derived = TypeVar("Derived")
 
 
 class Adjacency:
@@ -18,8 +23,8 @@ class Adjacency:
         num_types: the number of relations; by default the largest `edge_type` plus one.
     """
 
-    # Graphs made from this one are kept only where it lives for one forward pass in one thread.
-    _derived: "dict[object, Adjacency] | None" = None
+    # What layers derive from a graph is kept only where it lives for one pass in one thread.
+    _derived: dict[object, Any] | None = None
 
     def __init__(
         self,
@@ -84,11 +89,42 @@ class Adjacency:
         moved._types = None if self._types is None else self._types.to(device)
         return moved
 
+    def _derive(self, key: object, make: Callable[[], Derived]) -> Derived:
+        if self._derived is None:
+            return make()
+        if key not in self._derived:
+            self._derived[key] = make()
+        return self._derived[key]
+
+    def _with_loops(self) -> "Adjacency":
+        """Appends an edge from each node to itself, without sorting or synchronising."""
+        nodes = torch.arange(self.num_targets, dtype=torch.int32, device=self.device)
+        source, target = self._edge_index.unbind()
+        looped = object.__new__(type(self))
+        looped._edge_index = torch.cat([self._edge_index, nodes.expand(2, -1)], 1)
+        looped._links = Links(
+            *_append_loops(nodes, target, *self._links[:3]),
+            *_append_loops(nodes, source, *self._links[3:]),
+        )
+        looped._types = None
+        return looped
+
     def __repr__(self) -> str:
         return (
             f"Adjacency(num_sources={self.num_sources}, num_targets={self.num_targets}, "
             f"num_edges={self.num_edges}, num_types={self.num_types}, device='{self.device}')"
         )
+
+
+def _append_loops(nodes: Tensor, row_of_edge: Tensor, *csr: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """Each entry moves on by the number of its row, which frees a place at each row's end."""
+    ptr, others, edges = csr
+    count = edges.size(0)
+    moved = torch.arange(count, device=ptr.device) + row_of_edge.index_select(0, edges)
+    places = torch.cat([moved, ptr[1:] + nodes])
+    entries = torch.stack([torch.cat([others, nodes]), torch.cat([edges, count + nodes])])
+    others, edges = torch.empty_like(entries).index_copy_(1, places, entries).unbind()
+    return ptr + torch.arange(ptr.size(0), dtype=ptr.dtype, device=ptr.device), others, edges
 
 
 def _group_types(

@@ -5,13 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from oversquash_ext.graph import Complete, EdgesAndPairs
 from oversquash_ext.graph._pairs import DEFAULT_MAX_PAIRS
 from oversquash_ext.nn._layer import Features, GraphLayer, keep_in_backward, reset, widths
 from oversquash_ext.nn._linear import linear
 from oversquash_ext.nn._messages import fused_messages, reduce_messages
 from oversquash_ext.nn._neighbours import Graph, Reduce, is_linear
-from oversquash_ext.nn._relations import by_relation, typed_ends, with_pairs
+from oversquash_ext.nn._relations import by_relation, typed_ends
 from oversquash_ext.nn._row_maps import is_linear_map, run_steps, sole_activation, steps_of
 
 _RELU = torch.nn.ReLU()
@@ -73,23 +72,22 @@ def film(
     source, target, graph, relation = typed_ends(layer, x, graph, edge_type)
     out = _modulate(layer.film_skip(target), layer.lin_skip(target))
     out = out if layer.act is None else layer.act(out)
-
-    def messages(modulation: Tensor, value: Tensor, over: Graph) -> Tensor:
-        return _messages(layer.act, modulation, value, over, reduce, max_pairs)
-
-    if isinstance(graph, Complete) or layer.num_relations == 1:
-        out = out + messages(layer.films[relation](target), layer.lins[relation](source), graph)
-        return keep_in_backward(out, _other_relations(layer, relation, source, target))
-
-    modulation = torch.stack([part(target) for part in layer.films], 1)
-    value = torch.stack([part(source) for part in layer.lins], 1)
-    split = by_relation(graph, layer.num_relations, at_sources=True)
-    each = messages(modulation.flatten(0, 1), value.flatten(0, 1), split)
-    each = each.unflatten(0, modulation.shape[:2])
-    if isinstance(graph, EdgesAndPairs):
-        paired = messages(modulation[:, relation], value[:, relation], graph.pairs)
-        each = with_pairs(each, split, paired, graph.pairs, relation, reduce)
-    return out + each.sum(1, dtype=each.dtype)
+    # With one relation, PyG's layer does not read the edge types.
+    graphs = (
+        by_relation(graph, layer.num_relations, relation) if layer.num_relations > 1 else {0: graph}
+    )
+    unused = []
+    for kind in range(layer.num_relations):
+        modulation, lin = layer.films[kind], layer.lins[kind]
+        if kind in graphs:
+            ends = modulation(target), lin(source)
+            out = out + _messages(layer.act, *ends, graphs[kind], reduce, max_pairs)
+        else:  # They run, on no rows where that is the same, so that lazy ones find their sizes.
+            unused += [
+                modulation(target[:0] if is_linear_map(modulation) else target),
+                lin(source[:0]),
+            ]
+    return keep_in_backward(out, unused)
 
 
 def _modulate(modulation: Tensor, value: Tensor) -> Tensor:
@@ -111,13 +109,3 @@ def _messages(
         return act(modulated) if steps is None else run_steps(steps, modulated)
 
     return reduce_messages(message, modulation, value, graph, reduce, max_pairs, steps is not None)
-
-
-def _other_relations(layer: Any, relation: int, source: Tensor, target: Tensor) -> list[Tensor]:
-    """Runs their maps, on no rows where that is the same, so that lazy ones find their sizes."""
-    return [
-        part(rows[:0] if is_linear_map(part) else rows)
-        for parts, rows in ((layer.lins, source), (layer.films, target))
-        for place, part in enumerate(parts)
-        if place != relation
-    ]

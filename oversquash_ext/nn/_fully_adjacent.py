@@ -95,7 +95,7 @@ class FullyAdjacent(torch.nn.Module):
         graph = (
             batch if isinstance(batch, EdgesAndPairs) else complete_graph(x, batch, self.self_pairs)
         )
-        as_graph(x if x.is_floating_point() else x.float(), graph)
+        as_graph(x if x.is_floating_point() else x.float(), graph)  # Some layers take integers.
         return self._run(x, graph)
 
     def _run(self, x: Tensor, graph: Complete | EdgesAndPairs) -> Any:
@@ -103,13 +103,9 @@ class FullyAdjacent(torch.nn.Module):
         if "_hook" in conv.__dict__ and hasattr(conv, "initialize_parameters"):
             conv.initialize_parameters(conv, (x,))  # A lazy PyG layer's hook, which is bypassed.
         arguments = {self._runner.nodes: x}
-        if isinstance(graph, EdgesAndPairs):
-            if graph.pair_type is None:
-                relation = self._runner.values.edge_type
-                graph = EdgesAndPairs(graph.edges, graph.pairs, pair_type=relation)
-            pairs = graph.pairs
-        else:
-            pairs = graph
+        pairs = graph.pairs if isinstance(graph, EdgesAndPairs) else graph
+        if isinstance(graph, EdgesAndPairs) and graph.pair_type is None:
+            graph = EdgesAndPairs(graph.edges, pairs, pair_type=self._runner.values.edge_type)
         if "batch" in self._runner.signature.names:
             arguments["batch"] = pairs.batch
         return self._runner.run(conv, Call(arguments, 1), graph)

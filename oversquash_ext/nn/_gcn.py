@@ -8,6 +8,7 @@ from oversquash_ext.nn._layer import GraphLayer, as_graph
 from oversquash_ext.nn._linear import linear
 from oversquash_ext.nn._neighbours import Graph, Reduce, Weight, aggregate_then, is_linear
 from oversquash_ext.nn._normalised import even_hop, loops_weigh_as_pairs, normalised_hop
+from oversquash_ext.nn._row_maps import commutes_with_sums
 from oversquash_ext.ops._aggregate import check_edge_weight
 
 
@@ -65,7 +66,7 @@ def gcn(layer: Any, x: Tensor, graph: Graph | Tensor, reduce: Reduce, weight: We
 
     loops = loop_weight(layer)
     is_even = isinstance(graph, Complete) and loops_weigh_as_pairs(graph.self_pairs, weight, loops)
-    pools_first = is_even and is_linear(reduce)
+    pools_first = is_even and is_linear(reduce) and commutes_with_sums(layer.lin)
     source = x if pools_first else layer.lin(x)
     then = (lambda row: finish(layer.lin(row))) if pools_first else finish
     if not layer.normalize:

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from oversquash_ext.graph import Adjacency, Complete, EdgesAndPairs
 from oversquash_ext.graph._links import Groups, group
 from oversquash_ext.graph._pairs import all_pairs, pairs_into
-from oversquash_ext.nn._neighbours import Graph, Reduce, degrees, merge, reduce_sources, scaled
+from oversquash_ext.nn._neighbours import Graph, Reduce, degrees, merge, reduce_sources
 from oversquash_ext.nn._row_maps import Step
 from oversquash_ext.ops import film_sum
 from oversquash_ext.ops._pool import broadcast
@@ -35,7 +35,7 @@ def fused_messages(
     )
     out = over(graph.edges) + over(graph.pairs) if isinstance(graph, EdgesAndPairs) else over(graph)
     if reduce == "mean":
-        out = scaled(out, degrees(graph).clamp(min=1).to(out.dtype).reciprocal())
+        out = out / degrees(graph).clamp(min=1).unsqueeze(1)
     return out.to(dtype)
 
 

@@ -1,6 +1,7 @@
 """One hop with the weights D^-1/2 A D^-1/2, which GCN and its relatives share."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -44,7 +45,10 @@ def normalised_hop(
     """`loop_weight` is None to add no loops. Unless all weights are equal, `reduce` is a sum."""
     if not isinstance(graph, Complete):
         assert not isinstance(weight, float)
-        return _hop_with_edges(graph, weight, loop_weight, accumulator(dtype))
+        make = partial(_hop_with_edges, graph, weight, loop_weight, accumulator(dtype))
+        if isinstance(graph, Adjacency) and weight is None:
+            return graph._derive(("hop", loop_weight is None, accumulator(dtype)), make)
+        return make()
     if loops_weigh_as_pairs(graph.self_pairs, weight, loop_weight):
         return lambda h: even_hop(lambda row: row, h, graph, reduce, loop_weight is not None)
     assert weight is not None
@@ -76,13 +80,13 @@ def _hop_with_edges(
     degree = degree if pairs is None else degree + degrees(pairs)
     scale = degree.masked_fill(degree == 0, 1).rsqrt().masked_fill(degree == 0, 0)
     weight = scale[source] * weight * scale[target]
-    own = None if loops is None else (loops * scale * scale).unsqueeze(1)
+    if loops is not None:  # As edges, they cost no pass of their own over the features.
+        edges = edges._derive("loops", edges._with_loops)
+        weight = torch.cat([weight, loops * scale * scale])
 
     def hop(h: Tensor) -> Tensor:
         out = aggregate(h, edges, "sum", weight)
-        if pairs is not None:
-            out = out + scaled(aggregate(scaled(h, scale), pairs), scale)
-        return out if own is None else torch.addcmul(out, h, own).to(h.dtype)
+        return out if pairs is None else out + scaled(aggregate(scaled(h, scale), pairs), scale)
 
     return hop
 

@@ -9,7 +9,7 @@ from oversquash_ext.graph import Adjacency, Complete, EdgesAndPairs
 from oversquash_ext.graph._checks import as_count
 from oversquash_ext.graph._links import group
 from oversquash_ext.nn._layer import Features, both_ends
-from oversquash_ext.nn._neighbours import Graph, Reduce, degrees, merge
+from oversquash_ext.nn._neighbours import Graph
 
 
 def typed_ends(
@@ -45,30 +45,23 @@ def pair_relation(layer: Any, chosen: int | None, *, beside_edges: bool) -> int:
     return chosen
 
 
-def by_relation(graph: Adjacency | EdgesAndPairs, count: int, *, at_sources: bool) -> Adjacency:
-    """The listed edges, with `count` rows for each target, and `at_sources` for each source too."""
+def by_relation(graph: Graph, count: int, relation: int) -> dict[int, Graph]:
+    """The graph of each relation that may have edges. All pairs, if any, are `relation`."""
+    if isinstance(graph, Complete):
+        return {relation: graph}
     edges = graph.edges if isinstance(graph, EdgesAndPairs) else graph
-    known, key = edges._derived, (count, at_sources)
-    if known is not None and key in known:
-        return known[key]
-    source, target = edges.edge_index.unbind()
-    kind = torch.zeros_like(source)
+    split = edges._derive(("relations", count), lambda: _split(edges, count))
+    graphs: dict[int, Graph] = dict(enumerate(split))
+    if isinstance(graph, EdgesAndPairs):
+        graphs[relation] = EdgesAndPairs(split[relation], graph.pairs)
+    return graphs
+
+
+def _split(edges: Adjacency, count: int) -> list[Adjacency]:
+    types = torch.zeros_like(edges._edge_index[0])
     if edges._types is not None:
-        kind = group(edges._types.group_of, count, "edge_type", "num_relations").group_of.long()
-    split = Adjacency(
-        torch.stack([source * count + kind if at_sources else source, target * count + kind]),
-        (edges.num_sources * (count if at_sources else 1), edges.num_targets * count),
-    )
-    if known is not None:
-        known[key] = split
-    return split
-
-
-def with_pairs(
-    each: Tensor, split: Adjacency, paired: Tensor, pairs: Complete, relation: int, reduce: Reduce
-) -> Tensor:
-    """Adds the result over `pairs` to `each`, the result [N, relations, C] over `split`."""
-    assert isinstance(reduce, str)
-    listed = degrees(split).view(each.shape[:2])[:, relation]
-    merged = merge(reduce, each[:, relation], paired, listed, degrees(pairs))
-    return each.select_scatter(merged, 1, relation)
+        types = group(edges._types.group_of, count, "edge_type", "num_relations").group_of
+    if count == 1:
+        return [edges]
+    sizes = edges.num_sources, edges.num_targets
+    return [Adjacency(edges._edge_index[:, types == kind], sizes) for kind in range(count)]

@@ -1,12 +1,12 @@
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from oversquash_ext.graph import Complete, EdgesAndPairs
 from oversquash_ext.nn._layer import Features, GraphLayer, widths
-from oversquash_ext.nn._neighbours import Graph, Reduce, aggregate_then, reduce_sources
-from oversquash_ext.nn._relations import by_relation, typed_ends, with_pairs
+from oversquash_ext.nn._neighbours import Graph, Reduce, aggregate_then
+from oversquash_ext.nn._relations import by_relation, typed_ends
 
 
 class RGCNConv(GraphLayer):
@@ -76,24 +76,16 @@ def rgcn(
     weight = layer.weight
     if layer.num_bases is not None:
         weight = (layer.comp @ weight.flatten(1)).unflatten(1, weight.shape[1:])
-    if isinstance(graph, Complete):
-        own = weight[relation : relation + 1]
-        out = aggregate_then(lambda row: _mix(row.unsqueeze(1), own), source, graph, reduce)
-    else:
-        split = by_relation(graph, layer.num_relations, at_sources=False)
-        each = reduce_sources(source, split, reduce)
-        each = each.unflatten(0, (target.size(0), layer.num_relations))
-        if isinstance(graph, EdgesAndPairs):
-            paired = reduce_sources(source, graph.pairs, reduce)
-            each = with_pairs(each, split, paired, graph.pairs, relation, reduce)
-        out = _mix(each, weight)
-    if layer.root is not None:
-        out = out + target @ layer.root
+    matrices = weight.unbind()
+    out: Any = None if layer.root is None else target @ layer.root
+    for kind, own in by_relation(graph, layer.num_relations, relation).items():
+        term = aggregate_then(partial(_times, matrices[kind]), source, own, reduce)
+        out = term if out is None else out + term
     return out if layer.bias is None else out + layer.bias
 
 
-def _mix(each: Tensor, weight: Tensor) -> Tensor:
-    """Multiplies [N, relations, C] by each relation's matrix, or its diagonal blocks, and sums."""
-    if weight.dim() == 3:
-        return each.flatten(1) @ weight.flatten(0, 1)
-    return torch.einsum("nrbi,rbio->nbo", each.unflatten(2, weight.shape[1:3]), weight).flatten(1)
+def _times(matrix: Tensor, rows: Tensor) -> Tensor:
+    """`matrix` may be a stack of diagonal blocks."""
+    if matrix.dim() == 2:
+        return rows @ matrix
+    return torch.einsum("nbi,bio->nbo", rows.unflatten(1, matrix.shape[:2]), matrix).flatten(1)

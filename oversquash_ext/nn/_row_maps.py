@@ -46,6 +46,11 @@ def is_linear_map(part: Any) -> bool:
     )
 
 
+def commutes_with_sums(part: Any) -> bool:
+    """False if the user has put something else in the place of a layer's linear map."""
+    return (isinstance(part, nn.Linear) or is_linear_map(part)) and part.bias is None
+
+
 def steps_of(network: Any) -> list[Step] | None:
     """None if the network may mix rows, as BatchNorm does in training."""
     return _steps(_parts(network))

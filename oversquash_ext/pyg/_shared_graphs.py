@@ -34,6 +34,12 @@ class SharedGraphs(Scope):
     def enter(self, model: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.local.call = []
 
+    def leave(self, model: torch.nn.Module, args: Any, output: Any) -> None:
+        if not torch.compiler.is_compiling():
+            for *_, graph in self.current() or ():
+                graph._derived.clear()  # It refers back to the graph, which would delay freeing it.
+        super().leave(model, args, output)
+
     def adjacency(
         self, edge_index: Tensor, edge_type: Tensor | None, sizes: tuple[int, int], reverse: bool
     ) -> Adjacency:

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import sys
 import warnings
 
 import pytest
@@ -101,7 +102,8 @@ def test_a_gps_stack(layer):
 
 
 @pytest.fixture
-def process_group(tmp_path):
+def process_group(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
     dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
     yield
     dist.destroy_process_group()
@@ -269,6 +271,25 @@ def test_a_hook_on_the_message_still_runs(change):
     else:
         expected, keywords = model(x, complete_edges(batch)), {"batch": batch}
     torch.testing.assert_close(change(model)(x, edge_index, **keywords), expected)
+
+
+def test_a_linear_map_that_was_replaced_is_not_moved_behind_the_pooling():
+    x, edge_index, batch = problem()
+    model = Holder(pyg.GCNConv(5, 6))
+    model.conv.lin = nn.Sequential(nn.Linear(5, 6), nn.Tanh())
+    expected = model.double()(x, complete_edges(batch))
+    torch.testing.assert_close(ox.fully_adjacent(model)(x, edge_index, batch=batch), expected)
+
+
+@pytest.mark.parametrize("name", ["GENConv", "PNAConv", "EdgeConv", "ChebConv", "RGCNConv"])
+def test_a_large_graph_beside_small_ones_takes_linear_memory(name):
+    """Its pairs would take 80 GB as an edge_index."""
+    batch = torch.cat([torch.zeros(70_000).long(), torch.arange(1, 64)])
+    conv, x = make_default(name).eval(), torch.randn(len(batch), 5, requires_grad=True)
+    layer = ox.nn.FullyAdjacent(conv, self_pairs=False)
+    out = layer(x, batch)
+    assert torch.autograd.grad(out.sum(), x)[0].isfinite().all()
+    torch.testing.assert_close(out[-63:], layer(x[-63:], batch[-63:]))
 
 
 def test_both_halves_of_a_directed_layer_are_changed():

@@ -11,6 +11,7 @@ from oversquash_ext.nn._adapters import Adapter, Case, Plan
 from oversquash_ext.nn._gat import gat
 from oversquash_ext.nn._neighbours import aggregate_then
 from oversquash_ext.nn._normalised import even_hop, normalised_hop
+from oversquash_ext.nn._row_maps import commutes_with_sums
 from oversquash_ext.ops import aggregate
 from oversquash_ext.pyg._families.attention import gat_method
 from oversquash_ext.pyg._families.registry import POOL
@@ -22,15 +23,17 @@ def _adds_loops(case: Case) -> bool:
 
 def _gcn(layer: Any, case: Case) -> Plan:
     doubles_loops = _adds_loops(case) and layer.improved
+    pools_first = commutes_with_sums(layer.lin)
 
     def finish(rows: Tensor) -> Tensor:
-        return layer.lin(rows) if layer.bias is None else layer.lin(rows) + layer.bias
+        out = layer.lin(rows) if pools_first else rows
+        return out if layer.bias is None else out + layer.bias
 
     def run(x: Tensor, graph: Complete) -> Tensor:
+        x = x if pools_first else layer.lin(x)
         if doubles_loops:
-            return finish(
-                normalised_hop(graph._with_self_pairs(False), 1.0, 2.0, "sum", x.dtype)(x)
-            )
+            hop = normalised_hop(graph._with_self_pairs(False), 1.0, 2.0, "sum", x.dtype)
+            return finish(hop(x))
         return even_hop(finish, x, graph, "sum", _adds_loops(case))
 
     is_equal = not doubles_loops and (case.self_pairs or _adds_loops(case))
