@@ -10,6 +10,7 @@ from oversquash_ext.nn._runner import Runner
 from oversquash_ext.pyg._accelerate import AcceleratedLayer, forecast
 from oversquash_ext.pyg._adjacent_layer import AdjacentLayer
 from oversquash_ext.pyg._changed_layer import change_of
+from oversquash_ext.pyg._families.pairwise import IN_TILES
 from oversquash_ext.pyg._find_layers import check_model, find_graph_layers
 from oversquash_ext.pyg._scope import scopes_of
 from oversquash_ext.pyg._shared_graphs import SharedGraphs
@@ -50,6 +51,8 @@ def _fully_adjacent(
     plans = runner.forecast(layer, self_pairs=self_pairs, keep_edges=keep_edges)
     yield from _by_mode(plans, partial(_on_pairs, runner.values.max_pairs, keep_edges))
     fast = [plan for plan in plans if isinstance(plan, Plan)]
+    if any(plan.method == IN_TILES for plan in fast):
+        yield f"under torch.compile: one tile, of at most {runner.values.max_pairs:,} pairs"
     if fast and fast[0].unused:
         yield f"unused, with a gradient of zero: {', '.join(fast[0].unused)}"
     if any(plan.makes_nodes_equal for plan in fast):

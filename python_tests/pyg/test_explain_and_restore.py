@@ -28,7 +28,8 @@ def test_explain_leaves_each_modules_mode_alone():
     model = ox.fully_adjacent(STOCK["EdgeCNN"](norm="batch_norm"))
     model.convs[2].nn.norms.eval()
     before = [module.training for module in model.modules()]
-    _, training, evaluation = ox.explain(model).splitlines()
+    _, training, evaluation, compiled = ox.explain(model).splitlines()
+    assert compiled.startswith("  under torch.compile: one tile")
     assert training.startswith("  in training: explicit edges, at most 5,000,000")
     assert evaluation.startswith("  in evaluation: messages in checkpointed tiles")
     assert [module.training for module in model.modules()] == before
