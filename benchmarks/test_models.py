@@ -66,9 +66,7 @@ def test_accelerate_beside_eager_pyg(race, note, device, name, workload):
 @pytest.mark.parametrize("name", LEAST)
 def test_accelerate_beside_compiled_pyg(race, device, name, workload):
     torch.compiler.reset()
-    ours, theirs = training_steps(
-        name, workload, device, ox.accelerate, lambda model: torch.compile(model, fullgraph=True)
-    )
+    ours, theirs = training_steps(name, workload, device, ox.accelerate, torch.compile)
     race(f"accelerate {name} / compiled", workload, ours, {"compiled PyG": theirs})
 
 
