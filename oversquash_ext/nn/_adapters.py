@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from oversquash_ext.graph._pairs import DEFAULT_MAX_PAIRS
@@ -36,6 +37,16 @@ class Plan(NamedTuple):
     makes_nodes_equal: bool = False
     unused: tuple[str, ...] = ()
     edge_index: Tensor | None = None  # to run on, in place of the one in the call
+    keeps_input: bool = False  # for the backward pass, even with a sum or a mean
+
+
+def run_plan(layer: Any, case: Case, plan: Plan, x: Any, graph: Any) -> Tensor:
+    """Where PyG keeps gathered rows for backward, we keep a copy, so `x += layer(x)` works."""
+    is_linear = getattr(layer, "aggr", "sum") in ("add", "sum", "mean")
+    learns_weights = isinstance(case.weight, Tensor) and case.weight.requires_grad
+    if torch.is_grad_enabled() and (plan.keeps_input or learns_weights or not is_linear):
+        x = x.clone() if isinstance(x, Tensor) else tuple(end.clone() for end in x)
+    return plan.run(x, graph)
 
 
 def stated_edge_width(layer: Any, node_width: int) -> int | None:

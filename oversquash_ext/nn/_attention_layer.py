@@ -86,7 +86,12 @@ def finish_gat(layer: Any, out: Tensor, target: Tensor | None, att: Tensor) -> T
     out = join_heads(layer, out.to(torch.promote_types(out.dtype, att.dtype)))
     if layer.res is not None and target is not None:
         out = out + layer.res(target)
-    return out if layer.bias is None else out + layer.bias
+    return writable(out) if layer.bias is None else out + layer.bias
+
+
+def writable(out: Tensor) -> Tensor:
+    """The backward pass reads attention's own result, and models change theirs in place."""
+    return out.clone() if out.requires_grad else out
 
 
 def dropout_now(layer: Any) -> float:

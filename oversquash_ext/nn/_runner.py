@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from oversquash_ext.graph import Complete, EdgesAndPairs
-from oversquash_ext.nn._adapters import UNKNOWN, Case, Plan, adapter_of
+from oversquash_ext.nn._adapters import UNKNOWN, Case, Plan, adapter_of, run_plan
 from oversquash_ext.nn._arguments import Call, Signature
 from oversquash_ext.nn._explicit import explicit_arguments
 from oversquash_ext.nn._graph_state import find_state, run_without_state
@@ -67,7 +67,7 @@ class Runner:
             if has_floats and x.dim() == 2:
                 dropped = [given.get(name) for name in (self.edges, "edge_weight", "edge_attr")]
                 tensors = [v for v in dropped if isinstance(v, Tensor) and not keep_edges]
-                return keep_in_backward(plan.run(x, graph), tensors)
+                return keep_in_backward(run_plan(layer, case, plan, x, graph), tensors)
             plan = "x is not a floating-point matrix"
         self.warn_if_explicit(plan)
         rows = self._rows(layer, given, row, like, graph)

@@ -3,7 +3,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from oversquash_ext.nn._adapters import Case, Plan, adapter_of
+from oversquash_ext.nn._adapters import Case, Plan, adapter_of, run_plan
 from oversquash_ext.nn._arguments import Call, Signature, is_edge_index
 from oversquash_ext.nn._runner import in_both_modes
 from oversquash_ext.ops._rows import FLOAT_TYPES
@@ -68,7 +68,8 @@ class AcceleratedLayer:
         ):
             return call.run(layer, {})
         edge_index = given["edge_index"] if plan.edge_index is None else plan.edge_index
-        return plan.run(x, self.scope.adjacency(edge_index, given.get("edge_type"), sizes, reverse))
+        graph = self.scope.adjacency(edge_index, given.get("edge_type"), sizes, reverse)
+        return run_plan(layer, case, plan, x, graph)
 
     def _sizes(self, call: Call) -> tuple[int, int] | None:
         """The numbers of sources and targets, or None for input that the kernels do not take."""

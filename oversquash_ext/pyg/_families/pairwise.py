@@ -68,7 +68,7 @@ def _edge_conv(layer: Any, case: Case) -> Plan | str:
             own = functional.linear(target, of_own - of_difference, first.bias)
             return finish(own, functional.linear(source, of_difference), graph)
 
-        return Plan(run, *description)._replace(takes_bipartite=True)
+        return Plan(run, *description)._replace(takes_bipartite=True, keeps_input=True)
 
     if basic is not None and act is not None:
         if len(steps) == 0 or (basic in ("max", "min") and act.never_falls):
