@@ -6,7 +6,6 @@ from torch.nn.functional import leaky_relu, scaled_dot_product_attention
 from torch_geometric.utils import scatter, softmax
 
 import oversquash_ext as ox
-from oversquash_ext.ops._attend_flash import FLASH_FROM
 from oversquash_ext.ops._attend_kernels import SORT_FROM
 
 import workloads
@@ -100,7 +99,7 @@ def test_gat_over_all_pairs(race, device, name):
     )
 
 
-@pytest.mark.parametrize("size", [8, 16, 32, 64, 128, 512, 2048, 8192])
+@pytest.mark.parametrize("size", [8, 16, 32, 64, 128, 512])
 def test_sorting_beside_tiles(race, monkeypatch, device, size):
     """Shows where SORT_FROM belongs."""
     graph = ox.Complete.from_sizes([size] * (16_384 // size)).to(device)
@@ -140,24 +139,3 @@ def test_dot_over_all_pairs(race, device, name):
         cpu=Target(named={"molecules": 3.5, "peptides-32": 1.6, "cora": 2.5}),
         cuda=Target(named={"peptides-32": 1.5}),
     )
-
-
-@pytest.mark.parametrize("width", [16, 64])
-@pytest.mark.parametrize("size", [32, 128, 512, 4096])
-def test_flash_beside_tiles(race, monkeypatch, device, size, width):
-    """Shows where FLASH_FROM belongs."""
-    if device != "cuda":
-        pytest.skip("flash attention needs a GPU")
-    graph = ox.Complete.from_sizes([size] * (16_384 // size)).to(device)
-    step = ours("dot", graph, torch.randn(3, 16_384, HEADS, width, device=device).bfloat16())
-    monkeypatch.setitem(FLASH_FROM, "work", 0)
-
-    def flash_from(degree):
-        def run():
-            monkeypatch.setitem(FLASH_FROM, "degree", degree)
-            return step()
-
-        return run
-
-    entrants = flash_from(0), {"tiles": flash_from(size + 1)}
-    race(f"flash / tiles, bfloat16, {width} wide", f"{size} nodes", *entrants, same_result=False)

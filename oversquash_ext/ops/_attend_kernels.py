@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from oversquash_ext import _native
-from oversquash_ext.ops import _attend_flash as flash
 from oversquash_ext.ops._rows import aligned_rows, dense_rows
 from oversquash_ext.reference import Settings, accumulator
 
@@ -51,9 +50,6 @@ def forward(
     inputs: Sequence[Any], settings: Settings, arrays: Sequence[Any]
 ) -> tuple[Tensor, Tensor, Tensor]:
     results = out, stats, events = empty_results(inputs, settings)
-    if flash.applies(inputs[2], settings, arrays):
-        flash.forward(inputs, settings.scale, arrays, results)
-        return results
     if inputs[2].size(0) == 0:
         out.zero_()
         stats.zero_()
@@ -75,13 +71,6 @@ def backward(
     grads, weight = empty_grads(inputs, wants_bias), inputs[3]
     if grad.size(0) == 0 or inputs[2].size(0) == 0:
         return [part.zero_() for part in grads]
-    # Flash adds up the queries' gradient with atomics, in no fixed order.
-    if (
-        flash.applies(inputs[2], settings, arrays)
-        and not torch.are_deterministic_algorithms_enabled()
-    ):
-        flash.backward(grad, inputs, settings.scale, arrays, results, grads)
-        return grads
     of_weight = None if weight is None else grads[3].view(1, -1)
     by_edge = grads[4].zero_() if wants_bias else None  # Kernels skip the loops that they replace.
     matrices = _matrix(grad), *(part.flatten(1) for part in grads[:3]), of_weight, by_edge
