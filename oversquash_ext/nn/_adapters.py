@@ -8,7 +8,7 @@ from torch import Tensor
 
 from oversquash_ext.graph._pairs import DEFAULT_MAX_PAIRS
 from oversquash_ext.nn._layer import qualified_name
-from oversquash_ext.nn._neighbours import Weight
+from oversquash_ext.nn._neighbours import Weight, is_linear
 
 
 class Case(NamedTuple):
@@ -42,9 +42,9 @@ class Plan(NamedTuple):
 
 def run_plan(layer: Any, case: Case, plan: Plan, x: Any, graph: Any) -> Tensor:
     """Where PyG keeps gathered rows for backward, we keep a copy, so `x += layer(x)` works."""
-    is_linear = getattr(layer, "aggr", "sum") in ("add", "sum", "mean")
+    only_sums = is_linear(getattr(layer, "aggr", "sum"))
     learns_weights = isinstance(case.weight, Tensor) and case.weight.requires_grad
-    if torch.is_grad_enabled() and (plan.keeps_input or learns_weights or not is_linear):
+    if torch.is_grad_enabled() and (plan.keeps_input or learns_weights or not only_sums):
         x = x.clone() if isinstance(x, Tensor) else tuple(end.clone() for end in x)
     return plan.run(x, graph)
 

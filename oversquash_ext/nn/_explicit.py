@@ -8,7 +8,7 @@ from torch import Tensor
 from oversquash_ext.graph import Adjacency, Complete, EdgesAndPairs
 from oversquash_ext.graph._pairs import all_pairs
 from oversquash_ext.nn._arguments import Call, is_edge_index
-from oversquash_ext.nn._layer import keep_in_backward, promise_batch_norm_enough_rows
+from oversquash_ext.nn._layer import is_reversed, keep_in_backward, promise_batch_norm_enough_rows
 from oversquash_ext.nn._pair_values import EDGE_ARGUMENTS
 
 
@@ -26,7 +26,7 @@ def explicit_arguments(
     if edges_name in call.arguments:
         _check_arguments(call, edges_name, pairs.num_nodes, label)
     edge_index = all_pairs(pairs._graphs, pairs.self_pairs, max_pairs, label)
-    if getattr(layer, "flow", None) == "target_to_source":  # Some aggregations need sorted targets.
+    if is_reversed(layer):  # Some aggregations need sorted targets.
         edge_index = edge_index.flip(0)
     count = edge_index.size(1)
     changes = {name: row.expand(count, *row.shape[1:]).contiguous() for name, row in rows.items()}

@@ -135,4 +135,8 @@ def complete_graph(x: Tensor, batch: Tensor | Complete | None, self_pairs: bool)
     if batch is None:
         zeros = torch.zeros(x.size(0), dtype=torch.int32, device=x.device)
         return Complete(zeros, 1, self_pairs=self_pairs)
+    return as_complete(batch, self_pairs)
+
+
+def as_complete(batch: Tensor | Complete, self_pairs: bool) -> Complete:
     return batch if isinstance(batch, Complete) else Complete(batch, self_pairs=self_pairs)

@@ -33,6 +33,10 @@ def qualified_name(kind: type) -> str:
     return f"{kind.__module__}.{kind.__qualname__}"
 
 
+def is_reversed(layer: Any) -> bool:
+    return getattr(layer, "flow", None) == "target_to_source"
+
+
 def widths(in_channels: int | tuple[int, int]) -> tuple[int, int]:
     """Of the sources and the targets."""
     return (in_channels, in_channels) if isinstance(in_channels, int) else in_channels

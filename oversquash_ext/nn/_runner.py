@@ -12,7 +12,7 @@ from oversquash_ext.nn._adapters import UNKNOWN, Case, Plan, adapter_of, run_pla
 from oversquash_ext.nn._arguments import Call, Signature
 from oversquash_ext.nn._explicit import explicit_arguments
 from oversquash_ext.nn._graph_state import find_state, run_without_state
-from oversquash_ext.nn._layer import keep_in_backward, qualified_name
+from oversquash_ext.nn._layer import is_reversed, keep_in_backward, qualified_name
 from oversquash_ext.nn._pair_values import PairValues
 from oversquash_ext.nn._relations import pair_relation
 
@@ -120,7 +120,7 @@ class Runner:
             has_weight = self._takes("edge_weight", {})
             if has_weight or case.pair_attr is not None:
                 return "the pairs have a weight or features of their own beside the real edges"
-            if getattr(layer, "flow", None) == "target_to_source":
+            if is_reversed(layer):
                 return "it reads the real edges in reverse"
         return plan
 

@@ -5,10 +5,10 @@ from torch import Tensor
 
 from oversquash_ext.nn._adapters import Case, Plan, adapter_of, run_plan
 from oversquash_ext.nn._arguments import Call, Signature, is_edge_index
+from oversquash_ext.nn._layer import is_reversed
 from oversquash_ext.nn._runner import in_both_modes
 from oversquash_ext.ops._rows import FLOAT_TYPES
 from oversquash_ext.pyg import _changed_layer
-from oversquash_ext.pyg._families.registry import is_reversed
 from oversquash_ext.pyg._find_layers import Model, graph_layers
 from oversquash_ext.pyg._scope import scopes_of
 from oversquash_ext.pyg._shared_graphs import SharedGraphs

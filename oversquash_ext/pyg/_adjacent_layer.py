@@ -9,7 +9,7 @@ from oversquash_ext.graph import Adjacency, Complete, EdgesAndPairs
 from oversquash_ext.graph._checks import check_dense, check_same_device
 from oversquash_ext.nn._adapters import adapter_of
 from oversquash_ext.nn._arguments import Call, is_edge_index
-from oversquash_ext.nn._fully_adjacent import complete_graph
+from oversquash_ext.nn._fully_adjacent import as_complete, complete_graph
 from oversquash_ext.nn._padding import Padding
 from oversquash_ext.nn._runner import Runner
 from oversquash_ext.pyg._boundary import Boundary, ModelCall
@@ -38,11 +38,7 @@ class AdjacentLayer:
     def _pairs(self, layer: Any, call: Call, batch: Tensor | Complete | None) -> Complete:
         x, size = call.arguments.get(self.runner.nodes), call.arguments.get("size")
         if x is None and batch is not None:  # Some layers need no node features.
-            return (
-                batch
-                if isinstance(batch, Complete)
-                else Complete(batch, self_pairs=self.self_pairs)
-            )
+            return as_complete(batch, self.self_pairs)
         if not isinstance(x, Tensor) or (isinstance(size, (tuple, list)) and size[0] != size[1]):
             raise TypeError(
                 f"The fully-adjacent layer '{self.name}' needs one tensor of node features, for "

@@ -9,10 +9,11 @@ from oversquash_ext.nn import GATConv, GATv2Conv, TransformerConv
 from oversquash_ext.nn._adapters import Case, Plan
 from oversquash_ext.nn._gat import gat
 from oversquash_ext.nn._gatv2 import gatv2
+from oversquash_ext.nn._layer import is_reversed
 from oversquash_ext.nn._transformer import transformer
 from oversquash_ext.pyg._aggregations import basic_reduce, no_fast_aggregation
 from oversquash_ext.pyg._families.pairwise import QUADRATIC
-from oversquash_ext.pyg._families.registry import REVERSED, is_reversed, serve
+from oversquash_ext.pyg._families.registry import REVERSED, serve
 
 _IN_TILES = "all pairs in tiles, recomputed in backward"
 

@@ -32,7 +32,7 @@ from oversquash_ext.pyg._aggregations import (
     reduce_in_tiles,
     scale_by_degree,
 )
-from oversquash_ext.pyg._families.registry import serve
+from oversquash_ext.pyg._families.registry import OWN_MESSAGES, serve
 
 QUADRATIC = "n² d time, n d memory"
 SPLIT = "the message splits into aᵢ + uⱼ; pool uⱼ"
@@ -92,7 +92,7 @@ def _network(steps: Sequence[Step], own: Tensor, other: Tensor) -> Tensor:
 
 def _pna(layer: Any, case: Case) -> Plan | str:
     if case.edge_attr is not None:
-        return "each edge has a message of its own"
+        return OWN_MESSAGES
     networks = [linear_then_steps(network) for network in layer.pre_nns]
     towers = [tower for tower in networks if tower is not None]
     if len(towers) < len(networks):
@@ -148,7 +148,7 @@ def _pna_part(aggregation: Any, own: Tensor, other: Tensor, graph: Graph) -> Ten
 
 def _res_gated(layer: Any, case: Case) -> Plan | str:
     if not case.pairs:
-        return "each edge has a message of its own"
+        return OWN_MESSAGES
     steps = steps_of(layer.act)
     if steps is None:
         return MIXES_ROWS

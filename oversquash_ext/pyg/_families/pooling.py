@@ -11,13 +11,17 @@ from oversquash_ext.nn import GatedGraphConv, GINConv, SAGEConv
 from oversquash_ext.nn._adapters import Case, Plan
 from oversquash_ext.nn._gated_graph import gated_graph
 from oversquash_ext.nn._gin import gin
-from oversquash_ext.nn._layer import Features, both_ends
+from oversquash_ext.nn._layer import Features, both_ends, is_reversed
 from oversquash_ext.nn._neighbours import Graph, Reduce, aggregate_then
 from oversquash_ext.nn._sage import sage
 from oversquash_ext.pyg._aggregations import no_fast_aggregation, reduce_for
-from oversquash_ext.pyg._families.registry import POOL, REVERSED, is_reversed, serve, shares_one_row
-
-_PER_EDGE = "each edge has a message of its own"
+from oversquash_ext.pyg._families.registry import (
+    OWN_MESSAGES,
+    POOL,
+    REVERSED,
+    serve,
+    shares_one_row,
+)
 
 
 def _pooled(formula: Callable[..., Tensor], layer: Any, case: Case, **traits: Any) -> Plan | str:
@@ -49,7 +53,7 @@ def _gated_graph(layer: Any, case: Case) -> Plan | str:
 
 def _gine(layer: Any, case: Case) -> Plan | str:
     if case.edges:
-        return _PER_EDGE
+        return OWN_MESSAGES
 
     def formula(layer: Any, x: Tensor, graph: Graph, reduce: Reduce) -> Tensor:
         features = case.pair_attr if layer.lin is None else layer.lin(case.pair_attr)
@@ -69,7 +73,7 @@ def _add_features(x: Tensor, features: Any) -> Tensor:
 
 def _gen(layer: Any, case: Case) -> Plan | str:
     if case.edge_attr is not None:
-        return _PER_EDGE
+        return OWN_MESSAGES
     if hasattr(layer, "lin_src") and is_reversed(layer):
         return REVERSED
 

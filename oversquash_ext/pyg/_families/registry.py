@@ -7,6 +7,7 @@ from oversquash_ext.nn._adapters import Adapter, Case, Plan
 from oversquash_ext.nn._layer import qualified_name
 
 POOL = "pool, broadcast, add the node's own term"
+OWN_MESSAGES = "each edge has a message of its own"
 REVERSED = "with flow='target_to_source' it swaps the roles of its two ends"
 
 _STEPS = ("propagate", "message", "aggregate", "edge_update")
@@ -36,10 +37,6 @@ def _customisation(layer: Any) -> str | None:
     if layer.explain:
         return "an explainer masks its edges"
     return None if layer.node_dim in (0, -2) else f"it has node_dim={layer.node_dim}"
-
-
-def is_reversed(layer: Any) -> bool:
-    return getattr(layer, "flow", None) == "target_to_source"
 
 
 def shares_one_row(case: Case) -> bool:

@@ -53,9 +53,7 @@ def _rgcn(layer: Any, case: Case, widens: bool = False) -> Plan | str:
 
 
 def _fast_rgcn(layer: Any, case: Case) -> Plan | str:
-    return (
-        _rgcn(layer, case) if layer.aggr in ("add", "sum", "mean") else no_fast_aggregation(layer)
-    )
+    return _rgcn(layer, case) if is_linear(layer.aggr) else no_fast_aggregation(layer)
 
 
 def _film(layer: Any, case: Case) -> Plan | str:
