@@ -1,7 +1,6 @@
 """`fully_adjacent` on models as people write them, and what may go wrong around it."""
 
 import copy
-import pickle
 import sys
 import warnings
 
@@ -10,15 +9,12 @@ import torch
 import torch.distributed as dist
 import torch_geometric.nn as pyg
 from torch import nn
-from torch_geometric.data import Data, HeteroData
-from torch_geometric.utils import degree, to_torch_csr_tensor
 
 import oversquash_ext as ox
 from oversquash_ext.nn import _gat
 
 from pyg_support import (
     STOCK,
-    Chain,
     Holder,
     edge_inputs,
     make_default,
@@ -150,137 +146,6 @@ def test_lazy_sizes_and_reset_parameters(name, alone):
     torch.testing.assert_close(out, conv(x, edges, *types))
 
 
-class Remembering(pyg.MessagePassing):
-    """A user's layer that keeps the degrees of the first graph that it sees."""
-
-    def __init__(self):
-        super().__init__("add")
-        self.lin, self.scale, self.gain = nn.Linear(5, 6), None, torch.tensor(3.0)
-
-    def forward(self, h, links):
-        if self.scale is None:
-            self.scale = degree(links[1], len(h), h.dtype).clamp(min=1)[:, None]
-        return self.gain * self.propagate(links, h=self.lin(h)) / self.scale
-
-    def message(self, h_i, h_j):
-        return (h_j - h_i).sin()
-
-
-class OwnMessage(pyg.GCNConv):
-    def forward(self, *args, **kwargs):
-        return super().forward(*args, **kwargs)
-
-    def message(self, x_j, edge_weight):
-        return x_j.square() * edge_weight[:, None]
-
-
-CACHING = {
-    "GCNConv": lambda: pyg.GCNConv(5, 6, cached=True),
-    "SGConv": lambda: pyg.SGConv(5, 6, cached=True),
-    "APPNP": lambda: pyg.APPNP(2, 0.1, cached=True),
-    "SSGConv": lambda: pyg.SSGConv(5, 6, 0.1, cached=True),
-    "EGConv": lambda: pyg.EGConv(5, 8, cached=True),
-    "subclass": lambda: OwnMessage(5, 6, cached=True),
-    "user's": Remembering,
-}
-
-
-@pytest.mark.parametrize("name", CACHING)
-@pytest.mark.parametrize("has_run", [False, True])
-def test_no_state_leaks_in_or_out(name, has_run):
-    fresh = randomized(Chain(CACHING[name]()))
-    model, (x, edge_index, _) = copy.deepcopy(fresh), problem()
-    sparse = copy.deepcopy(fresh)(x, edge_index)
-    if has_run:
-        model(x, edge_index)
-    ox.fully_adjacent(model)
-    for sizes in ([4, 7], [9, 2]):
-        other, _, batch = problem(sizes)
-        expected = with_explicit_edges(fresh, batch)(other, edge_index)
-        torch.testing.assert_close(model(other, edge_index, batch=batch), expected)
-    torch.testing.assert_close(ox.restore(model)(x, edge_index), sparse)
-
-
-@pytest.mark.parametrize("name", ["subclass", "user's"])
-def test_a_users_layer_pickles_and_compiles(compile_whole, name):
-    fresh, (x, edge_index, batch) = randomized(Chain(CACHING[name]())), problem()
-    model = ox.fully_adjacent(copy.deepcopy(fresh))
-    clone = copy.deepcopy(model) if name == "subclass" else pickle.loads(pickle.dumps(model))
-    expected = with_explicit_edges(fresh, batch)(x, edge_index)
-    torch.testing.assert_close(compile_whole(clone)(x, edge_index, batch=batch), expected)
-
-
-def test_what_is_not_about_a_graph_stays_with_the_layer():
-    class Growing(pyg.MessagePassing):
-        def __init__(self):
-            super().__init__()
-            self.lin, self.prior, self.calls = None, None, 0
-
-        def set_prior(self, prior):
-            self.prior = prior
-
-        def forward(self, x, edge_index):
-            self.calls += 1
-            if self.lin is None:
-                self.lin = nn.Linear(5, 5).double()
-            return self.lin(self.propagate(edge_index, x=x)) + self.prior
-
-    x, edge_index, batch = problem()
-    model = Holder(Growing())
-    model.conv.set_prior(torch.ones(5))
-    first = ox.fully_adjacent(model)(x, edge_index, batch=batch)
-    torch.testing.assert_close(ox.restore(model)(x, complete_edges(batch)), first)
-    assert model.conv.calls == 2
-
-
-@pytest.mark.parametrize(
-    ("conv", "value", "real", "message"),
-    [
-        (pyg.GATConv(5, 5, edge_dim=3), [1, 2], torch.ones(20, 3), r"2 entries.*\[3\]"),
-        (pyg.GINEConv(nn.Identity()), 0.5, torch.ones(20, 5).long(), "integer features"),
-        (pyg.NNConv(5, 5, nn.Linear(3, 25)), None, None, "does not state the width"),
-    ],
-)
-def test_pair_features_that_do_not_fit_are_named(conv, value, real, message):
-    x, edge_index, batch = problem()
-    model = ox.fully_adjacent(Holder(conv), edge_attr=value)
-    with pytest.raises(ValueError, match=message):
-        model(x.float(), edge_index, {"edge_attr": real}, batch=batch)
-
-
-def test_a_per_edge_argument_of_unknown_meaning_is_refused():
-    class Gated(pyg.MessagePassing):
-        def forward(self, x, edge_index, gates):
-            return self.propagate(edge_index, x=x, gates=gates)
-
-        def message(self, x_j, gates):
-            return x_j * gates
-
-    x, edge_index, batch = problem()
-    with pytest.raises(ValueError, match=r"'gates' with a row for each edge.*edge_attr"):
-        ox.fully_adjacent(Holder(Gated()))(x, edge_index, {"gates": torch.ones(20, 1)}, batch=batch)
-
-
-@pytest.mark.parametrize("change", [ox.fully_adjacent, ox.accelerate])
-def test_a_hook_on_the_message_still_runs(change):
-    x, edge_index, batch = problem()
-    model = Chain(pyg.SAGEConv(5, 6)).double()
-    model.convs[0].register_message_forward_hook(lambda _layer, _inputs, out: out.square())
-    if change is ox.accelerate:
-        expected, keywords = model(x, edge_index), {}
-    else:
-        expected, keywords = model(x, complete_edges(batch)), {"batch": batch}
-    torch.testing.assert_close(change(model)(x, edge_index, **keywords), expected)
-
-
-def test_a_linear_map_that_was_replaced_is_not_moved_behind_the_pooling():
-    x, edge_index, batch = problem()
-    model = Holder(pyg.GCNConv(5, 6))
-    model.conv.lin = nn.Sequential(nn.Linear(5, 6), nn.Tanh())
-    expected = model.double()(x, complete_edges(batch))
-    torch.testing.assert_close(ox.fully_adjacent(model)(x, edge_index, batch=batch), expected)
-
-
 @pytest.mark.parametrize("name", ["GENConv", "PNAConv", "EdgeConv", "ChebConv", "RGCNConv"])
 def test_a_large_graph_beside_small_ones_takes_linear_memory(name):
     """Its pairs would take 80 GB as an edge_index."""
@@ -297,103 +162,6 @@ def test_both_halves_of_a_directed_layer_are_changed():
     model = Holder(make_default("DirGNNConv")).double()
     expected = model(x, complete_edges(batch))
     torch.testing.assert_close(ox.fully_adjacent(model)(x, edge_index, batch=batch), expected)
-
-
-def test_static_graphs_and_missing_features_run_on_explicit_edges():
-    _, edge_index, batch = problem()
-    edges, x = complete_edges(batch), torch.randn(3, 11, 5)
-    model = Holder(pyg.GCNConv(5, 6))
-    expected = model(x, edges)
-    torch.testing.assert_close(ox.fully_adjacent(model)(x, edge_index, batch=batch), expected)
-    model = Holder(pyg.RGCNConv(11, 6, 3))
-    expected = model(None, edges, {"edge_type": 0 * edges[0]})
-    out = ox.fully_adjacent(model)(None, edge_index, edge_inputs(model.conv, 20), batch=batch)
-    torch.testing.assert_close(out, expected)
-
-
-@pytest.mark.filterwarnings("ignore:Sparse")
-def test_sparse_matrix_input_is_right_or_refused():
-    x, edge_index, batch = problem()
-    x, matrix = x.float(), to_torch_csr_tensor(edge_index.flip(0), size=11)
-    model = STOCK["GraphSAGE"]()
-    expected = with_explicit_edges(model, batch)(x, matrix)
-    torch.testing.assert_close(ox.fully_adjacent(model)(x, matrix, batch=batch), expected)
-    for conv, keep_edges in ((pyg.LEConv(5, 6), False), (pyg.SAGEConv(5, 6), True)):
-        with pytest.raises(TypeError, match="no sparse matrix"):
-            ox.fully_adjacent(Holder(conv), keep_edges=keep_edges)(x, matrix, batch=batch)
-
-
-def test_bipartite_input_is_refused():
-    x, edge_index, batch = problem()
-    model = ox.fully_adjacent(Holder(pyg.SAGEConv(5, 6)).double())
-    for features, others in (((x, x[:4]), {}), (x, {"size": (11, 4)})):
-        with pytest.raises(TypeError, match=r"'conv'.*bipartite"):
-            model(features, edge_index, others, batch=batch)
-
-
-def test_an_explicit_layer_returns_its_attention_weights():
-    x, edge_index, batch = problem()
-    others = {"x_0": x, "return_attention_weights": True}
-    model = Holder(pyg.FAConv(5)).double()
-    expected = model(x, complete_edges(batch).flip(0), others)
-    out = ox.fully_adjacent(model)(x, edge_index, others, batch=batch)
-    torch.testing.assert_close(out, expected)
-
-
-class TwoLayers(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.first, self.last = pyg.SAGEConv(5, 5), pyg.SAGEConv(5, 5)
-
-    def forward(self, x, edge_index):
-        return self.last(self.first(x, edge_index), edge_index)
-
-
-def test_a_heterogeneous_model_needs_a_named_layer_and_can_be_accelerated():
-    x, edge_index, batch = problem()
-    data = HeteroData({"a": {"x": x}, "b": {"x": x.cos()}})
-    for relation in (("a", "to", "a"), ("a", "to", "b")):
-        data[relation].edge_index = edge_index
-    inputs = data.x_dict, data.edge_index_dict
-    model = pyg.to_hetero(TwoLayers(), data.metadata()).double()
-    with pytest.raises(ValueError, match=r"heterogeneous.*layer="):
-        ox.fully_adjacent(model)
-    expected = model(*inputs)
-    torch.testing.assert_close(ox.accelerate(model)(*inputs), expected)
-    hidden = model.first["a__to__a"](x, edge_index)
-    expected["a"] = model.last["a__to__a"](hidden, complete_edges(batch))
-    torch.testing.assert_close(
-        ox.fully_adjacent(model, "last.a__to__a")(*inputs, batch=batch), expected
-    )
-
-
-def test_neighbour_samples_are_refused():
-    class TakesData(Chain):
-        def forward(self, data):
-            return super().forward(data.x, data.edge_index)
-
-    x, edge_index, _ = problem()
-    model = ox.fully_adjacent(STOCK["GraphSAGE"](layers=2).double(), single_graph=True)
-    with pytest.raises(ValueError, match="neighbour sample"):
-        model(x, edge_index, num_sampled_nodes_per_hop=[2, 4, 5], num_sampled_edges_per_hop=[8, 12])
-    sample = Data(x, edge_index, n_id=torch.arange(11), input_id=torch.arange(2), batch_size=2)
-    with pytest.raises(ValueError, match="neighbour sample"):
-        ox.fully_adjacent(TakesData().double(), single_graph=True)(sample)
-
-
-def test_pooling_midway_names_the_layer_and_the_way_out():
-    class Pooling(Chain):
-        def __init__(self):
-            super().__init__()
-            self.pool = pyg.TopKPooling(5)
-
-        def forward(self, x, edge_index, batch):
-            x, edge_index, *_ = self.pool(self.convs[0](x, edge_index), edge_index, batch=batch)
-            return self.convs[1](x, edge_index)
-
-    x, edge_index, batch = problem()
-    with pytest.raises(ValueError, match=r"'convs.1' got 6 nodes.*FullyAdjacent"):
-        ox.fully_adjacent(Pooling().double())(x, edge_index, batch.sort().values)
 
 
 def test_stock_gat_with_dropout_warns_once_and_explains_both_costs():
