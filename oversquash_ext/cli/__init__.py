@@ -6,11 +6,12 @@ import sys
 from collections.abc import Sequence
 
 from oversquash_ext._native import __version__
-from oversquash_ext.cli import _demo, _doctor
-from oversquash_ext.cli._command import CommandError
+from oversquash_ext.cli import _demo, _doctor, _tree
+from oversquash_ext.training import _ranks as ranks
+from oversquash_ext.training._errors import UserError
 
 # Each has `add_arguments(parser)`, `run(options) -> report` and `describe(report) -> text`.
-_COMMANDS = {"demo": _demo, "doctor": _doctor}
+_COMMANDS = {"demo": _demo, "doctor": _doctor, "tree": _tree}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -22,6 +23,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     subparsers = parser.add_subparsers(dest="command", required=True)
     for name, module in _COMMANDS.items():
         subparser = subparsers.add_parser(name, help=module.__doc__, description=module.__doc__)
+        # A flag added later would make a shortened one ambiguous. Two commands have allowed them.
+        subparser.allow_abbrev = name in ("demo", "doctor")
         subparser.add_argument("--json", action="store_true", help="print one JSON object")
         module.add_arguments(subparser)
     options = parser.parse_args(arguments)
@@ -29,8 +32,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
     command = _COMMANDS[options.command]
     try:
         report = command.run(options)
-    except CommandError as error:
-        print(f"oversquash {options.command}: {error}", file=sys.stderr)
-        return 2
-    print(json.dumps(report, allow_nan=False) if options.json else command.describe(report))
+    except UserError as error:
+        return _fail(options.command, str(error), 2)
+    except KeyboardInterrupt:
+        return _fail(options.command, "interrupted", 130)
+    if ranks.is_first():
+        print(json.dumps(report, allow_nan=False) if options.json else command.describe(report))
+    if "error" in report:
+        return _fail(options.command, report["error"], 1)
     return 0 if report["ok"] else 1
+
+
+def _fail(command: str, message: str, status: int) -> int:
+    print(f"oversquash {command}: {message}", file=sys.stderr)
+    return status

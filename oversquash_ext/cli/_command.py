@@ -6,11 +6,9 @@ from typing import Any
 
 import torch
 
+from oversquash_ext.training._errors import UserError
+
 Report = dict[str, Any]
-
-
-class CommandError(Exception):
-    """Something that the user can mend. It is printed without a traceback."""
 
 
 def progress(message: str) -> None:
@@ -26,7 +24,7 @@ def parse_device(name: str) -> torch.device:
     devices = {str(device): device for device in available_devices()}
     device = devices.get("cuda:0" if name == "cuda" else name)
     if device is None:
-        raise CommandError(f"no device '{name}' here; choose from {', '.join(devices)}")
+        raise UserError(f"no device '{name}' here; choose from {', '.join(devices)}")
     return device
 
 

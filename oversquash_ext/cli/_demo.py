@@ -6,7 +6,8 @@ import tempfile
 from pathlib import Path
 
 from oversquash_ext.cli import _demo_race, _demo_training
-from oversquash_ext.cli._command import CommandError, Report, parse_device
+from oversquash_ext.cli._command import Report, parse_device
+from oversquash_ext.training._errors import UserError
 
 _SIZES = [16, 64, 512, 4096, 65536]
 _MAX_NODES = 500_000
@@ -26,13 +27,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> Report:
     if importlib.util.find_spec("torch_geometric") is None:
-        raise CommandError("the demo changes a PyG model. Install PyG: pip install torch-geometric")
+        raise UserError("the demo changes a PyG model. Install PyG: pip install torch-geometric")
     if not all(1 <= size <= _MAX_NODES for size in options.sizes):
-        raise CommandError(f"--sizes must lie between 1 and {_MAX_NODES:,}")
+        raise UserError(f"--sizes must lie between 1 and {_MAX_NODES:,}")
     if options.epochs < 0:
-        raise CommandError(f"--epochs must be 0 or more, not {options.epochs}")
+        raise UserError(f"--epochs must be 0 or more, not {options.epochs}")
     if not 0 <= options.seed < 2**32:
-        raise CommandError(f"--seed must lie between 0 and {2**32 - 1}")
+        raise UserError(f"--seed must lie between 0 and {2**32 - 1}")
     device = parse_device(options.device)
     if options.epochs > 0:
         _prepare_folder(options.out)
@@ -48,7 +49,7 @@ def _prepare_folder(folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
-        raise CommandError(f"--out: cannot write to {folder}: {error.strerror}") from error
+        raise UserError(f"--out: cannot write to {folder}: {error.strerror}") from error
 
 
 def describe(report: Report) -> str:

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from oversquash_ext.cli._command import CommandError, Report, table
+from oversquash_ext.cli._command import Report, table
 from oversquash_ext.graph import Adjacency
 from oversquash_ext.nn import TransformerConv
 from oversquash_ext.pyg import fully_adjacent
+from oversquash_ext.training._errors import UserError
 
 _DEPTH = 4
 # Node i has the children 2i + 1 and 2i + 2, so the leaves come last.
@@ -110,7 +111,7 @@ def _plot(accuracy: dict[str, list[float]], seed: int, path: Path) -> None:
     try:
         figure.savefig(path, dpi=150)
     except OSError as error:
-        raise CommandError(f"--out: cannot write {path}: {error.strerror}") from error
+        raise UserError(f"--out: cannot write {path}: {error.strerror}") from error
 
 
 def describe(report: Report) -> str:

@@ -1,0 +1,82 @@
+"""Figure 4: the least width that fits a depth, by experiment and by counting."""
+
+import math
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+from oversquash_ext.experiments._experiment import name_with_digest
+from oversquash_ext.experiments.tree._config import TreeConfig, preset
+from oversquash_ext.experiments.tree._run import TreeRun
+from oversquash_ext.experiments.tree._task import LEAST_GAIN
+from oversquash_ext.training._display import say
+from oversquash_ext.training._folder import claim
+from oversquash_ext.training._formats import Record
+from oversquash_ext.training._task import DIVERGED, OUT_OF_TIME, Settings
+
+WIDTHS = (4, 8, 16, 32, 64, 128, 256, 512)
+# The stopping rule records no gain smaller than this, so a closer fit could not be seen.
+FITS = 1 - LEAST_GAIN
+
+
+def width_bound(depth: int) -> int:
+    """The paper's Eq. 4: the least number of floats that can tell all binary trees apart."""
+    leaves = 2**depth
+    trees = math.factorial(leaves) // 2 ** (leaves - 1)
+    return math.ceil(trees.bit_length() / 32)
+
+
+@dataclass(frozen=True)
+class LeastWidthRun:
+    """Tries the widths from the narrowest up. A bisection would trust a stuck seed."""
+
+    config: TreeConfig
+    widths: tuple[int, ...]
+    experiment: str = "tree-least-width"
+
+    def __post_init__(self) -> None:
+        self._trials()
+
+    @property
+    def name(self) -> str:
+        widths = [] if self.widths == WIDTHS else [str(self.widths)]
+        stem = TreeRun(self.config).stem.replace("tree", self.experiment, 1)
+        return name_with_digest(stem, self._departures() + widths)
+
+    @property
+    def record(self) -> Record:
+        return asdict(self.config) | {"dim": None, "widths": list(self.widths)}
+
+    def execute(self, folder: Path, settings: Settings) -> Record:
+        with claim(folder, self.experiment, self.record) as claimed:
+            tried: list[Record] = []
+            stopped = "no width fits"
+            for trial in self._trials():
+                dim, spent = trial.config.dim, sum(result["seconds"] for result in tried)
+                result = trial.execute(folder / f"dim-{dim}", settings.after(spent))
+                kept = ("train_accuracy", "epochs", "stopped", "seconds")
+                tried.append({"dim": dim} | {key: result[key] for key in kept})
+                say(f"width {dim}: {result['train_accuracy']} ({result['stopped']})", settings)
+                if result["stopped"] in (OUT_OF_TIME, DIVERGED):
+                    stopped = result["stopped"]
+                    break
+                if result["train_accuracy"] >= FITS:
+                    stopped = "a width fits"
+                    break
+            result = {
+                "least_width": tried[-1]["dim"] if stopped == "a width fits" else None,
+                "train_accuracy": tried[-1]["train_accuracy"],
+                "width_bound": width_bound(self.config.arities.count(2)),
+                "tried": tried,
+                "stopped": stopped,
+                "seconds": sum(result["seconds"] for result in tried),
+                "departures": self._departures(),
+            }
+            claimed.save_result(result)
+            return result
+
+    def _trials(self) -> list[TreeRun]:
+        return [TreeRun(replace(self.config, dim=dim), "tree-width-trial") for dim in self.widths]
+
+    def _departures(self) -> list[str]:
+        config = self.config
+        return replace(config, dim=preset("paper", config.type, config.depth).dim).departures()

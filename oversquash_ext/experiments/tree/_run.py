@@ -1,0 +1,38 @@
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import torch
+
+from oversquash_ext.experiments._experiment import name_with_digest
+from oversquash_ext.experiments.tree._config import TreeConfig
+from oversquash_ext.experiments.tree._task import TreeTask
+from oversquash_ext.training._folder import claim
+from oversquash_ext.training._formats import Record
+from oversquash_ext.training._loop import train
+from oversquash_ext.training._task import Settings
+
+
+@dataclass(frozen=True)
+class TreeRun:
+    config: TreeConfig
+    experiment: str = "tree"
+
+    @property
+    def stem(self) -> str:
+        config = self.config
+        shape = "chain" if config.chain else "depth"
+        fa = "" if config.fa == "none" else f"-fa-{config.fa}"
+        return f"tree-{config.type}{fa}-{shape}{config.depth}-seed{config.seed}"
+
+    @property
+    def name(self) -> str:
+        return name_with_digest(self.stem, self.config.departures())
+
+    @property
+    def record(self) -> Record:
+        return asdict(self.config)
+
+    def execute(self, folder: Path, settings: Settings) -> Record:
+        device = torch.device(settings.device)
+        with claim(folder, self.experiment, self.record) as claimed:
+            return train(lambda: TreeTask(self.config, device), claimed, settings)

@@ -1,0 +1,91 @@
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from oversquash_ext.experiments._classification import classification_sums, means
+from oversquash_ext.experiments.tree._config import TreeConfig
+from oversquash_ext.experiments.tree._data import generate
+from oversquash_ext.experiments.tree._model import TreeModel
+from oversquash_ext.experiments.tree._plan import Plan, Planner
+from oversquash_ext.training._formats import Record
+from oversquash_ext.training._task import Task, derive_seed
+
+LEAST_GAIN = 1e-4
+
+
+class TreeTask(Task):
+    """A period is the authors' round: `eval_every` copies of the training set, shuffled together."""
+
+    def __init__(self, config: TreeConfig, device: torch.device) -> None:
+        self.config, self.seed, self.precision = config, config.seed, config.precision
+        self.label = f"{config.type} depth {config.depth}"
+        self.max_periods = math.ceil(config.max_epochs / config.eval_every)
+        self.data = generate(config, device)
+        torch.manual_seed(derive_seed(config.seed, "weights"))
+        self.model = TreeModel(config).to(device)
+        self.optimizer = torch.optim.Adam(self.model.parameters(), config.learning_rate, fused=True)
+        self.scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(
+            self.optimizer, "max", 0.5, patience=10, threshold=LEAST_GAIN, threshold_mode="abs"
+        )
+        self.memory = {"best": None, "stale_rounds": 0, "epochs": 0}
+        self._planners: dict[bool, Planner] = {}
+
+    def steps(self, period: int, generator: torch.Generator) -> Sequence[Sequence[Tensor]]:
+        config, train = self.config, self.data.train
+        order = torch.randperm(self._epochs_in(period) * len(train), generator=generator)
+        steps = train[order.to(train.device) % len(train)].split(
+            config.batch_size * config.accum_grad
+        )
+        # Without BatchNorm, one large batch has the same gradient, and shares more.
+        return [step.split(config.batch_size) if config.type == "gin" else [step] for step in steps]
+
+    def plan(self, examples: Tensor) -> Plan:
+        values, dtype = self.data.values, next(self.model.parameters()).dtype
+        permutations, keys = examples // values.size(1), examples % values.size(1)
+        counts = self.config.type == "gin" and self.model.training
+        if 4 * len(examples) < len(values):  # Most permutations are absent: leave them out.
+            present, permutations = permutations.unique(return_inverse=True)
+            return Planner(self.config, values[present], dtype, counts).plan(permutations, keys)
+        if counts not in self._planners:
+            self._planners[counts] = Planner(self.config, values, dtype, counts)
+        return self._planners[counts].plan(permutations, keys)
+
+    def measure(self, model: torch.nn.Module, examples: Tensor) -> dict[str, Tensor]:
+        return classification_sums(model(self.plan(examples)), self.data.labels(examples))
+
+    def evaluate(self) -> dict[str, float]:
+        test = self.data.test
+        return means(
+            "test", (self.measure(self.model, part) for part in test.split(2048)), len(test)
+        )
+
+    def review(self, row: Record) -> str | None:
+        memory, watched = self.memory, f"{self.config.stop}_accuracy"
+        self.scheduler.step(row["train_accuracy"])
+        memory["epochs"] += self._epochs_in(row["period"] - 1)
+        if memory["best"] is None or row[watched] > memory["best"][watched] + LEAST_GAIN:
+            memory["best"] = {key: row[key] for key in ("train_accuracy", "test_accuracy")}
+            memory["best"]["best_epoch"] = memory["epochs"]
+            memory["stale_rounds"] = 0
+            return "perfect fit" if row[watched] == 1 else None
+        memory["stale_rounds"] += 1
+        return "no gain" if memory["stale_rounds"] >= self.config.patience else None
+
+    def outcome(self, running: dict[str, float]) -> Record:
+        best = self.memory["best"] or {
+            "train_accuracy": running.get("train_accuracy"),
+            "test_accuracy": None,
+            "best_epoch": None,
+        }
+        return best | {
+            "epochs": self.memory["epochs"],
+            "examples": self.data.values.numel(),
+            "chance": 1 / self.data.values.size(1),
+            "departures": self.config.departures(),
+        }
+
+    def _epochs_in(self, period: int) -> int:
+        config = self.config
+        return min(config.eval_every, config.max_epochs - period * config.eval_every)

@@ -1,0 +1,1 @@
+"""One training loop, its run folders, and sweeps. Private: the command is the interface."""

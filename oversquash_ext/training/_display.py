@@ -1,0 +1,65 @@
+"""Progress on standard error, and TensorBoard logs."""
+
+import importlib.util
+import sys
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from oversquash_ext.training import _ranks as ranks
+from oversquash_ext.training._errors import UserError
+from oversquash_ext.training._formats import Record
+from oversquash_ext.training._task import Settings
+
+
+def say(message: str, settings: Settings) -> None:
+    if ranks.is_first() and not settings.quiet:
+        tqdm.write(message, file=sys.stderr)
+
+
+def check_tensorboard(settings: Settings) -> None:
+    if settings.tensorboard and importlib.util.find_spec("tensorboard") is None:
+        raise UserError("--tensorboard needs: pip install 'oversquash-ext[tensorboard]'")
+
+
+class Display:
+    def __init__(self, label: str, folder: Path, history: list[Record], settings: Settings) -> None:
+        self._label, self._bar, self._writer = label, None, None
+        self._is_quiet = settings.quiet or not ranks.is_first()
+        if settings.tensorboard and ranks.is_first():
+            from torch.utils.tensorboard import SummaryWriter
+
+            # Hides what a killed start logged after its last checkpoint.
+            self._writer = SummaryWriter(str(folder / "tensorboard"), purge_step=0)
+        for row in history:
+            self.period_ended(row)
+
+    def step_ended(self, done: int, total: int) -> None:
+        if self._bar is None:
+            options: dict[str, Any] = {} if sys.stderr.isatty() else {"mininterval": 30, "delay": 5}
+            self._bar = tqdm(
+                desc=self._label,
+                initial=done - 1,
+                total=total,
+                unit="step",
+                leave=False,
+                disable=self._is_quiet,
+                **options,
+            )
+        self._bar.update()
+
+    def period_ended(self, row: Record) -> None:
+        if self._bar is not None:
+            shown = {key: f"{value:.3f}" for key, value in row.items() if "accuracy" in key}
+            self._bar.set_postfix(shown, refresh=False)
+        if self._writer is not None:
+            for key, value in row.items():
+                if key != "period":
+                    self._writer.add_scalar(key, value, row["period"])
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+        if self._writer is not None:
+            self._writer.close()

@@ -1,0 +1,85 @@
+"""What an experiment brings to the loop, and how a run is carried out."""
+
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from oversquash_ext.training._errors import check_range
+from oversquash_ext.training._formats import Record
+
+PRECISIONS = {"float32": None, "bfloat16": torch.bfloat16, "float16": torch.float16}
+OUT_OF_TIME, DIVERGED = "time budget", "non-finite loss"
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Choices that may change when a run resumes. They are no part of its configuration."""
+
+    device: str = "cpu"
+    minutes: float | None = None  # Over all starts of the run.
+    threads: int | None = None  # By default, as when the run last started.
+    checkpoint_seconds: float = 30
+    tensorboard: bool = False
+    quiet: bool = False
+
+    def __post_init__(self) -> None:
+        if self.minutes is not None:
+            check_range("minutes", self.minutes, 0)
+        if self.threads is not None:
+            check_range("threads", self.threads, 1, 4096)
+        check_range("checkpoint_seconds", self.checkpoint_seconds, 0)
+
+    def after(self, seconds: float) -> "Settings":
+        """For the next training of a run that has several, and has spent `seconds`."""
+        if self.minutes is None:
+            return self
+        return replace(self, minutes=max(self.minutes - seconds / 60, 0))
+
+
+class Task(ABC):
+    """Training goes in periods, such as epochs. Each ends with an evaluation and a review."""
+
+    label: str
+    seed: int
+    precision: str
+    max_periods: int
+    model: torch.nn.Module
+    optimizer: torch.optim.Optimizer
+    scheduler: Any = None
+    # Whatever `review` must remember, in tensors and plain values. It goes into the checkpoints.
+    memory: Record
+    max_gradient_norm: float | None = None
+
+    @abstractmethod
+    def steps(self, period: int, generator: torch.Generator) -> Sequence[Sequence[Tensor]]:
+        """For each optimiser step, the example numbers of each of its batches."""
+
+    @abstractmethod
+    def measure(self, model: torch.nn.Module, examples: Tensor) -> dict[str, Tensor]:
+        """Sums over the examples: "loss", and any others. `model` may be a wrapped `self.model`."""
+
+    @abstractmethod
+    def evaluate(self) -> dict[str, float]:
+        """The figures on held-out data that the review needs."""
+
+    @abstractmethod
+    def review(self, row: Record) -> str | None:
+        """Takes a period's figures. Returns the reason to stop, if there is one."""
+
+    @abstractmethod
+    def outcome(self, running: dict[str, float]) -> Record:
+        """The run's figures. `running` has the training figures of a period that was cut short."""
+
+
+def derive_seed(*parts: object) -> int:
+    """Each use of chance has a seed of its own, so no random state is carried or stored."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=7).digest())
+
+
+def seeded_generator(*parts: object) -> torch.Generator:
+    return torch.Generator().manual_seed(derive_seed(*parts))
