@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from oversquash_ext.training import _ranks as ranks
-from oversquash_ext.training._errors import UserError
 
 
 class BatchNorm(torch.nn.BatchNorm1d):
@@ -22,13 +21,8 @@ class BatchNorm(torch.nn.BatchNorm1d):
     spans_ranks = False
 
     def forward(self, x: Tensor, counts: Tensor | None = None) -> Tensor:
-        if not self.training:
-            return super().forward(x)
-        if counts is None and not self.spans_ranks:
-            if x.size(0) == 1:
-                raise UserError(
-                    "BatchNorm cannot train on a batch of one node; change --batch-size"
-                )
+        # torch refuses to train on one row, which a small last batch may be.
+        if not self.training or (counts is None and not self.spans_ranks and x.size(0) > 1):
             return super().forward(x)
         with torch.autocast(x.device.type, enabled=False):
             x = x.to(self.weight.dtype)
@@ -45,14 +39,14 @@ class _WeightedNorm(torch.autograd.Function):
     ) -> Tensor:
         ctx.eps = norm.eps
         ctx.total = total = ranks.total if norm.spans_ranks else lambda values: values
-        nodes = total(counts.sum())
+        nodes = total(counts.sum()).clamp(min=1)
         shares = counts / nodes
         mean = total(shares @ x)
         centred = x - mean
         squares = centred * centred
         variance = total(shares @ squares)
         norm.running_mean.lerp_(mean, norm.momentum)
-        norm.running_var.lerp_(variance * (nodes / (nodes - 1)), norm.momentum)
+        norm.running_var.lerp_(variance * (nodes / (nodes - 1).clamp(min=1)), norm.momentum)
         norm.num_batches_tracked += 1
         ctx.save_for_backward(centred, shares, weight, variance)
         return torch.addcmul(bias, centred, weight * (variance + norm.eps).rsqrt(), out=squares)

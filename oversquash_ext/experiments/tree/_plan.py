@@ -5,7 +5,7 @@ After `layer` layers, a node at `height` above the leaves has one of three kinds
 - height > layer: nothing has reached it. All such nodes of one height share a row, and all roots
   with one key.
 - otherwise it depends on the node's subtree, and equal subtrees share a row.
-- too late to reach the root in the remaining layers: it has no row, unless BatchNorm or FA reads it.
+- too late to reach the root in the layers left: it has no row, unless BatchNorm or FA reads it.
 """
 
 import math

@@ -1,0 +1,88 @@
+"""Classify the graphs of a TU data set, such as NCI1 or ENZYMES, by cross-validation."""
+
+import argparse
+from dataclasses import fields
+
+from oversquash_ext.cli import _training
+from oversquash_ext.cli._command import Report, table
+from oversquash_ext.experiments._experiment import Run
+from oversquash_ext.experiments.tu._config import (
+    CHOICES,
+    FINAL_RUNS,
+    MODELS,
+    Point,
+    TUConfig,
+    preset_grid,
+)
+from oversquash_ext.experiments.tu._dataset import read_dataset
+from oversquash_ext.experiments.tu._download import locate
+from oversquash_ext.experiments.tu._published import NAMES, TABLE_2
+from oversquash_ext.experiments.tu._run import TURun
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--data", metavar="FOLDER", help="a folder, a zip archive, or a name to download")
+    add("--model", type=str.lower, choices=MODELS, default="gin", help="default: gin")
+    add("--fa", action="store_true", help="make the last layer fully adjacent")
+    add("--folds", nargs="+", type=int, metavar="FOLD", help="from 0; default: all")
+    add("--final-runs", type=int, help="in each fold")
+
+    add = parser.add_argument_group(
+        "values to fix in every point of the preset's grid"
+    ).add_argument
+    for name in ("epochs", "patience", "batch-size", "width", "layers"):
+        add(f"--{name}", type=int)
+    for name in ("learning-rate", "weight-decay", "dropout", "quantile"):
+        add(f"--{name}", type=float)
+    for name, choices in CHOICES.items():
+        add(f"--{name}", type=str.lower, choices=choices)
+    add("--train-eps", action=argparse.BooleanOptionalAction)
+    _training.add_arguments(parser, preset="quick")
+
+
+def configure(options: argparse.Namespace) -> Run:
+    _training.require(options, "data")
+    source, seed = locate(options.data), options.seed or 0
+    data = read_dataset(source, seed)
+    fixed = _training.given(options, (field.name for field in fields(Point)))
+    every_fold = range(2 if options.preset == "smoke" else len(data.folds))[: len(data.folds)]
+    config = TUConfig(
+        model=options.model,
+        fa=options.fa,
+        grid=preset_grid(options.preset, options.model, data.has_attributes, **fixed),
+        folds=tuple(sorted(set(options.folds or every_fold))),
+        final_runs=FINAL_RUNS[options.preset] if options.final_runs is None else options.final_runs,
+        precision=options.precision or "float32",
+        seed=seed,
+    )
+    return TURun(config, source, data.summary())
+
+
+def run(options: argparse.Namespace) -> Report:
+    return _training.run_once(configure(options), options)
+
+
+def describe(report: Report) -> str:
+    config, data = report["config"], report["config"]["data"]
+    lines = [
+        f"{NAMES[config['model']]}{' + FA' * config['fa']} on {data['name']}: "
+        f"{data['graphs']:,} graphs, {data['nodes']:,} nodes, {data['features']} features, "
+        f"{data['classes']} classes",
+        *(f"Assumed: {note}." for note in report["assumptions"]),
+    ]
+    if report["folds"]:
+        rows = [
+            [str(fold["fold"]), str(fold["chosen"]), f"{fold['test_accuracy']:.4f}"]
+            for fold in report["folds"]
+        ]
+        published = TABLE_2.get((data["name"].upper(), config["model"], config["fa"]))
+        lines += [
+            table([["fold", "grid point", "test accuracy"], *rows]),
+            f"test accuracy {report['test_accuracy']:.3f} ± {report['test_accuracy_std']:.3f} "
+            f"over {len(rows)} of {data['folds']} folds"
+            + (f" (the paper has {published[0] / 100:.3f})" if published else ""),
+        ]
+    else:
+        lines.append("No fold is finished.")
+    return "\n".join([*lines, *_training.describe_ending(report)])

@@ -1,0 +1,1 @@
+"""Graph classification on TU data sets, under the protocol of Errica et al. (ICLR 2020)."""

@@ -1,0 +1,118 @@
+"""GIN cannot tell apart nodes of one Weisfeiler-Leman colour, so it needs one row for each colour.
+
+Molecules have few: in a batch of NCI1, about a quarter as many as nodes, over GIN's five stages.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from oversquash_ext.experiments._packed import PackedGraphs, runs
+from oversquash_ext.graph import Adjacency
+
+
+class Stage(NamedTuple):
+    """The rows after one of GIN's layers."""
+
+    counts: Tensor  # The nodes that each row stands for.
+    own: Tensor  # Each row's row in the stage before.
+    graph: Adjacency  # From the stage before, with self loops.
+
+
+class ColouredBatch(NamedTuple):
+    x: Tensor
+    x_counts: Tensor
+    stages: list[Stage]
+    members: Adjacency  # From the rows of all stages, joined, to [stages × graphs].
+    last_rows: Tensor  # Each node's row in the last stage.
+    graph_of: Tensor
+    sizes: Tensor
+    labels: Tensor
+
+
+class Colours:
+    """Colours are numbered through all rounds, and round 0 tells feature rows apart."""
+
+    def __init__(self, graphs: PackedGraphs, rounds: int) -> None:
+        self._graphs = graphs
+        self._features, colours = _distinct_rows(graphs.x)
+        nodes = torch.arange(len(colours), device=colours.device)
+        source, target = graphs.edges
+        degrees = target.bincount(minlength=len(nodes))
+        by_round, starts = [colours], [0, len(self._features)]
+        heard, lengths = [nodes[:0]], [nodes.new_zeros(starts[1])]
+        for _ in range(rounds):
+            # Each node's own colour, then its neighbours' in ascending order.
+            keys = torch.cat([nodes * (starts[-1] + 1), target * (starts[-1] + 1) + colours[source] + 1])
+            lists = torch.cat([colours, colours[source]])[keys.argsort()]
+            list_starts = (degrees + 1).cumsum(0) - degrees - 1
+            count, refined = _distinct_lists(lists, list_starts, degrees + 1)
+            examples = nodes.new_empty(count).scatter_(0, refined, nodes)
+            lengths.append(degrees[examples] + 1)
+            heard.append(lists[runs(list_starts[examples], lengths[-1])[0]])
+            colours = refined + starts[-1]
+            by_round.append(colours)
+            starts.append(starts[-1] + count)
+        self._of_nodes, self._starts = torch.stack(by_round), nodes.new_tensor(starts)
+        self._heard, self._lengths = torch.cat(heard), torch.cat(lengths)
+        self._heard_starts = self._lengths.cumsum(0) - self._lengths
+
+    def batch(self, chosen: Tensor) -> ColouredBatch:
+        graphs = self._graphs
+        sizes = graphs.sizes[chosen]
+        nodes, graph_of, _ = runs(graphs.node_starts[chosen], sizes)
+        colours = self._of_nodes.gather(1, nodes.expand(len(self._of_nodes), -1))
+        present, rows, counts = colours.unique(return_inverse=True, return_counts=True)
+        lengths = self._lengths.index_select(0, present)
+        entries, targets, _ = runs(self._heard_starts.index_select(0, present), lengths)
+        row_of = torch.empty_like(self._lengths)
+        row_of.scatter_(0, present, torch.arange(len(present), device=present.device))
+        sources = row_of.index_select(0, self._heard.index_select(0, entries))
+
+        first_entries = torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
+        bounds = torch.searchsorted(present, self._starts)
+        row_at, entry_at = torch.stack([bounds, first_entries[bounds]]).tolist()
+        counts, stages = counts.to(graphs.x.dtype), []
+        for stage in range(1, len(row_at) - 1):
+            before, start, end = row_at[stage - 1 : stage + 2]
+            own = sources.index_select(0, first_entries[start:end]) - before
+            part = slice(entry_at[stage], entry_at[stage + 1])
+            edges = torch.stack([sources[part] - before, targets[part] - start])
+            stages.append(Stage(counts[start:end], own, Adjacency(edges, (start - before, end - start))))
+
+        pools = len(rows) * len(chosen)
+        pool_of = graph_of + torch.arange(0, pools, len(chosen), device=rows.device).unsqueeze(1)
+        return ColouredBatch(
+            self._features.index_select(0, present[: row_at[1]]),
+            counts[: row_at[1]],
+            stages,
+            Adjacency(torch.stack([rows, pool_of]).flatten(1), (len(present), pools)),
+            rows[-1] - row_at[-2],
+            graph_of,
+            sizes,
+            graphs.labels[chosen],
+        )
+
+
+def _distinct_rows(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Like x.unique(dim=0), which takes seconds, for rows of zeros and ones."""
+    node, column = x.nonzero().T
+    lengths = node.bincount(minlength=len(x))
+    count, numbers = _distinct_lists(column, lengths.cumsum(0) - lengths, lengths)
+    examples = numbers.new_empty(count).scatter_(0, numbers, torch.arange(len(x), device=x.device))
+    return x[examples], numbers
+
+
+def _distinct_lists(values: Tensor, starts: Tensor, lengths: Tensor) -> tuple[int, Tensor]:
+    """Numbers the lists so that equal ones, and only those, agree. No hash, so no collisions."""
+    numbers, longer = torch.zeros_like(starts), torch.arange(len(starts), device=starts.device)
+    unused, base = 1, int(values.max()) + 1
+    for position in range(int(lengths.max())):
+        longer = longer[lengths[longer] > position]
+        keys = numbers[longer] * base + values[starts[longer] + position]
+        distinct, refined = keys.unique(return_inverse=True)
+        numbers[longer] = refined + unused
+        unused += len(distinct)
+    distinct, numbers = numbers.unique(return_inverse=True)
+    return len(distinct), numbers

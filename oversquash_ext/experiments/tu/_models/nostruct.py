@@ -1,0 +1,27 @@
+"""The baselines that never see an edge."""
+
+from torch import Tensor
+from torch.nn import Linear, Module, ReLU, Sequential
+
+from oversquash_ext.experiments._packed import GraphBatch
+
+
+class Fingerprint(Module):
+    """Counts each node label. The ReLU on the logits is the original's."""
+
+    def __init__(self, features: int, classes: int, width: int) -> None:
+        super().__init__()
+        self.head = Sequential(Linear(features, width), ReLU(), Linear(width, classes), ReLU())
+
+    def forward(self, batch: GraphBatch) -> Tensor:
+        return self.head(batch.pool(batch.x, "sum"))
+
+
+class DeepSets(Module):
+    def __init__(self, features: int, classes: int, width: int) -> None:
+        super().__init__()
+        self.per_node = Linear(features, width)
+        self.head = Sequential(Linear(width, width), ReLU(), Linear(width, classes))
+
+    def forward(self, batch: GraphBatch) -> Tensor:
+        return self.head(batch.pool(self.per_node(batch.x).relu(), "sum"))

@@ -1,0 +1,161 @@
+"""Errica et al.'s protocol: in each fold, choose on validation, then train afresh and test."""
+
+import re
+import statistics
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+import torch
+
+from oversquash_ext.experiments._experiment import name_with_digest
+from oversquash_ext.experiments.tu._config import Point, TUConfig
+from oversquash_ext.experiments.tu._dataset import Dataset, read_dataset
+from oversquash_ext.experiments.tu._published import SIZES
+from oversquash_ext.experiments.tu._task import TUTask
+from oversquash_ext.training._display import say
+from oversquash_ext.training._errors import UserError
+from oversquash_ext.training._folder import claim
+from oversquash_ext.training._formats import Record
+from oversquash_ext.training._loop import is_settled, train
+from oversquash_ext.training._task import DIVERGED, OUT_OF_TIME, Settings
+
+
+@dataclass(frozen=True)
+class TURun:
+    config: TUConfig
+    source: Path
+    data: Record  # The summary of what `source` held when the run was configured.
+    experiment: str = "tu"
+
+    def __post_init__(self) -> None:
+        for fold in self.config.folds:
+            if not 0 <= fold < self.data["folds"]:
+                raise UserError(f"the folds are 0 to {self.data['folds'] - 1}, not {fold}")
+
+    @property
+    def name(self) -> str:
+        config, name = self.config, re.sub(r"[^\w-]", "_", self.data["name"])[:100]
+        folds = "_".join(map(str, config.folds))
+        folds = "" if len(config.folds) == self.data["folds"] else f"-fold{folds}"
+        stem = f"tu-{name}-{config.model}{'-fa' * config.fa}{folds}-seed{config.seed}"
+        return name_with_digest(stem, [self.data["sha256"], *self.departures()])
+
+    @property
+    def record(self) -> Record:
+        config = self.config
+        lists = {"grid": [point.record() for point in config.grid], "folds": list(config.folds)}
+        return {"data": self.data} | asdict(config) | lists
+
+    def departures(self) -> list[str]:
+        data, found = self.data, self.config.departures(self.data["has_attributes"])
+        sizes = SIZES.get(data["name"].upper())
+        if sizes is not None and any(data[key] != size for key, size in sizes.items()):
+            found.append("data of another size than the paper's")
+        if sizes is not None and not data["has_fold_file"]:
+            found.append("drawn folds (paper: Errica et al.'s fold file)")
+        return found
+
+    def execute(self, folder: Path, settings: Settings) -> Record:
+        with claim(folder, self.experiment, self.record) as claimed:
+            result = claimed.result()
+            if result is None or not is_settled(result, settings):
+                result = _Protocol(self, folder, settings).run()
+                claimed.save_result(result)
+            return result
+
+
+def accuracy_over(folds: list[Record]) -> Record:
+    accuracies = [fold["test_accuracy"] for fold in folds]
+    if not accuracies:
+        return {"test_accuracy": None, "test_accuracy_std": None}
+    return {
+        "test_accuracy": statistics.fmean(accuracies),
+        "test_accuracy_std": statistics.pstdev(accuracies),
+    }
+
+
+class _Stop(Exception):
+    """Ends the protocol early. Its text is the reason."""
+
+
+class _Protocol:
+    def __init__(self, run: TURun, folder: Path, settings: Settings) -> None:
+        self.owner, self.config, self.folder, self.settings = run, run.config, folder, settings
+        self.seconds = 0.0
+        self.data = self._read()
+
+    def _read(self) -> Dataset:
+        data = read_dataset(self.owner.source, self.config.seed)
+        if data.summary() != self.owner.data:
+            raise UserError(f"{self.owner.source} changed while the run was starting")
+        return replace(data, graphs=data.graphs.to(torch.device(self.settings.device)))
+
+    def run(self) -> Record:
+        config, folds, stopped = self.config, [], "last fold"
+        for note in self.data.assumptions:
+            say(f"assumed: {note}", self.settings)
+        each = config.final_runs + (len(config.grid) if len(config.grid) > 1 else 0)
+        say(f"{len(config.folds)} folds of {each} trainings each", self.settings)
+        try:
+            for number in config.folds:
+                folds.append(fold := self._run_fold(number))
+                say(f"fold {number}: test accuracy {fold['test_accuracy']:.4f}", self.settings)
+        except _Stop as stop:
+            stopped = str(stop)
+        counts = {key: self.owner.data[key] for key in ("graphs", "nodes", "features", "classes")}
+        return (
+            accuracy_over(folds)
+            | counts
+            | {
+                "folds": folds,
+                "assumptions": self.data.assumptions,
+                "departures": self.owner.departures(),
+                "stopped": stopped,
+                "seconds": self.seconds,
+            }
+        )
+
+    def _run_fold(self, fold: int) -> Record:
+        grid, scores = self.config.grid, []
+        if len(grid) > 1:
+            scores = [self._score(fold, number, point) for number, point in enumerate(grid)]
+        ranked = [(score, number) for number, score in enumerate(scores) if score is not None]
+        if scores and not ranked:
+            raise _Stop(DIVERGED)
+        chosen = max(ranked)[1] if ranked else 0  # The later point wins a tie.
+        runs = []
+        for number in range(self.config.final_runs):
+            result = self._train(fold, f"final-{number}", grid[chosen], tests=True)
+            if result["stopped"] == DIVERGED:
+                raise _Stop(DIVERGED)
+            kept = ("test_accuracy", "validation_accuracy", "best_epoch")
+            runs.append({key: result[key] for key in kept} | {"epochs": result["periods"]})
+        return {
+            "fold": fold,
+            "test_accuracy": statistics.fmean(run["test_accuracy"] for run in runs),
+            "test_share": len(self.data.folds[fold].test) / self.owner.data["graphs"],
+            "chosen": chosen,
+            "validation_accuracies": scores,
+            "runs": runs,
+        }
+
+    def _score(self, fold: int, number: int, point: Point) -> float | None:
+        result = self._train(fold, f"point-{number}", point, tests=False)
+        if result["stopped"] != DIVERGED:
+            return result["validation_accuracy"]
+        say(f"fold {fold}: left out grid point {number}, whose loss is not finite", self.settings)
+        return None
+
+    def _train(self, fold: int, trial: str, point: Point, tests: bool) -> Record:
+        shared = {key: value for key, value in self.owner.record.items() if key != "grid"}
+        record = shared | {"fold": fold, "trial": trial} | point.record()
+        with claim(self.folder / f"fold-{fold}" / trial, "tu-training", record) as claimed:
+            result = train(
+                lambda: TUTask(self.config, point, self.data, fold, trial, tests),
+                claimed,
+                self.settings.after(self.seconds),
+            )
+        self.seconds += result["seconds"]
+        if result["stopped"] == OUT_OF_TIME:
+            raise _Stop(OUT_OF_TIME)
+        return result

@@ -1,0 +1,100 @@
+from collections.abc import Sequence
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from oversquash_ext.experiments._classification import classification_sums, means
+from oversquash_ext.experiments._packed import GraphBatch, PackedGraphs
+from oversquash_ext.experiments.tu._colours import ColouredBatch, Colours
+from oversquash_ext.experiments.tu._config import Point, TUConfig
+from oversquash_ext.experiments.tu._dataset import Dataset
+from oversquash_ext.experiments.tu._folds import Fold
+from oversquash_ext.experiments.tu._models import build_model
+from oversquash_ext.training._formats import Record
+from oversquash_ext.training._task import Task, derive_seed
+
+
+class TUTask(Task):
+    """One training of one grid point on one fold. A period is an epoch."""
+
+    def __init__(
+        self, config: TUConfig, point: Point, data: Dataset, fold: int, trial: str, tests: bool
+    ) -> None:
+        """Without `tests`, as in model selection, the test graphs are never touched."""
+        self.point, self.tests = point, tests
+        self.graphs: PackedGraphs | Colours = data.graphs
+        if config.model == "gin" and point.layers and not data.has_attributes:
+            self.graphs = data.colours(rounds=point.layers - config.fa)
+        self.precision, self.max_periods = config.precision, point.epochs
+        self.label = f"fold {fold}, {trial}"
+        # FA is no part of the seed, so a pair of runs shares its weights and batches.
+        self.seed = derive_seed(config.seed, fold, trial)
+        device = data.graphs.x.device
+        self.fold = Fold(*(part.to(device) for part in data.folds[fold]))
+        torch.manual_seed(derive_seed(self.seed, "weights"))
+        self.model = build_model(config.model, config.fa, point, data).to(device)
+        self.optimizer = torch.optim.Adam(
+            self.model.parameters(),
+            point.learning_rate,
+            weight_decay=point.weight_decay,
+            fused=True,
+        )
+        if config.model == "gin":
+            self.scheduler = torch.optim.lr_scheduler.StepLR(self.optimizer, 50, 0.5)
+        self.max_gradient_norm = 2 if config.model == "diffpool" else None
+        self.memory = {"best": None, "best_model": None}
+
+    def steps(self, period: int, generator: torch.Generator) -> Sequence[Sequence[Tensor]]:
+        train = self.fold.train
+        shuffled = train[torch.randperm(len(train), generator=generator).to(train.device)]
+        return [[batch] for batch in shuffled.split(self.point.batch_size)]
+
+    def measure(self, model: torch.nn.Module, examples: Tensor) -> dict[str, Tensor]:
+        return _sums(model, self.graphs.batch(examples))
+
+    def evaluate(self) -> dict[str, float]:
+        sums = (_sums(self.model, batch) for batch in self._validation_batches)
+        return means("validation", sums, len(self.fold.validation))
+
+    def review(self, row: Record) -> str | None:
+        if self.scheduler is not None:
+            self.scheduler.step()
+        best = self.memory["best"]
+        if best is None or self._merit(row) >= self._merit(best):  # A tie is a new best.
+            weights = {key: value.clone() for key, value in self.model.state_dict().items()}
+            self.memory = {"best": row, "best_model": weights}
+            return None
+        return "no gain" if row["period"] - best["period"] >= self.point.patience else None
+
+    def outcome(self, running: dict[str, float]) -> Record:
+        best = self.memory["best"]
+        if best is None:
+            return dict.fromkeys(["best_epoch", "validation_accuracy", "test_accuracy"])
+        tested = None
+        if self.tests:
+            self.model.load_state_dict(self.memory["best_model"])
+            test = self.fold.test
+            sums = (self.measure(self.model, part) for part in test.split(self.point.batch_size))
+            tested = means("test", sums, len(test))["test_accuracy"]
+        return {
+            "best_epoch": best["period"],
+            "validation_accuracy": best["validation_accuracy"],
+            "test_accuracy": tested,
+        }
+
+    def _merit(self, row: Record) -> float:
+        return -row["validation_loss"] if self.point.stop == "loss" else row["validation_accuracy"]
+
+    @cached_property
+    def _validation_batches(self) -> list[GraphBatch | ColouredBatch]:
+        return list(map(self.graphs.batch, self.fold.validation.split(self.point.batch_size)))
+
+
+def _sums(model: torch.nn.Module, batch: GraphBatch | ColouredBatch) -> dict[str, Tensor]:
+    out = model(batch)
+    if isinstance(out, Tensor):
+        return classification_sums(out, batch.labels)
+    logits, own_loss = out
+    sums = classification_sums(logits, batch.labels)
+    return sums | {"loss": sums["loss"] + own_loss * len(logits)}
