@@ -51,7 +51,7 @@ endif()
 # NO_EXTRAS: link-time optimisation could move code between instruction sets.
 pybind11_add_module(_C NO_EXTRAS
   csrc/bindings/attention.cpp csrc/bindings/call.cpp csrc/bindings/film_sum.cpp
-  csrc/bindings/index_keys.cpp csrc/bindings/module.cpp
+  csrc/bindings/index_keys.cpp csrc/bindings/module.cpp csrc/bindings/norm_relu.cpp
   csrc/cpu/counting_sort.cpp csrc/cpu/validate.cpp csrc/cpu/variants.cpp)
 target_compile_definitions(_C PRIVATE
   OX_OPENMP=${has_openmp} OX_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")
@@ -61,7 +61,8 @@ set(ops aggregate aggregate_complete edge_dot film_sum attend_edges attend_pairs
 
 function(add_cpu_variant name)
   list(TRANSFORM ops REPLACE "(.+)" "csrc/cpu/\\1.cpp" OUTPUT_VARIABLE sources)
-  add_library(cpu_${name} OBJECT ${sources} csrc/cpu/kernels.cpp csrc/cpu/sort_events.cpp)
+  add_library(cpu_${name} OBJECT
+    ${sources} csrc/cpu/kernels.cpp csrc/cpu/norm_relu.cpp csrc/cpu/sort_events.cpp)
   target_compile_definitions(cpu_${name} PRIVATE OX_ISA=${name})
   # Vectors wider than a register are only passed to inlined functions, so no ABI is involved.
   target_compile_options(cpu_${name} PRIVATE -ffp-contract=fast -Wno-psabi ${ARGN})

@@ -21,7 +21,11 @@ def as_pyg_graphs(graphs):
 
 def last_edges(ours, data, self_pairs=True):
     if not ours.fa:
-        return add_self_loops(data.edge_index, num_nodes=len(data.x))[0] if self_pairs else data.edge_index
+        return (
+            add_self_loops(data.edge_index, num_nodes=len(data.x))[0]
+            if self_pairs
+            else data.edge_index
+        )
     pairs = data.batch[:, None] == data.batch[None, :]
     return pairs.fill_diagonal_(self_pairs).nonzero().T
 
@@ -119,9 +123,13 @@ def diffpool(ours, data):
     links, pooled, loss = to_dense_adj(data.edge_index, data.batch).to(h), [], 0
     for block in ours.blocks:
         if ours.fa and block is ours.blocks[-1]:
-            links = torch.ones_like(links) if mask is None else (mask[:, None] & mask[..., None]).to(h)
+            links = (
+                torch.ones_like(links) if mask is None else (mask[:, None] & mask[..., None]).to(h)
+            )
         scores = block.scores(tower(block.assign, h, links, mask))
-        h, links, *losses = pyg.dense_diff_pool(tower(block.embed, h, links, mask), links, scores, mask)
+        h, links, *losses = pyg.dense_diff_pool(
+            tower(block.embed, h, links, mask), links, scores, mask
+        )
         mask, loss = None, loss + sum(losses)
         pooled.append(h.amax(1))
     pooled.append(tower(ours.last, h, links, None).amax(1))

@@ -153,6 +153,13 @@ Matrix Call::accumulators(py::handle tensor, const char* name, Index rows, int64
   return {matrix.data, matrix.stride};
 }
 
+void* Call::vector(py::handle tensor, const char* name, int64_t size) const {
+  const View array = view(tensor, name, 1);
+  require_accumulator(array, name);
+  require(array.rows == size, name, "has the wrong length");
+  return array.data;
+}
+
 void Call::require_accumulator(const View& view, const char* name) const {
   require(view.dtype == (dtype_ == Dtype::kFloat64 ? dtype_ : Dtype::kFloat32), name,
           "must be float64 for float64 features, and float32 otherwise");

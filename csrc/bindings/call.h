@@ -48,6 +48,7 @@ class Call final : public Context {
   Matrix matrix(py::handle tensor, const char* name, Index rows) const;
   Matrix output_matrix(py::handle tensor, Index rows) const;
   Matrix accumulators(py::handle tensor, const char* name, Index rows, int64_t width) const;
+  void* vector(py::handle tensor, const char* name, int64_t size) const;  // of accumulators
   IndexArray indices(py::handle tensor, const char* name) const;
   IntegerArray integers(py::handle tensor, const char* name) const;
   // One accumulator for each entry of `csr`; null for None.

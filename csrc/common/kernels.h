@@ -153,6 +153,24 @@ struct PlaceKeysArgs {
   Index *ptr, *order, *sorted_payload;
 };
 
+// BatchNorm in training and then ReLU, for the experiments' GIN. Row r stands for counts[r] nodes.
+struct NormReluArgs {
+  Dtype dtype;  // float32 or float64
+  Index rows;
+  int64_t width;
+  double momentum, eps;
+  Matrix x, out;
+  Matrix statistics;  // the means, then the reciprocal deviations
+  void* counts;       // null for ones
+  void* offset;       // what x would have had added; it only moves the running mean
+  void *weight, *bias, *running_mean, *running_var;
+
+  // Going backward, `out` and `statistics` are inputs.
+  bool backward;
+  Matrix grad, grad_x;
+  void *grad_weight, *grad_bias;
+};
+
 // Callers guarantee a width above zero and a non-empty output.
 struct Kernels {
   void (*aggregate)(const AggregateArgs&, Context&);
@@ -166,6 +184,7 @@ struct Kernels {
   // Null on the CPU, which has its own sort.
   void (*survey_keys)(const SurveyKeysArgs&, Context&);
   void (*place_keys)(const PlaceKeysArgs&, Context&);
+  void (*norm_relu)(const NormReluArgs&, Context&);  // null on CUDA, where torch's ops serve
 };
 
 }  // namespace ox

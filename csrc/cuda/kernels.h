@@ -18,7 +18,7 @@ void place_keys(const PlaceKeysArgs& args, Context& context);
 
 inline constexpr Kernels kKernels{aggregate,    aggregate_complete, edge_dot,      film_sum,
                                   attend_edges, attend_pairs,       attend_sorted, nullptr,
-                                  survey_keys,  place_keys};
+                                  survey_keys,  place_keys,         nullptr};
 
 // The CUDA runtime that was linked, such as "13.0".
 std::string runtime_version();

@@ -6,12 +6,18 @@ import sys
 from collections.abc import Sequence
 
 from oversquash_ext._native import __version__
-from oversquash_ext.cli import _demo, _doctor, _tree, _tu
+from oversquash_ext.cli import _demo, _doctor, _report, _sweep
 from oversquash_ext.training import _ranks as ranks
 from oversquash_ext.training._errors import UserError
 
 # Each has `add_arguments(parser)`, `run(options) -> report` and `describe(report) -> text`.
-_COMMANDS = {"demo": _demo, "doctor": _doctor, "tree": _tree, "tu": _tu}
+_COMMANDS = {
+    "demo": _demo,
+    "doctor": _doctor,
+    **_sweep.EXPERIMENTS,
+    "sweep": _sweep,
+    "report": _report,
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -7,7 +7,7 @@ from typing import Any
 from oversquash_ext.cli import _training
 from oversquash_ext.cli._command import Report, table
 from oversquash_ext.experiments._experiment import Run
-from oversquash_ext.experiments._marks import figure
+from oversquash_ext.experiments._report import shown
 from oversquash_ext.experiments.tree._config import FA_KINDS, TYPES, TreeConfig, preset
 from oversquash_ext.experiments.tree._least_width import WIDTHS, LeastWidthRun
 from oversquash_ext.experiments.tree._published import FIGURE_3
@@ -20,6 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         """In our spelling, and in the authors' with underscores."""
         parser.add_argument(*dict.fromkeys([f"--{name}", f"--{name.replace('-', '_')}"]), **options)
 
+    switch = argparse.BooleanOptionalAction
     add("type", type=str.lower, choices=TYPES, default="gcn", help="default: gcn")
     add("depth", type=int, default=3, help="from a leaf to the root; default: 3")
     add(
@@ -33,7 +34,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "last-layer-fully-adjacent", dest="fa", action="store_const", const="root", help="--fa root"
     )
-    add("chain", action="store_true", help="a tree of depth 2, and a chain from it to the root")
+    add("no-fa", dest="fa", action="store_const", const="none", help=argparse.SUPPRESS)
+    add(
+        "chain",
+        action=switch,
+        default=False,
+        help="a tree of depth 2, and a chain from it to the root",
+    )
     add(
         "least-width",
         nargs="*",
@@ -46,7 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for name in ("activation", "residual", "layer-norm"):
         add(name, action="store_const", const=True)
         add(f"no-{name}", dest=name.replace("-", "_"), action="store_const", const=False)
-    add("unroll", action="store_const", const=True, help="one convolution's weights in all layers")
+    add("unroll", action=switch, help="one convolution's weights in all layers")
     add("max-permutations", type=int)
     add("train-fraction", type=float)
     add("learning-rate", type=float)
@@ -61,7 +68,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     _training.add_arguments(parser, preset="paper")
 
 
-def configure(options: argparse.Namespace) -> Run:
+def conshown(options: argparse.Namespace) -> Run:
     config = preset(
         options.preset, **_training.given(options, (f.name for f in fields(TreeConfig)))
     )
@@ -73,7 +80,7 @@ def configure(options: argparse.Namespace) -> Run:
 
 
 def run(options: argparse.Namespace) -> Report:
-    return _training.run_once(configure(options), options)
+    return _training.run_once(conshown(options), options)
 
 
 def describe(report: Report) -> str:
@@ -90,8 +97,8 @@ def _describe_training(report: Report) -> list[str]:
     if published is not None and not config["chain"] and config["fa"] == "none":
         beside += f"; the paper has {published:.2f}"
     return [
-        f"training accuracy {figure(report['train_accuracy'], 4)} ({beside})",
-        f"test accuracy     {figure(report['test_accuracy'], 4)}",
+        f"training accuracy {shown(report['train_accuracy'], 4)} ({beside})",
+        f"test accuracy     {shown(report['test_accuracy'], 4)}",
         f"Stopped after {report['epochs']:,} epochs and {report['seconds']:,.0f} s: "
         f"{report['stopped']}.",
     ]
@@ -99,7 +106,7 @@ def _describe_training(report: Report) -> list[str]:
 
 def _describe_search(report: Report) -> list[str]:
     rows = [
-        [str(row["dim"]), figure(row["train_accuracy"], 4), f"{row['epochs']:,}", row["stopped"]]
+        [str(row["dim"]), shown(row["train_accuracy"], 4), f"{row['epochs']:,}", row["stopped"]]
         for row in report["tried"]
     ]
     return [

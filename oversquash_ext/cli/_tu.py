@@ -24,7 +24,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--data", metavar="FOLDER", help="a folder, a zip archive, or a name to download")
     add("--model", type=str.lower, choices=MODELS, default="gin", help="default: gin")
-    add("--fa", action="store_true", help="make the last layer fully adjacent")
+    add(
+        "--fa",
+        action=argparse.BooleanOptionalAction,
+        default=False,
+        help="make the last layer fully adjacent",
+    )
     add("--folds", nargs="+", type=int, metavar="FOLD", help="from 0; default: all")
     add("--final-runs", type=int, help="in each fold")
 

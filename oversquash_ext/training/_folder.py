@@ -1,6 +1,5 @@
 """A run's folder: whose it is, and the files in it."""
 
-import json
 import platform
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -52,10 +51,19 @@ class RunFolder:
 @contextmanager
 def claim(path: Path, experiment: str, config: Record) -> Iterator[RunFolder]:
     """Starts or reopens the run with this configuration, and keeps other processes out."""
-    wanted = json.loads(json.dumps({"experiment": experiment, "config": config}))
+    wanted = {"experiment": experiment, "config": config}
     with ExitStack() as held:
         ranks.from_first(lambda: _take(path, wanted, held))
         yield RunFolder(path)
+
+
+def stored_result(path: Path, experiment: str, config: Record) -> Record | None:
+    """Looks without claiming."""
+    if not (path / RUN).exists():
+        return None
+    wanted = {"experiment": experiment, "config": config}
+    _check_same(formats.read_json(path / RUN, "run"), wanted, path)
+    return RunFolder(path).result()
 
 
 def versions() -> Record:

@@ -44,7 +44,9 @@ class Colours:
         heard, lengths = [nodes[:0]], [nodes.new_zeros(starts[1])]
         for _ in range(rounds):
             # Each node's own colour, then its neighbours' in ascending order.
-            keys = torch.cat([nodes * (starts[-1] + 1), target * (starts[-1] + 1) + colours[source] + 1])
+            keys = torch.cat(
+                [nodes * (starts[-1] + 1), target * (starts[-1] + 1) + colours[source] + 1]
+            )
             lists = torch.cat([colours, colours[source]])[keys.argsort()]
             list_starts = (degrees + 1).cumsum(0) - degrees - 1
             count, refined = _distinct_lists(lists, list_starts, degrees + 1)
@@ -79,7 +81,9 @@ class Colours:
             own = sources.index_select(0, first_entries[start:end]) - before
             part = slice(entry_at[stage], entry_at[stage + 1])
             edges = torch.stack([sources[part] - before, targets[part] - start])
-            stages.append(Stage(counts[start:end], own, Adjacency(edges, (start - before, end - start))))
+            stages.append(
+                Stage(counts[start:end], own, Adjacency(edges, (start - before, end - start)))
+            )
 
         pools = len(rows) * len(chosen)
         pool_of = graph_of + torch.arange(0, pools, len(chosen), device=rows.device).unsqueeze(1)

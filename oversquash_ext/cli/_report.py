@@ -1,0 +1,119 @@
+"""Write the paper's tables and figures from a folder of runs, ours beside the published ones."""
+
+import argparse
+import csv
+import io
+import re
+from pathlib import Path
+
+from oversquash_ext.cli._command import Report
+from oversquash_ext.experiments._report import LEGEND, Cell, Section, StoredRun
+from oversquash_ext.experiments.tree import _report as tree
+from oversquash_ext.experiments.tu import _report as tu
+from oversquash_ext.training._errors import UserError
+from oversquash_ext.training._folder import RESULT, RUN
+from oversquash_ext.training._formats import read_json, write_atomically
+
+# Other runs are parts of these.
+_EXPERIMENTS = ("tree", "tree-least-width", "tu")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", type=Path, metavar="DIR", help="a run, or a folder of runs")
+    parser.add_argument("--out", type=Path, metavar="DIR", help="default: report/ in the folder")
+
+
+def run(options: argparse.Namespace) -> Report:
+    runs, left_out = _gather(options.folder)
+    if not runs and not left_out:
+        raise UserError(f"there are no runs in {options.folder}")
+    sections = [*tree.sections(runs), *tu.sections(runs), _list_runs(runs, left_out)]
+    files = {"report.md": _markdown(sections).encode()}
+    for section in sections:
+        files[f"{section.stem}.csv"] = _csv(section.records).encode()
+        if section.figure is not None:
+            section.figure.savefig(image := io.BytesIO(), format="png", dpi=130)
+            files[f"{section.stem}.png"] = image.getvalue()
+    out = options.out or options.folder / "report"
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(f"cannot write to {out}: {error.strerror}") from error
+    for name, content in files.items():
+        write_atomically(out / name, content)
+    return {
+        "ok": True,
+        "runs": len(runs),
+        "left_out": left_out,
+        "files": [str(out / name) for name in files],
+        "tables": {section.stem: section.records for section in sections},
+    }
+
+
+def _gather(root: Path) -> tuple[list[StoredRun], dict[str, str]]:
+    """The runs with a result, and why each of the others has none."""
+    runs, left_out = [], {}
+    for path in sorted(root.rglob(RUN)):
+        folder = path.parent
+        name = folder.resolve().name if folder == root else str(folder.relative_to(root))
+        try:
+            stored = read_json(path, "run")
+            if stored["experiment"] not in _EXPERIMENTS:
+                continue
+            if (folder / RESULT).exists():
+                result = read_json(folder / RESULT, "result")
+                runs.append(StoredRun(name, stored["experiment"], stored["config"], result))
+            else:
+                left_out[name] = "unfinished: still running, or killed"
+        except UserError as error:
+            left_out[name] = str(error)
+    return runs, left_out
+
+
+def _list_runs(runs: list[StoredRun], left_out: dict[str, str]) -> Section:
+    table = [["run", "minutes", "stopped", "departures from the protocol"]]
+    for run in runs:
+        result = run.result
+        minutes, departures = f"{result['seconds'] / 60:.1f}", "; ".join(result["departures"])
+        table.append([run.name, minutes, result["stopped"] + run.marks, departures])
+    table += [[name, "", reason, ""] for name, reason in left_out.items()]
+    keys = ("run", "minutes", "stopped", "departures")
+    records: list[dict[str, Cell]] = [dict(zip(keys, row, strict=True)) for row in table[1:]]
+    return Section("runs", "Runs", "Every run that was found.", table, records)
+
+
+def _markdown(sections: list[Section]) -> str:
+    lines = ["# Results beside those of Alon & Yahav (ICLR 2021)", "", LEGEND]
+    for section in sections:
+        header, *rows = ([_as_text(cell) for cell in row] for row in section.table)
+        lines += ["", f"## {section.title}", "", section.caption, ""]
+        lines += [f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows)]
+        if section.figure is not None:
+            lines += ["", f"![{section.title}]({section.stem}.png)"]
+    return "\n".join(lines) + "\n"
+
+
+def _as_text(cell: str) -> str:
+    """Names come from users' files, and must not act as Markdown or HTML."""
+    return re.sub(r"([\\`*_\[\]<>|&~$])", r"\\\1", " ".join(cell.splitlines()))
+
+
+def _csv(records: list[dict[str, Cell]]) -> str:
+    def inert(cell: Cell) -> Cell:
+        is_formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
+        return f"'{cell}" if is_formula else cell
+
+    writer = csv.writer(text := io.StringIO())
+    writer.writerow(records[0])
+    writer.writerows(map(inert, record.values()) for record in records)
+    return text.getvalue()
+
+
+def describe(report: Report) -> str:
+    return "\n".join(
+        [
+            *(f"Left out {name}: {reason}" for name, reason in report["left_out"].items()),
+            f"From {report['runs']} runs:",
+            *report["files"],
+        ]
+    )

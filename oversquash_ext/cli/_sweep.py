@@ -1,0 +1,154 @@
+"""Run an experiment over a grid of flags and seeds, on local processes or a Dask cluster."""
+
+import argparse
+import copy
+import itertools
+import math
+import os
+import threading
+from concurrent.futures import Future, as_completed
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple, NoReturn
+
+from tqdm import tqdm
+
+from oversquash_ext.cli import _training, _tree, _tu
+from oversquash_ext.cli._command import Report, table
+from oversquash_ext.experiments._experiment import Run
+from oversquash_ext.training import _ranks as ranks
+from oversquash_ext.training._errors import UserError, check_range
+from oversquash_ext.training._executors import executor_for
+from oversquash_ext.training._folder import stored_result
+from oversquash_ext.training._formats import Record
+from oversquash_ext.training._loop import is_settled
+from oversquash_ext.training._task import DIVERGED, Settings
+
+EXPERIMENTS = {"tree": _tree, "tu": _tu}
+MAX_RUNS = 10_000
+# Threads of one Dask worker would share torch's random state.
+_ONE_RUN_AT_A_TIME = threading.Lock()
+
+
+class _Job(NamedTuple):
+    run: Run
+    folder: Path
+    settings: Settings
+
+
+class _GridParser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"--grid: {message}")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    experiments = parser.add_subparsers(dest="experiment", required=True)
+    for name, module in EXPERIMENTS.items():
+        subparser = experiments.add_parser(name, help=module.__doc__, allow_abbrev=False)
+        add = subparser.add_argument_group("the sweep").add_argument
+        add(
+            "--grid",
+            nargs="+",
+            action="extend",
+            default=[],
+            metavar="FLAG=A,B",
+            help="such as depth=2,3 fa=false,true; every combination runs",
+        )
+        add("--seeds", nargs="+", type=int, default=[], metavar="SEED")
+        add("--workers", type=int, default=1, help="local processes; default: 1")
+        add("--dask", metavar="ADDRESS", help="a Dask scheduler, whose workers all see --out")
+        add("--json", action="store_true", default=argparse.SUPPRESS, help="print one JSON object")
+        module.add_arguments(subparser)
+
+
+def run(options: argparse.Namespace) -> Report:
+    if ranks.is_launched():
+        raise UserError("torchrun is for one run; a sweep starts its own workers")
+    check_range("workers", options.workers, 1, 1024)
+    root = options.out or _training.RUNS
+    jobs = _plan(options, root.absolute())
+    rows, waiting = {}, []
+    for job in jobs:
+        try:
+            result = stored_result(job.folder, job.run.experiment, job.run.record)
+        except UserError as error:
+            rows[job.folder] = _failed(job, str(error))
+            continue
+        if result is not None and is_settled(result, job.settings):
+            rows[job.folder] = _row(job, "skipped", result)
+        else:
+            waiting.append(job)
+    if waiting:
+        with executor_for(options.workers, options.dask) as executor:
+            futures = {executor.submit(_work, *job): job for job in waiting}
+            done = as_completed(futures)
+            for future in tqdm(done, total=len(futures), unit="run", disable=options.quiet):
+                rows[futures[future].folder] = _collect(futures[future], future)
+    runs = [rows[job.folder] for job in jobs]
+    return {"ok": all(row["status"] != "failed" for row in runs), "folder": str(root), "runs": runs}
+
+
+def _plan(options: argparse.Namespace, root: Path) -> list[_Job]:
+    """Configures every run first, so that a mistake shows before any training."""
+    module, parser = EXPERIMENTS[options.experiment], _GridParser(allow_abbrev=False)
+    module.add_arguments(parser)
+    axes = list(map(_axis, options.grid))
+    if options.seeds:
+        axes.append([[f"--seed={seed}"] for seed in options.seeds])
+    if (count := math.prod(map(len, axes))) > MAX_RUNS:
+        raise UserError(f"the grid has {count:,} runs, and the limit is {MAX_RUNS:,}")
+    jobs = {}
+    for flags in itertools.product(*axes):
+        own = parser.parse_args(list(itertools.chain(*flags)), copy.copy(options))
+        run, settings = module.configure(own), replace(_training.settings_of(own), quiet=True)
+        if options.dask is None and options.workers > 1 and settings.threads is None:
+            settings = replace(settings, threads=max((os.cpu_count() or 1) // options.workers, 1))
+        jobs[run.name] = _Job(run, root / run.name, settings)
+    return list(jobs.values())
+
+
+def _axis(text: str) -> list[list[str]]:
+    """The flags for each value. A switch is `true` or `false`."""
+    name, _, values = (part.strip() for part in text.partition("="))
+    if not name or not values:
+        raise UserError(f"--grid takes FLAG=A,B, such as depth=2,3, and not {text!r}")
+    flag = f"--{name.replace('_', '-')}"
+    switch = {"true": [flag], "false": [f"--no-{flag[2:]}"]}
+    choices = (value.strip() for value in values.split(","))
+    return [switch.get(value.lower(), [f"{flag}={value}"]) for value in choices]
+
+
+def _work(run: Run, folder: Path, settings: Settings) -> Report:
+    with _ONE_RUN_AT_A_TIME:
+        return _training.execute(run, folder, settings)
+
+
+def _collect(job: _Job, future: Future[Report]) -> Record:
+    try:
+        return _row(job, "done", future.result())
+    except UserError as error:
+        return _failed(job, str(error))
+    except Exception as error:  # One run's failure must not end the others.
+        return _failed(job, f"{type(error).__name__}: {error}")
+
+
+def _row(job: _Job, status: str, result: Record) -> Record:
+    if result["stopped"] == DIVERGED:
+        return _failed(job, DIVERGED)
+    kept = ("train_accuracy", "test_accuracy", "least_width", "stopped")
+    return {"name": job.run.name, "status": status} | {k: result[k] for k in kept if k in result}
+
+
+def _failed(job: _Job, error: str) -> Record:
+    return {"name": job.run.name, "status": "failed", "error": error}
+
+
+def describe(report: Report) -> str:
+    rows = [[row["name"], row["status"], row.get("stopped", "")] for row in report["runs"]]
+    return "\n".join(
+        [
+            table([["run", "status", "stopped"], *rows]),
+            *(f"{row['name']}: {row['error']}" for row in report["runs"] if "error" in row),
+            f"For tables and figures: oversquash report {report['folder']}",
+        ]
+    )

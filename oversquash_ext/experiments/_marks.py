@@ -1,2 +1,0 @@
-def figure(value: float | None, digits: int) -> str:
-    return "none" if value is None else f"{value:.{digits}f}"
