@@ -38,8 +38,8 @@ def assert_same_as_plain(config, device, batch_sizes):
 @pytest.mark.parametrize("type", TYPES)
 def test_the_papers_models(device, type, chain, fa):
     config = preset("paper", type, 4, chain, fa=fa, dim=8, max_permutations=20)
-    # A small batch is planned alone. Larger ones share hops, which the second one reuses.
-    assert_same_as_plain(config, device, [3, 12, 7])
+    # Small and large batches are planned differently. The second of each reuses hops.
+    assert_same_as_plain(config, device, [3, 12, 3, 7])
 
 
 @settings(max_examples=60)

@@ -9,6 +9,7 @@ After `layer` layers, a node at `height` above the leaves has one of three kinds
 """
 
 import math
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -49,13 +50,15 @@ class Planner:
         self._leaves, self._device = values.size(1), values.device
         self._nodes = 1 + sum(numbers.size(1) for numbers in self._subtrees.numbers)
         self._shared: dict[int, Hop] = {}
-        self._inputs = self._plan_inputs()
 
     def plan(self, permutations: Tensor, keys: Tensor) -> Plan:
-        batch, last = _Batch(permutations, keys), self._config.num_layers
+        return Plan(self._inputs, *self._plan_layers(_Batch(permutations, keys)))
+
+    def _plan_layers(self, batch: _Batch) -> tuple[list[Hop], Tensor]:
+        (permutations, keys), last = batch, self._config.num_layers
         hops = []
         for layer in range(1, last + 1):
-            if self._root_is_reached(layer):
+            if self._has_own_roots(layer):
                 hops.append(self._hop(layer, batch))
                 continue
             if layer not in self._shared:
@@ -67,13 +70,14 @@ class Planner:
                 hop._replace(counts=self._count_nodes(layer, batch, occurrences))
                 for layer, hop in enumerate(hops, 1)
             ]
-        roots = self._range(len(keys)) if self._root_is_reached(last) else keys
-        return Plan(self._inputs, hops, self._starts(last)[self._config.depth] + roots)
+        roots = self._range(len(keys)) if self._has_own_roots(last) else keys
+        return hops, self._starts(last)[self._config.depth] + roots
 
     def _is_fa(self, layer: int) -> bool:
         return self._config.fa != "none" and layer == self._config.num_layers
 
-    def _root_is_reached(self, layer: int) -> bool:
+    def _has_own_roots(self, layer: int) -> bool:
+        """Whether each example has a row for its root, and not each key."""
         return layer >= self._config.depth or self._is_fa(layer)
 
     def _heights(self, layer: int) -> range:
@@ -103,15 +107,17 @@ class Planner:
     def _range(self, count: int) -> Tensor:
         return torch.arange(count, device=self._device)
 
-    def _plan_inputs(self) -> Adjacency:
-        subtrees, starts = self._subtrees, self._starts(0)
+    @cached_property
+    def _inputs(self) -> Adjacency:
+        return self._plan_inputs(self._subtrees.leaf_values, self._range(self._leaves))
+
+    def _plan_inputs(self, leaf_values: Tensor, root_keys: Tensor) -> Adjacency:
+        starts = self._starts(0)
         roots = starts[self._config.depth]
-        entries = torch.zeros(roots + self._leaves, 2, dtype=torch.int64, device=self._device)
+        entries = root_keys.new_zeros(roots + len(root_keys), 2)
         if 0 in starts:
-            entries[: subtrees.sizes[0]] = torch.stack(
-                [subtrees.leaf_keys, subtrees.leaf_values], 1
-            )
-        entries[roots:, 0] = self._range(self._leaves) + 1
+            entries[: len(leaf_values)] = torch.stack([self._subtrees.leaf_keys, leaf_values], 1)
+        entries[roots:, 0] = root_keys + 1
         entries[:, 1] += self._leaves + 1
         return self._graph([entries], 2 * (self._leaves + 1))
 
@@ -134,9 +140,9 @@ class Planner:
             blocks.append(torch.cat(sources, 1))
 
         permutations, own, old_roots = batch.permutations, batch.keys, self._leaves
-        if self._root_is_reached(layer - 1):
+        if self._has_own_roots(layer - 1):
             own, old_roots = self._range(len(own)), len(own)
-        elif not self._root_is_reached(layer):
+        elif not self._has_own_roots(layer):
             own = self._range(self._leaves)
             permutations = torch.zeros_like(own)  # Any will do: the children are still all alike.
         heard = range(depth) if self._is_fa(layer) else [depth - 1]
@@ -179,8 +185,30 @@ class Planner:
             for height in self._heights(layer)
         ]
         roots = torch.ones_like(batch.keys)
-        if not self._root_is_reached(layer):
+        if not self._has_own_roots(layer):
             roots = roots.new_zeros(self._leaves).index_add_(0, batch.keys, roots)
         elif self._is_fa(layer) and self._config.fa == "all":
             roots = roots * self._nodes
         return torch.cat([*counts, roots]).to(self._dtype)
+
+
+class SmallBatchPlanner(Planner):
+    """Gives each example its own subtrees and root, so that only the inputs change between batches.
+
+    Few examples have little in common, and finding it would take longer than it saves.
+    """
+
+    def __init__(
+        self, config: TreeConfig, values: Tensor, dtype: torch.dtype, counts: bool, size: int
+    ) -> None:
+        places = torch.arange(size * values.size(1), device=values.device).view(size, -1)
+        super().__init__(config, places, dtype, counts)
+        self._values = values
+        self._layers = self._plan_layers(_Batch(self._range(size), self._range(size)))
+
+    def plan(self, permutations: Tensor, keys: Tensor) -> Plan:
+        values = self._values.index_select(0, permutations).take(self._subtrees.leaf_values)
+        return Plan(self._plan_inputs(values, keys), *self._layers)
+
+    def _has_own_roots(self, layer: int) -> bool:
+        return True

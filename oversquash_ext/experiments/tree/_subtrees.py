@@ -13,8 +13,9 @@ class Subtrees:
     def __init__(self, values: Tensor, arities: Sequence[int]) -> None:
         count, leaves = values.shape
         keys = torch.arange(1, leaves + 1, device=values.device)
-        pairs, numbers = (keys * (leaves + 1) + values).unique(return_inverse=True)
-        self.leaf_keys, self.leaf_values = pairs // (leaves + 1), pairs % (leaves + 1)
+        base = int(values.max()) + 1
+        pairs, numbers = (keys * base + values).unique(return_inverse=True)
+        self.leaf_keys, self.leaf_values = pairs // base, pairs % base
         self.sizes = [len(pairs)]
         # [permutations, nodes at that height]: the number of each node's subtree.
         self.numbers = [numbers]

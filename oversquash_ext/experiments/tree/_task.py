@@ -8,7 +8,7 @@ from oversquash_ext.experiments._classification import classification_sums, mean
 from oversquash_ext.experiments.tree._config import TreeConfig
 from oversquash_ext.experiments.tree._data import generate
 from oversquash_ext.experiments.tree._model import TreeModel
-from oversquash_ext.experiments.tree._plan import Plan, Planner
+from oversquash_ext.experiments.tree._plan import Plan, Planner, SmallBatchPlanner
 from oversquash_ext.training._formats import Record
 from oversquash_ext.training._task import Task, derive_seed
 
@@ -30,7 +30,7 @@ class TreeTask(Task):
             self.optimizer, "max", 0.5, patience=10, threshold=LEAST_GAIN, threshold_mode="abs"
         )
         self.memory = {"best": None, "stale_rounds": 0, "epochs": 0}
-        self._planners: dict[bool, Planner] = {}
+        self._planners: dict[tuple[bool, int | None], Planner] = {}
 
     def steps(self, period: int, generator: torch.Generator) -> Sequence[Sequence[Tensor]]:
         config, train = self.config, self.data.train
@@ -45,12 +45,12 @@ class TreeTask(Task):
         values, dtype = self.data.values, next(self.model.parameters()).dtype
         permutations, keys = examples // values.size(1), examples % values.size(1)
         counts = self.config.type == "gin" and self.model.training
-        if 4 * len(examples) < len(values):  # Most permutations are absent: leave them out.
-            present, permutations = permutations.unique(return_inverse=True)
-            return Planner(self.config, values[present], dtype, counts).plan(permutations, keys)
-        if counts not in self._planners:
-            self._planners[counts] = Planner(self.config, values, dtype, counts)
-        return self._planners[counts].plan(permutations, keys)
+        size = len(examples) if 4 * len(examples) < len(values) else None
+        if (counts, size) not in self._planners:
+            shared = (self.config, values, dtype, counts)
+            planner = Planner(*shared) if size is None else SmallBatchPlanner(*shared, size)
+            self._planners[counts, size] = planner
+        return self._planners[counts, size].plan(permutations, keys)
 
     def measure(self, model: torch.nn.Module, examples: Tensor) -> dict[str, Tensor]:
         return classification_sums(model(self.plan(examples)), self.data.labels(examples))
