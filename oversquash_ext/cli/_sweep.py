@@ -92,9 +92,13 @@ def _plan(options: argparse.Namespace, root: Path) -> list[_Job]:
     """Configures every run first, so that a mistake shows before any training."""
     module, parser = EXPERIMENTS[options.experiment], _GridParser(allow_abbrev=False)
     module.add_arguments(parser)
-    axes = list(map(_axis, options.grid))
-    if options.seeds:
-        axes.append([[f"--seed={seed}"] for seed in options.seeds])
+    seeds = [f"seed={','.join(map(str, options.seeds))}"] if options.seeds else []
+    flags_of = {}
+    for flag, axis in map(_axis, [*options.grid, *seeds]):
+        if flag in flags_of:
+            raise UserError(f"--grid varies {flag} twice")
+        flags_of[flag] = axis
+    axes = list(flags_of.values())
     if (count := math.prod(map(len, axes))) > MAX_RUNS:
         raise UserError(f"the grid has {count:,} runs, and the limit is {MAX_RUNS:,}")
     jobs = {}
@@ -107,15 +111,17 @@ def _plan(options: argparse.Namespace, root: Path) -> list[_Job]:
     return list(jobs.values())
 
 
-def _axis(text: str) -> list[list[str]]:
-    """The flags for each value. A switch is `true` or `false`."""
+def _axis(text: str) -> tuple[str, list[list[str]]]:
+    """The flag, and the arguments for each of its values. A switch is `true` or `false`."""
     name, _, values = (part.strip() for part in text.partition("="))
     if not name or not values:
         raise UserError(f"--grid takes FLAG=A,B, such as depth=2,3, and not {text!r}")
     flag = f"--{name.replace('_', '-')}"
+    if flag[2:].replace("-", "_") in ("out", *vars(Settings())):
+        raise UserError(f"--grid cannot vary {flag}, which does not make another run")
     switch = {"true": [flag], "false": [f"--no-{flag[2:]}"]}
     choices = (value.strip() for value in values.split(","))
-    return [switch.get(value.lower(), [f"{flag}={value}"]) for value in choices]
+    return flag, [switch.get(value.lower(), [f"{flag}={value}"]) for value in choices]
 
 
 def _work(run: Run, folder: Path, settings: Settings) -> Report:

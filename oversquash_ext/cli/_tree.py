@@ -68,7 +68,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     _training.add_arguments(parser, preset="paper")
 
 
-def conshown(options: argparse.Namespace) -> Run:
+def configure(options: argparse.Namespace) -> Run:
     config = preset(
         options.preset, **_training.given(options, (f.name for f in fields(TreeConfig)))
     )
@@ -80,7 +80,7 @@ def conshown(options: argparse.Namespace) -> Run:
 
 
 def run(options: argparse.Namespace) -> Report:
-    return _training.run_once(conshown(options), options)
+    return _training.run_once(configure(options), options)
 
 
 def describe(report: Report) -> str:

@@ -16,6 +16,7 @@ from oversquash_ext.experiments.tu._config import (
 )
 from oversquash_ext.experiments.tu._dataset import read_dataset
 from oversquash_ext.experiments.tu._download import locate
+from oversquash_ext.experiments.tu._models.diffpool import check_fits
 from oversquash_ext.experiments.tu._published import NAMES, TABLE_2
 from oversquash_ext.experiments.tu._run import TURun
 
@@ -61,6 +62,9 @@ def configure(options: argparse.Namespace) -> Run:
         precision=options.precision or "float32",
         seed=seed,
     )
+    if config.model == "diffpool":
+        sizes = data.graphs.sizes
+        check_fits(min(config.grid[0].batch_size, len(sizes)), int(sizes.max()))
     return TURun(config, source, data.summary())
 
 

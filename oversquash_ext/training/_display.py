@@ -25,7 +25,8 @@ def check_tensorboard(settings: Settings) -> None:
 
 class Display:
     def __init__(self, label: str, folder: Path, history: list[Record], settings: Settings) -> None:
-        self._label, self._bar, self._writer = label, None, None
+        self._label, self._writer = label, None
+        self._bar: Any = None
         self._is_quiet = settings.quiet or not ranks.is_first()
         if settings.tensorboard and ranks.is_first():
             from torch.utils.tensorboard import SummaryWriter

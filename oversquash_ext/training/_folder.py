@@ -71,7 +71,7 @@ def versions() -> Record:
         "oversquash_ext": __version__,
         "torch": str(torch.__version__),
         "python": platform.python_version(),
-        "platform": platform.platform(),
+        "platform": f"{platform.system()} {platform.machine()}",
     }
 
 
@@ -94,9 +94,7 @@ def _take(path: Path, wanted: Record, held: ExitStack) -> None:
 
 
 def _check_same(stored: Record, wanted: Record, path: Path) -> None:
-    there, here = (
-        {"experiment": run.get("experiment"), **run.get("config", {})} for run in (stored, wanted)
-    )
+    there, here = ({"experiment": run["experiment"], **run["config"]} for run in (stored, wanted))
     changed = [key for key in here | there if there.get(key) != here.get(key)]
     if not changed:
         return

@@ -16,6 +16,7 @@ Record = dict[str, Any]
 
 # A change to a format raises its version, and `_opened` then migrates the older ones.
 VERSIONS = {"run": 1, "metrics": 1, "checkpoint": 1, "result": 1}
+_FIELDS = {"run": {"experiment", "config"}, "result": {"stopped", "seconds"}}
 
 
 def write_atomically(path: Path, content: bytes) -> None:
@@ -79,6 +80,8 @@ def _opened(record: Any, kind: str, path: Path) -> Record:
             f"{path} has format version {record.get('version')}, and this release reads version "
             f"{VERSIONS[kind]}. Upgrade oversquash-ext."
         )
+    if missing := _FIELDS.get(kind, set()) - record.keys():
+        raise UserError(f"{path} lacks {', '.join(sorted(missing))}")
     return {key: value for key, value in record.items() if key not in ("format", "version")}
 
 

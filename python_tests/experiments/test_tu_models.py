@@ -69,7 +69,10 @@ def test_outputs_and_gradients(device, name, fixed, fa):
     chosen = torch.tensor([4, 1, 0, 3, 2], device=device)
     ours = model_for(name, fa, graphs, **fixed).train(name == "diffpool")
     twin = copy.deepcopy(ours)
-    out, expected = ours(graphs.batch(chosen)), getattr(plain_tu, name)(twin, pyg_batch(graphs, chosen))
+    out, expected = (
+        ours(graphs.batch(chosen)),
+        getattr(plain_tu, name)(twin, pyg_batch(graphs, chosen)),
+    )
     torch.testing.assert_close(out, expected, **CLOSE)
     backward(out)
     backward(expected)

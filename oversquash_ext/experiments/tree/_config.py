@@ -1,3 +1,4 @@
+import math
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -11,6 +12,8 @@ HEADS = 4
 MAX_DEPTH = 12
 MAX_WIDTH = 4096
 MAX_EXAMPLES = 32_000
+MAX_STATE_ENTRIES = 2**25  # Of one layer's leaves: examples × dim.
+MAX_ROUND = 2**28  # Examples, whose order is drawn at once.
 
 
 @dataclass(frozen=True)
@@ -46,13 +49,39 @@ class TreeConfig:
         check_range("dim", self.dim, 1, MAX_WIDTH)
         check_range("num_layers", self.num_layers, 1, 64)
         check_range("max_permutations", self.max_permutations, 1, MAX_EXAMPLES)
-        check_range("eval_every", self.eval_every, 1, 10_000)
+        check_range("eval_every", self.eval_every, 1, 10**9)
         check_range("train_fraction", self.train_fraction, 0, 1)
-        check_range("learning_rate", self.learning_rate, 0)
+        check_range("learning_rate", self.learning_rate, 0, 1e30)
         for name in ("batch_size", "accum_grad", "max_epochs", "patience"):
             check_range(name, getattr(self, name), 1, 10**9)
         if self.type == "gat" and self.dim % HEADS:
             raise UserError(f"dim must be a multiple of GAT's {HEADS} heads, not {self.dim}")
+        if not 0 < self.trained_per_label < self.permutations:
+            raise UserError(
+                f"train_fraction {self.train_fraction} of {self.permutations} examples a label "
+                f"leaves none for {'testing' if self.trained_per_label else 'training'}"
+            )
+        examples = self.permutations * self.leaves
+        if examples * self.dim > MAX_STATE_ENTRIES:
+            raise UserError(
+                f"{examples:,} leaves of width {self.dim} are more than {MAX_STATE_ENTRIES:,} "
+                "numbers; lower --dim or --max-permutations"
+            )
+        if examples * min(self.eval_every, self.max_epochs) > MAX_ROUND:
+            raise UserError(f"a round has more than {MAX_ROUND:,} examples; lower --eval-every")
+
+    @property
+    def leaves(self) -> int:
+        return math.prod(self.arities)
+
+    @property
+    def permutations(self) -> int:
+        every = math.factorial(min(self.leaves, 16))
+        return min(self.max_permutations, every, MAX_EXAMPLES // self.leaves)
+
+    @property
+    def trained_per_label(self) -> int:
+        return math.floor(round(self.train_fraction * self.permutations, 9))
 
     @property
     def arities(self) -> tuple[int, ...]:

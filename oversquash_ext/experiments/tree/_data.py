@@ -1,12 +1,10 @@
 import itertools
-import math
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from oversquash_ext.experiments.tree._config import MAX_EXAMPLES, TreeConfig
-from oversquash_ext.training._errors import UserError
+from oversquash_ext.experiments.tree._config import TreeConfig
 from oversquash_ext.training._task import seeded_generator
 
 
@@ -24,8 +22,7 @@ class TreeData:
 
 def generate(config: TreeConfig, device: torch.device) -> TreeData:
     generator = seeded_generator(config.seed, "data")
-    leaves = math.prod(config.arities)
-    count = min(config.max_permutations, math.factorial(min(leaves, 16)), MAX_EXAMPLES // leaves)
+    leaves, count = config.leaves, config.permutations
     if leaves <= 8:  # Few enough to draw without repeats.
         every = torch.tensor(list(itertools.permutations(range(leaves))))
         values = every[torch.randperm(len(every), generator=generator)[:count]]
@@ -35,11 +32,6 @@ def generate(config: TreeConfig, device: torch.device) -> TreeData:
     # A label occurs once in each permutation, so its examples fill one row here.
     shuffled = torch.randperm(values.numel(), generator=generator)
     by_label = shuffled[values.view(-1)[shuffled].argsort(stable=True)].view(leaves, count)
-    trained = math.floor(round(config.train_fraction * count, 9))
-    if not 0 < trained < count:
-        raise UserError(
-            f"train_fraction {config.train_fraction} of each label's {count} examples leaves none "
-            f"for {'testing' if trained else 'training'}"
-        )
-    train, test = (part.flatten().to(device) for part in by_label.tensor_split([trained], 1))
+    parts = by_label.tensor_split([config.trained_per_label], 1)
+    train, test = (part.flatten().to(device) for part in parts)
     return TreeData((values + 1).to(device), train, test)

@@ -68,7 +68,7 @@ class TreeModel(Module):
     def __init__(self, config: TreeConfig) -> None:
         super().__init__()
         self.config = config
-        dim, classes = config.dim, math.prod(config.arities) + 1
+        dim, classes = config.dim, config.leaves + 1
         self.key_table = Embedding(classes, dim)
         self.value_table = Embedding(classes, dim)
         convs = 1 if config.unroll else config.num_layers

@@ -134,8 +134,8 @@ def _edges(
 ) -> Integers:
     """Both directions of each edge, once, without self loops."""
     nodes, listed = len(graph_of), table.integers() - 1
-    table.check((listed >= 0).all(1), "node ids start at 1")
-    table.check((listed < nodes).all(1), f"{indicator.file.name} has only {nodes:,} nodes")
+    table.check(listed >= 0, "node ids start at 1")
+    table.check(listed < nodes, f"{indicator.file.name} has only {nodes:,} nodes")
     source, target = listed.T
     table.check(graph_of[source] == graph_of[target], "the edge joins two different graphs")
     for part in ("edge_labels.txt", "edge_attributes.txt"):

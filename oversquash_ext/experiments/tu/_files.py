@@ -65,8 +65,8 @@ def _find(root: File, stem: str, beside: list[Path]) -> Files:
         if len(names) > 1:
             raise UserError(f"{place} holds several data sets: {', '.join(sorted(names.values()))}")
         if names:
-            every = [*beside, *root.iterdir(), *files]
-            return Files(*names.values(), place, {file.name.lower(): file for file in every})
+            every: list[File] = [*beside, *root.iterdir(), *files]
+            return Files(names.popitem()[1], place, {file.name.lower(): file for file in every})
     raise UserError(f"{root} holds no TU data set: no file there is called NAME_A.txt")
 
 
@@ -97,19 +97,20 @@ class Table:
         if columns is not None and self.values.shape[1] != columns:
             self.fail(0, f"expected {columns} values, found {self.values.shape[1]}")
         is_finite = np.abs(self.values) <= np.finfo(np.float32).max
-        self.check(is_finite.all(1), "a value is not finite in float32")
+        self.check(is_finite, "a value is not finite in float32")
 
     def __len__(self) -> int:
         return len(self.values)
 
     def integers(self) -> NDArray[np.int64]:
         is_whole = (self.values % 1 == 0) & (np.abs(self.values) < 2**53)
-        self.check(is_whole.all(1), "expected whole numbers, below 2^53")
+        self.check(is_whole, "expected whole numbers, below 2^53")
         return self.values.astype(np.int64)
 
     def check(self, is_right: NDArray[np.bool_], cause: str) -> None:
+        """`is_right` has an entry for each row, or for each value."""
         if not is_right.all():
-            self.fail(int(is_right.argmin()), cause)
+            self.fail(int(np.argwhere(~is_right)[0, 0]), cause)
 
     def fail(self, row: int, cause: str) -> NoReturn:
         line = self._line_numbers[row]

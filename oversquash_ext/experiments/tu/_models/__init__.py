@@ -8,7 +8,7 @@ from torch.nn import Module
 from oversquash_ext.experiments.tu._config import Point
 from oversquash_ext.experiments.tu._dataset import Dataset
 from oversquash_ext.experiments.tu._models.dgcnn import DGCNN, nodes_kept
-from oversquash_ext.experiments.tu._models.diffpool import DiffPool, check_fits
+from oversquash_ext.experiments.tu._models.diffpool import DiffPool
 from oversquash_ext.experiments.tu._models.gin import GIN
 from oversquash_ext.experiments.tu._models.nostruct import DeepSets, Fingerprint
 from oversquash_ext.experiments.tu._models.sage import SAGE
@@ -25,7 +25,6 @@ def build_model(name: str, fa: bool, point: Point, data: Dataset) -> Module:
         case "dgcnn", Point(layers=int(n), quantile=float(quantile)):
             return DGCNN(*shape, n, fa, nodes_kept(sizes, quantile))
         case "diffpool", Point(layers=int(n)):
-            check_fits(min(point.batch_size, len(sizes)), int(sizes.max()))
             return DiffPool(*shape, n, fa, int(sizes.max()))
         case "nostruct", _:
             return (DeepSets if data.has_attributes else Fingerprint)(*shape)

@@ -1,0 +1,96 @@
+"""The experiments' training beside the same models in plain PyG, from the same weights."""
+
+import os
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+from torch.nn.functional import cross_entropy
+from torch_geometric.loader import DataLoader
+
+from oversquash_ext.experiments.tree._config import preset
+from oversquash_ext.experiments.tree._task import TreeTask
+from oversquash_ext.experiments.tu._config import TUConfig, preset_grid
+from oversquash_ext.experiments.tu._dataset import read_dataset
+from oversquash_ext.experiments.tu._task import TUTask
+from oversquash_ext.training._stepper import Stepper
+
+import racing
+import workloads
+from plain_tree import PlainTree
+from plain_tu import PlainGIN, as_pyg_graphs
+from racing import Target
+
+
+def plain_step(optimizer, logits, labels):
+    optimizer.zero_grad()
+    loss = cross_entropy(logits, labels)
+    loss.backward()
+    optimizer.step()
+    return loss.detach().cpu()
+
+
+@pytest.mark.parametrize(("depth", "batch_size"), [(4, 1024), (8, 2048)])
+def test_a_tree_step(race, device, depth, batch_size):
+    """Ours plans its batch in every step. PyG gets it ready-made, with the edge weights."""
+    task = TreeTask(preset("paper", "gcn", depth), torch.device(device))
+    stepper, plain = Stepper(task, torch.device(device)), PlainTree(task.model)
+    examples = task.data.train[torch.randperm(len(task.data.train))[:batch_size]]
+    inputs, labels = plain.inputs(task.data.values, examples), task.data.labels(examples)
+    optimizer = torch.optim.Adam(plain.parameters(), 1e-3, fused=True)
+    race(
+        "tree, GCN step",
+        f"depth {depth}",
+        lambda: torch.tensor(stepper.step([examples])["loss"] / batch_size),
+        {"PyG": lambda: plain_step(optimizer, plain(*inputs), labels)},
+        cpu=Target(named={"depth 4": 4, "depth 8": 250}),
+    )
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("type", ["gcn", "gat", "ggnn", "gin"])
+def test_the_memory_of_a_run_at_depth_eight(note, tmp_path, type):
+    # A child's ru_maxrss would start from this process's size.
+    program = (
+        "import sys; from oversquash_ext.cli import main; main(sys.argv[1:]);"
+        "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
+    )
+    flags = f"tree --type {type} --depth 8 --minutes 0.1 --quiet --out".split()
+    out = subprocess.check_output(
+        [sys.executable, "-P", "-c", program, *flags, os.fspath(tmp_path)]
+    )
+    peak = int(out.split()[-1]) * 1024 / 1e9
+    verdict = "met" if peak <= 2 else "MISSED"
+    note(f"tree, {type} at depth 8: the process peaks at {peak:.2f} GB (at most 2: {verdict}).")
+
+
+@pytest.mark.skipif(not workloads.DATA, reason="the gain depends on the real molecules")
+@pytest.mark.parametrize("width", [32, 64])
+@pytest.mark.parametrize("batch_size", [32, 128])
+def test_a_gin_epoch_on_nci1(race, device, batch_size, width):
+    data = read_dataset(Path(workloads.DATA) / "NCI1", seed=0)
+    every = as_pyg_graphs(data.graphs)
+    data = replace(data, graphs=data.graphs.to(torch.device(device)))
+    grid = preset_grid("quick", "gin", False, batch_size=batch_size, width=width)
+    config = TUConfig("gin", False, grid, (0,), 1, "float32", 0)
+    task = TUTask(config, grid[0], data, 0, "final-0", tests=False)
+    stepper, plain = Stepper(task, torch.device(device)), PlainGIN(task.model)
+    graphs = [every[number] for number in task.fold.train]
+    optimizer = torch.optim.Adam(plain.parameters(), grid[0].learning_rate, fused=True)
+    # Whole epochs drift apart by rounding, so compare one batch.
+    first = next(iter(DataLoader(graphs, batch_size))).to(device)
+    racing.assert_agree(task.model(task.graphs.batch(task.fold.train[:batch_size])), plain(first))
+
+    def ours():
+        for batches in task.steps(0, torch.default_generator):
+            stepper.step(batches)
+
+    def theirs():
+        for batch in DataLoader(graphs, batch_size, shuffle=True):
+            plain_step(optimizer, plain(batch.to(device)), batch.y)
+
+    workload = f"batch {batch_size}, width {width}"
+    race("NCI1, GIN epoch", workload, ours, {"PyG": theirs}, cpu=Target(each=2), same_result=False)

@@ -1,0 +1,75 @@
+import csv
+import json
+import shutil
+
+import pytest
+from scipy import stats
+
+from oversquash_ext.experiments.tu._report import paired_difference
+
+from run_support import refuse, succeed, toy_tables, write_tables
+
+
+def rows_of(path):
+    with path.open(newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+def test_every_seed_is_shown_and_marked(tmp_path):
+    tree = ("tree", "--type", "gat", "--depth", 2)
+    results = [
+        succeed(*tree, "--seed", 1, "--minutes", 0, "--out", tmp_path / "cut"),
+        succeed(*tree, "--seed", 2, "--preset", "smoke", "--out", tmp_path / "deep/er/small"),
+    ]
+    (shutil.copytree(tmp_path / "cut", tmp_path / "killed") / "result.json").unlink()
+    (shutil.copytree(tmp_path / "cut", tmp_path / "spoiled") / "result.json").write_text("")
+    report = succeed("report", tmp_path)
+    assert list(report["left_out"]) == ["killed", "spoiled"]
+
+    rows = rows_of(tmp_path / "report/figure-3.csv")
+    assert [float(row["train_accuracy"]) for row in rows] == [r["train_accuracy"] for r in results]
+    assert [(row["marks"], row["paper"]) for row in rows] == [("†", "1.0"), ("‡", "1.0")]
+    text = (tmp_path / "report/report.md").read_text(encoding="utf-8")
+    cell = "{:.3f}†, {:.3f}‡".format(*(result["train_accuracy"] for result in results))
+    assert f"| GAT, ours | {cell} |" in text
+    assert "| GAT, paper | 1.00 | 1.00 | 1.00 | 0.41 | 0.21 | 0.15 | 0.11 |" in text
+    assert "| killed |  | unfinished" in text
+    assert (tmp_path / "report/figure-3.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_fa_is_paired_with_its_own_baseline_and_names_stay_text(tmp_path):
+    name = r"=1+1|<b>$\x$"
+    flags = (
+        "tu",
+        "--data",
+        write_tables(tmp_path / "data", toy_tables(), name),
+        "--preset",
+        "smoke",
+    )
+    base = succeed(*flags, "--out", tmp_path / "base")
+    fa = succeed(*flags, "--fa", "--out", tmp_path / "fa")
+    succeed(*flags, "--fa", "--width", 4, "--out", tmp_path / "unpaired")
+    (pair,) = succeed("report", tmp_path, "--out", tmp_path / "out")["tables"]["table-2-paired"]
+    assert pair["difference"] == pytest.approx(fa["test_accuracy"] - base["test_accuracy"])
+    assert (pair["marks"], pair["paper"]) == ("†‡", None)
+    assert {row["data"] for row in rows_of(tmp_path / "out/table-2.csv")} == {f"'{name}"}
+    assert r"| =1+1\|\<b\>\$\\x\$ | GIN + FA |" in (tmp_path / "out/report.md").read_text("utf-8")
+
+
+def test_the_paired_difference_against_scipy():
+    gains = [0.05, -0.02, 0.11, 0.03, 0.0, 0.07, 0.02, -0.01, 0.04, 0.06]
+    plain = stats.ttest_1samp(gains, 0).confidence_interval()
+    mean, error, half = paired_difference(gains, test_share=0.1)
+    assert (mean, error) == pytest.approx((0.035, stats.sem(gains)))
+    assert half == pytest.approx((plain.high - mean) * (1 + 10 / 9) ** 0.5)
+
+
+def test_nothing_to_report(tmp_path):
+    assert "there are no runs" in refuse("report", tmp_path / "absent")
+
+
+def test_a_result_that_lacks_a_field_is_left_out(tmp_path):
+    succeed("tree", "--preset", "smoke", "--out", tmp_path / "run")
+    path = tmp_path / "run/result.json"
+    path.write_text(json.dumps({"format": "oversquash-result", "version": 1}))
+    assert "lacks" in succeed("report", tmp_path)["left_out"]["run"]

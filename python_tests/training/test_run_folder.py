@@ -1,0 +1,164 @@
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import filelock
+import pytest
+import torch
+
+from oversquash_ext.training._formats import read_checkpoint, read_metrics
+
+from run_support import command, log_of, refuse, succeed, toy_tables, write_tables
+
+TREE = ("tree", "--preset", "smoke", "--dim", 4, "--depth", 2)
+STORED = Path(__file__).parent / "stored"
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("[!.]*") if path.is_file()}
+
+
+def test_what_a_folder_holds(tmp_path, device):
+    report = succeed(*TREE, "--out", tmp_path, "--device", device)
+    run = json.loads((tmp_path / "run.json").read_text())
+    assert (run["format"], run["version"], run["config"]) == ("oversquash-run", 1, report["config"])
+    assert run["versions"]["torch"] == torch.__version__
+    rows = read_metrics(tmp_path / "metrics.jsonl")
+    assert [row["period"] for row in rows] == [1, 2, 3]
+    result = json.loads((tmp_path / "result.json").read_text())
+    assert result["train_accuracy"] == max(row["train_accuracy"] for row in rows)
+    assert read_checkpoint(tmp_path / "checkpoint.pt")["model"]["readout.weight"].shape == (5, 4)
+
+
+def test_the_default_folder_tells_runs_apart(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    changes = [(), (), ("--seed", 1), ("--fa",), ("--dim", 8), ("--chain",)]
+    assert len({succeed(*TREE, *change)["folder"] for change in changes}) == 5
+    assert len(list((tmp_path / "oversquash-runs").iterdir())) == 5
+
+
+def test_no_run_overwrites_another(tmp_path):
+    data, out = write_tables(tmp_path / "data", toy_tables()), ("--out", tmp_path / "run")
+    first, before = succeed(*TREE, *out), contents(tmp_path / "run")
+    assert succeed(*TREE, *out, "--minutes", 5, "--threads", 1) == first
+    assert "seed is 11 there and 3 here" in refuse(*TREE, *out, "--seed", 3)
+    assert "experiment is tree there and tu here" in refuse("tu", "--data", data, *out)
+    assert contents(tmp_path / "run") == before
+
+
+def test_other_data_make_another_run(tmp_path):
+    flags = ("tu", "--preset", "smoke", "--model", "nostruct", "--out", tmp_path / "run", "--data")
+    tables = toy_tables()
+    first = succeed(*flags, write_tables(tmp_path / "data", tables))
+    assert succeed(*flags, write_tables(tmp_path / "moved", tables, end="\r\n")) == first
+    tables["graph_labels"][0] = [1]
+    assert "data differs" in refuse(*flags, write_tables(tmp_path / "data", tables))
+
+
+@pytest.mark.parametrize("name", ["run.json", "result.json", "checkpoint.pt", "metrics.jsonl"])
+def test_a_strangers_files_are_left_alone(tmp_path, name):
+    (tmp_path / name).write_text("[1]")
+    assert name in refuse(*TREE, "--out", tmp_path)
+    assert contents(tmp_path) == {tmp_path / name: b"[1]"}
+
+
+def test_a_folder_in_use_or_unusable(tmp_path):
+    with filelock.FileLock(tmp_path / ".lock"):
+        assert "another process is training" in refuse(*TREE, "--out", tmp_path)
+    (tmp_path / "file").touch()
+    assert "cannot write to" in refuse(*TREE, "--out", tmp_path / "file")
+
+
+class Touches:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return Path.touch, (self.path,)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda path, _: path.write_bytes(path.read_bytes()[:999]), "damaged"),
+        (lambda path, _: path.write_bytes(b""), "damaged"),
+        (
+            lambda path, old: torch.save(old | {"x": Touches(path.with_name("ran"))}, path),
+            "more than",
+        ),
+        (lambda path, old: torch.save(old | {"version": 2}, path), "version 2"),
+        (lambda path, old: torch.save(old | {"model": {}}, path), "does not belong"),
+        (lambda path, old: torch.save(old["model"], path), "not an oversquash checkpoint"),
+    ],
+)
+def test_a_spoiled_checkpoint(tmp_path, spoil, message):
+    succeed(*TREE, "--out", tmp_path, "--minutes", 0)
+    path = tmp_path / "checkpoint.pt"
+    spoil(path, torch.load(path))
+    before = contents(tmp_path)
+    error = refuse(*TREE, "--out", tmp_path)
+    assert message in error
+    assert "checkpoint.pt" in error
+    assert contents(tmp_path) == before
+
+
+def test_a_non_finite_loss(tmp_path):
+    flags = (*TREE, "--no-layer-norm", "--learning-rate", 1e30, "--batch-size", 8)
+    for _ in range(2):
+        status, out, err = command(*flags, "--out", tmp_path, "--checkpoint-seconds", 0, "--json")
+        assert status == 1
+        assert "the loss is not finite" in err
+        assert json.loads(out)["stopped"] == "non-finite loss"
+    weights = read_checkpoint(tmp_path / "checkpoint.pt")["model"]
+    assert all(tensor.isfinite().all() for tensor in weights.values())
+
+
+@pytest.mark.parametrize("precision", ["bfloat16", "float16"])
+@pytest.mark.parametrize("model", ["gin", "sage", "dgcnn", "diffpool", "gcn", "gat", "ggnn"])
+def test_mixed_precision_stays_near_float32(tmp_path, device, model, precision):
+    flags, trial = (*TREE, "--type", model), ""
+    if model not in ("gcn", "gat", "ggnn"):
+        data, trial = write_tables(tmp_path / "data", toy_tables()), "fold-0/final-0"
+        flags = ("tu", "--data", data, "--preset", "smoke", "--model", model, "--folds", 0)
+        flags += ("--stop", "loss", "--final-runs", 1)
+    losses = []
+    for name in ("float32", precision):
+        succeed(*flags, "--fa", "--device", device, "--precision", name, "--out", tmp_path / name)
+        losses.append(log_of(tmp_path / name / trial)[0]["train_loss"])
+    assert losses[0] != losses[1]
+    assert losses[0] == pytest.approx(losses[1], rel=0.1)
+
+
+def test_tensorboard_shows_each_round_once(tmp_path, monkeypatch):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    flags = (*TREE, "--out", tmp_path, "--tensorboard")
+    succeed(*flags, "--minutes", 0)
+    succeed(*flags)
+    events = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("train_loss")
+    assert [event.step for event in events] == [1, 2, 3]
+    losses = [row["train_loss"] for row in log_of(tmp_path)]
+    assert [event.value for event in events] == pytest.approx(losses)
+    monkeypatch.setitem(sys.modules, "tensorboard", None)
+    assert "oversquash-ext[tensorboard]" in refuse(*flags)
+
+
+def test_runs_of_format_version_1_report_and_resume(tmp_path):
+    """A release wrote `stored`. Never write it anew: add a folder for each later version."""
+    runs = shutil.copytree(STORED / "version-1", tmp_path / "runs")
+    report = succeed("report", runs)
+    assert (report["runs"], report["left_out"]) == (3, {})
+
+    logged = log_of(runs / "tree")
+    resumed = succeed(*TREE, "--type", "gin", "--out", runs / "tree")
+    assert (resumed["stopped"], len(logged)) == ("last epoch", 1)
+    assert log_of(runs / "tree")[:1] == logged
+
+    data = write_tables(tmp_path / "data", toy_tables())
+    flags = ("tu", "--data", data, "--preset", "smoke", "--layers", 1, "--folds", 0)
+    assert succeed(*flags, "--out", runs / "tu")["stopped"] == "last fold"
+
+    search = ("tree", "--preset", "smoke", "--depth", 1, "--max-epochs", 2, "--least-width", 2)
+    stored = json.loads((runs / "width" / "result.json").read_text())
+    assert succeed(*search, "--out", runs / "width")["tried"] == stored["tried"]
