@@ -6,6 +6,7 @@ from torch import Tensor
 
 from oversquash_ext.graph._checks import as_count, check_index_type, check_same_device
 from oversquash_ext.graph._links import Groups, Links, group, sort_edges
+from oversquash_ext.graph._sorting import Keys, sort
 
 Derived = TypeVar("Derived")
 
@@ -48,6 +49,16 @@ class Adjacency:
         self._edge_index, self._links = sort_edges(
             edge_index, as_count(sizes[0], "num_nodes"), as_count(sizes[1], "num_nodes")
         )
+
+    @classmethod
+    def _from_sorted(cls, edges: Tensor, target_ptr: Tensor, num_sources: int) -> "Adjacency":
+        """For int32 edges of our own making, sorted by target. Keeps them, and checks nothing."""
+        source, target = edges.unbind()
+        numbers = torch.arange(len(source), dtype=torch.int32, device=edges.device)
+        graph = object.__new__(cls)
+        graph._edge_index, graph._types = edges, None
+        graph._links = Links(target_ptr, source, numbers, *sort(Keys(source, num_sources), target))
+        return graph
 
     @property
     def num_sources(self) -> int:

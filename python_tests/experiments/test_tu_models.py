@@ -121,6 +121,12 @@ def test_colours_are_those_of_weisfeiler_and_leman(sizes, density):
         ]
 
 
+def test_a_batch_with_few_of_the_colours():
+    graphs = random_graphs([3, 4, 300], one_hot=True, density=0.02)
+    ours = model_for("gin", False, graphs)
+    assert_gin_agrees(graphs, Colours(graphs, 4), ours, torch.tensor([1, 0]))
+
+
 def test_gin_drops_its_first_term_at_evaluation_and_no_other():
     graphs = random_graphs([5, 6, 7])
     model, batch = model_for("gin", False, graphs, dropout=1.0), graphs.batch(torch.arange(3))
@@ -134,9 +140,10 @@ def test_gin_drops_its_first_term_at_evaluation_and_no_other():
 @pytest.mark.parametrize("name", ["gin", "sage", "dgcnn", "diffpool", "nostruct"])
 @pytest.mark.parametrize("graph", [0, 1], ids=["no node", "one node"])
 def test_the_smallest_batches(name, graph):
-    graphs = random_graphs([0, 1, 6])
+    graphs = random_graphs([0, 1, 6], one_hot=True)
     model = model_for(name, name != "nostruct", graphs)
-    backward(model(graphs.batch(torch.tensor([graph]))))
+    for source in (graphs, Colours(graphs, 3))[: 1 + (name == "gin")]:
+        backward(model(source.batch(torch.tensor([graph]))))
     for tensor in (*model.buffers(), *(parameter.grad for parameter in model.parameters())):
         assert tensor.isfinite().all()
 

@@ -1,6 +1,6 @@
 """GIN cannot tell apart nodes of one Weisfeiler-Leman colour, so it needs one row for each colour.
 
-Molecules have few: in a batch of NCI1, about a quarter as many as nodes, over GIN's five stages.
+Molecules have few: in a batch of NCI1, a third as many as nodes, over GIN's five stages.
 """
 
 from typing import NamedTuple
@@ -62,41 +62,61 @@ class Colours:
 
     def batch(self, chosen: Tensor) -> ColouredBatch:
         graphs = self._graphs
-        sizes = graphs.sizes[chosen]
-        nodes, graph_of, _ = runs(graphs.node_starts[chosen], sizes)
+        sizes = graphs.sizes.index_select(0, chosen)
+        nodes, graph_of, _ = runs(graphs.node_starts.index_select(0, chosen), sizes)
         colours = self._of_nodes.gather(1, nodes.expand(len(self._of_nodes), -1))
-        present, rows, counts = colours.unique(return_inverse=True, return_counts=True)
-        lengths = self._lengths.index_select(0, present)
-        entries, targets, _ = runs(self._heard_starts.index_select(0, present), lengths)
+        present, counts = self._tally(colours.view(-1))
         row_of = torch.empty_like(self._lengths)
         row_of.scatter_(0, present, torch.arange(len(present), device=present.device))
-        sources = row_of.index_select(0, self._heard.index_select(0, entries))
+        rows, counts = row_of.take(colours), counts.to(graphs.x.dtype)
+        stages, row_at = self._stages(present, row_of, counts)
 
-        first_entries = torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
-        bounds = torch.searchsorted(present, self._starts)
-        row_at, entry_at = torch.stack([bounds, first_entries[bounds]]).tolist()
-        counts, stages = counts.to(graphs.x.dtype), []
-        for stage in range(1, len(row_at) - 1):
-            before, start, end = row_at[stage - 1 : stage + 2]
-            own = sources.index_select(0, first_entries[start:end]) - before
-            part = slice(entry_at[stage], entry_at[stage + 1])
-            edges = torch.stack([sources[part] - before, targets[part] - start])
-            stages.append(
-                Stage(counts[start:end], own, Adjacency(edges, (start - before, end - start)))
-            )
-
-        pools = len(rows) * len(chosen)
-        pool_of = graph_of + torch.arange(0, pools, len(chosen), device=rows.device).unsqueeze(1)
+        pools = torch.arange(len(rows), device=rows.device).unsqueeze(1) * len(chosen) + graph_of
+        members = torch.stack([rows, pools]).flatten(1).int()
         return ColouredBatch(
             self._features.index_select(0, present[: row_at[1]]),
             counts[: row_at[1]],
             stages,
-            Adjacency(torch.stack([rows, pool_of]).flatten(1), (len(present), pools)),
+            Adjacency._from_sorted(members, _offsets(sizes.repeat(len(rows))), len(present)),
             rows[-1] - row_at[-2],
             graph_of,
             sizes,
-            graphs.labels[chosen],
+            graphs.labels.index_select(0, chosen),
         )
+
+    def _tally(self, colours: Tensor) -> tuple[Tensor, Tensor]:
+        """The colours that occur, and how often. Counting beats sorting unless most are absent."""
+        if len(self._lengths) > 20 * len(colours):
+            return colours.unique(return_counts=True)
+        counts = colours.bincount()
+        present = counts.nonzero().squeeze(1)
+        return present, counts.index_select(0, present)
+
+    def _stages(
+        self, present: Tensor, row_of: Tensor, counts: Tensor
+    ) -> tuple[list[Stage], list[int]]:
+        """Also returns the first row of each round, and the end of the last."""
+        lengths = self._lengths.index_select(0, present)
+        entries, targets, _ = runs(self._heard_starts.index_select(0, present), lengths)
+        sources = row_of.index_select(0, self._heard.index_select(0, entries))
+        edges, ptr = torch.stack([sources, targets]).int(), _offsets(lengths)
+        bounds = torch.searchsorted(present, self._starts)
+        row_at, entry_at = bounds.tolist(), ptr.index_select(0, bounds).tolist()
+        firsts, stages = bounds.int().unsqueeze(1), []
+        for stage in range(1, len(row_at) - 1):
+            before, start, end = row_at[stage - 1 : stage + 2]
+            own_edges = (
+                edges[:, entry_at[stage] : entry_at[stage + 1]] - firsts[stage - 1 : stage + 1]
+            )
+            own_ptr = ptr[start : end + 1] - entry_at[stage]
+            own = sources.index_select(0, ptr[start:end]) - before
+            graph = Adjacency._from_sorted(own_edges, own_ptr, start - before)
+            stages.append(Stage(counts[start:end], own, graph))
+        return stages, row_at
+
+
+def _offsets(lengths: Tensor) -> Tensor:
+    return torch.nn.functional.pad(lengths.cumsum(0, dtype=torch.int32), (1, 0))
 
 
 def _distinct_rows(x: Tensor) -> tuple[Tensor, Tensor]:
