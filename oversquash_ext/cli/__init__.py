@@ -21,7 +21,7 @@ _COMMANDS = {
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Returns 0, 1 if a check failed, or 2 if the command could not run."""
+    """Returns 0, 1 if a check or a training failed, or 2 if the command could not run."""
     parser = argparse.ArgumentParser(
         prog="oversquash", description="Fully-adjacent graph layers for PyTorch."
     )

@@ -4,7 +4,7 @@ import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -41,6 +41,31 @@ class Settings:
         return replace(self, minutes=max(self.minutes - seconds / 60, 0))
 
 
+class Steps(Protocol):
+    """For each optimiser step of a period, the example numbers of each of its batches."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, step: int) -> Sequence[Tensor]: ...
+
+
+@dataclass(frozen=True)
+class EvenSteps:
+    """Cuts a batch only when it is due: a period may have millions."""
+
+    order: Tensor
+    batch_size: int
+    batches_per_step: int = 1
+
+    def __len__(self) -> int:
+        return -(-len(self.order) // (self.batch_size * self.batches_per_step))
+
+    def __getitem__(self, step: int) -> Sequence[Tensor]:
+        size = self.batch_size * self.batches_per_step
+        start = range(0, len(self.order), size)[step]
+        return self.order[start : start + size].split(self.batch_size)
+
+
 class Task(ABC):
     """Training goes in periods, such as epochs. Each ends with an evaluation and a review."""
 
@@ -56,8 +81,8 @@ class Task(ABC):
     max_gradient_norm: float | None = None
 
     @abstractmethod
-    def steps(self, period: int, generator: torch.Generator) -> Sequence[Sequence[Tensor]]:
-        """For each optimiser step, the example numbers of each of its batches."""
+    def steps(self, period: int, generator: torch.Generator) -> Steps:
+        """Draws its order from `generator` alone, so that a resumed run finds the same steps."""
 
     @abstractmethod
     def measure(self, model: torch.nn.Module, examples: Tensor) -> dict[str, Tensor]:

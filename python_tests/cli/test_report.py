@@ -3,7 +3,6 @@ import json
 import shutil
 
 import pytest
-from scipy import stats
 
 from oversquash_ext.experiments.tu._report import paired_difference
 
@@ -57,6 +56,8 @@ def test_fa_is_paired_with_its_own_baseline_and_names_stay_text(tmp_path):
 
 
 def test_the_paired_difference_against_scipy():
+    from scipy import stats  # Not at the top: `make gpu-check` collects this file without SciPy.
+
     gains = [0.05, -0.02, 0.11, 0.03, 0.0, 0.07, 0.02, -0.01, 0.04, 0.06]
     plain = stats.ttest_1samp(gains, 0).confidence_interval()
     mean, error, half = paired_difference(gains, test_share=0.1)

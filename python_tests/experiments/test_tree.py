@@ -154,6 +154,8 @@ def test_a_search_that_is_cut_short_claims_nothing(tmp_path):
         ("--minutes -1", "minutes must be"),
         ("--device cuda:99", "no device 'cuda:99'"),
         ("--depth 12 --dim 4096", "lower --dim"),
+        ("--depth 8 --preset paper --batch-size 999999", "lower --batch-size"),
+        ("--depth 8 --preset paper --eval-every 50000", "lower --eval-every"),
         ("--type mlp", "invalid choice"),
     ],
 )

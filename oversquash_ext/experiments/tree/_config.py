@@ -12,8 +12,6 @@ HEADS = 4
 MAX_DEPTH = 12
 MAX_WIDTH = 4096
 MAX_EXAMPLES = 32_000
-MAX_STATE_ENTRIES = 2**25  # Of one layer's leaves: examples × dim.
-MAX_ROUND = 2**28  # Examples, whose order is drawn at once.
 
 
 @dataclass(frozen=True)
@@ -61,14 +59,26 @@ class TreeConfig:
                 f"train_fraction {self.train_fraction} of {self.permutations} examples a label "
                 f"leaves none for {'testing' if self.trained_per_label else 'training'}"
             )
+        self._check_size()
+
+    def _check_size(self) -> None:
         examples = self.permutations * self.leaves
-        if examples * self.dim > MAX_STATE_ENTRIES:
-            raise UserError(
-                f"{examples:,} leaves of width {self.dim} are more than {MAX_STATE_ENTRIES:,} "
-                "numbers; lower --dim or --max-permutations"
-            )
-        if examples * min(self.eval_every, self.max_epochs) > MAX_ROUND:
-            raise UserError(f"a round has more than {MAX_ROUND:,} examples; lower --eval-every")
+        in_round = examples * min(self.eval_every, self.max_epochs)
+        in_step = min(self.batch_size * self.accum_grad, in_round)
+        for what, size, limit, flags in [
+            ("examples × dim", examples * self.dim, 2**25, "--dim or --max-permutations"),
+            ("a round's examples", in_round, 2**28, "--eval-every"),
+            (
+                "a step's examples × (leaves + dim)",
+                in_step * (self.leaves + self.dim),
+                2**25,
+                "--batch-size",
+            ),
+        ]:
+            if size > limit:
+                raise UserError(
+                    f"{what} come to {size:,}, above the limit of {limit:,}; lower {flags}"
+                )
 
     @property
     def leaves(self) -> int:

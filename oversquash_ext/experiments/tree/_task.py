@@ -1,5 +1,4 @@
 import math
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -10,7 +9,7 @@ from oversquash_ext.experiments.tree._data import generate
 from oversquash_ext.experiments.tree._model import TreeModel
 from oversquash_ext.experiments.tree._plan import Plan, Planner, SmallBatchPlanner
 from oversquash_ext.training._formats import Record
-from oversquash_ext.training._task import Task, derive_seed
+from oversquash_ext.training._task import EvenSteps, Task, derive_seed
 
 LEAST_GAIN = 1e-4
 
@@ -32,14 +31,14 @@ class TreeTask(Task):
         self.memory = {"best": None, "stale_rounds": 0, "epochs": 0}
         self._planners: dict[tuple[bool, int | None], Planner] = {}
 
-    def steps(self, period: int, generator: torch.Generator) -> Sequence[Sequence[Tensor]]:
+    def steps(self, period: int, generator: torch.Generator) -> EvenSteps:
         config, train = self.config, self.data.train
         order = torch.randperm(self._epochs_in(period) * len(train), generator=generator)
-        steps = train[order.to(train.device) % len(train)].split(
-            config.batch_size * config.accum_grad
-        )
+        order = train[order.to(train.device) % len(train)]
+        if config.type == "gin":
+            return EvenSteps(order, config.batch_size, config.accum_grad)
         # Without BatchNorm, one large batch has the same gradient, and shares more.
-        return [step.split(config.batch_size) if config.type == "gin" else [step] for step in steps]
+        return EvenSteps(order, config.batch_size * config.accum_grad)
 
     def plan(self, examples: Tensor) -> Plan:
         values, dtype = self.data.values, next(self.model.parameters()).dtype

@@ -1,4 +1,3 @@
-from collections.abc import Sequence
 from functools import cached_property
 
 import torch
@@ -12,7 +11,7 @@ from oversquash_ext.experiments.tu._dataset import Dataset
 from oversquash_ext.experiments.tu._folds import Fold
 from oversquash_ext.experiments.tu._models import build_model
 from oversquash_ext.training._formats import Record
-from oversquash_ext.training._task import Task, derive_seed
+from oversquash_ext.training._task import EvenSteps, Task, derive_seed
 
 
 class TUTask(Task):
@@ -45,10 +44,10 @@ class TUTask(Task):
         self.max_gradient_norm = 2 if config.model == "diffpool" else None
         self.memory = {"best": None, "best_model": None}
 
-    def steps(self, period: int, generator: torch.Generator) -> Sequence[Sequence[Tensor]]:
+    def steps(self, period: int, generator: torch.Generator) -> EvenSteps:
         train = self.fold.train
         shuffled = train[torch.randperm(len(train), generator=generator).to(train.device)]
-        return [[batch] for batch in shuffled.split(self.point.batch_size)]
+        return EvenSteps(shuffled, self.point.batch_size)
 
     def measure(self, model: torch.nn.Module, examples: Tensor) -> dict[str, Tensor]:
         return _sums(model, self.graphs.batch(examples))
