@@ -45,6 +45,13 @@ def test_the_paper_preset_has_the_authors_batches_and_rounds():
     assert preset("paper", "gat", 5, dim=8).departures() == ["dim 8 (paper: 32)"]
 
 
+@pytest.mark.parametrize("name", ["paper", "quick", "smoke"])
+def test_every_preset_is_valid_at_every_depth(name):
+    for type in TYPES:
+        for depth in range(1, 13):
+            assert bool(preset(name, type, depth).departures()) == (name != "paper")
+
+
 def review(accuracies, **changes):
     """Each round's reason to stop and learning rate, and the outcome."""
     task, reasons, rates = TreeTask(preset("paper", "gcn", 2, **changes), CPU), [], []

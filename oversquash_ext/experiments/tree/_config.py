@@ -135,7 +135,11 @@ def preset(name: str, type: str, depth: int, chain: bool = False, **changes: Any
     )
     smaller: dict[str, dict[str, Any]] = {
         "paper": {},
-        "quick": {"eval_every": paper.eval_every // 10, "max_epochs": paper.eval_every * 2},
+        "quick": {
+            "eval_every": paper.eval_every // 10,
+            "max_epochs": paper.eval_every * 2,
+            "max_permutations": min(max(8000 // paper.leaves, 5), 1000),
+        },
         "smoke": {"eval_every": 2, "max_epochs": 6, "max_permutations": 10},
     }
     return replace(paper, **smaller[name] | changes)

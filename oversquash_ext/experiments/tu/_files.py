@@ -78,6 +78,8 @@ def read_text(file: File) -> str:
         return file.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         raise UserError(f"{file} is not UTF-8 text; save it as UTF-8") from error
+    except (RuntimeError, EOFError) as error:  # An encrypted member, or an unknown compression.
+        raise UserError(f"cannot unpack {file}: {error}") from error
 
 
 class Table:
