@@ -20,9 +20,7 @@ class Stepper:
         self.model, self.norms = task.model, []
         if ranks.count() > 1:
             self.norms = [module for module in self.model.modules() if type(module) is BatchNorm]
-            self.model = DistributedDataParallel(
-                task.model, broadcast_buffers=False, find_unused_parameters=True
-            )
+            self.model = DistributedDataParallel(task.model)
 
     def autocast(self) -> AbstractContextManager[object]:
         dtype = PRECISIONS[self.task.precision]

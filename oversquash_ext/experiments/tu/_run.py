@@ -95,7 +95,7 @@ class _Protocol:
         for note in self.data.assumptions:
             say(f"assumed: {note}", self.settings)
         each = config.final_runs + (len(config.grid) if len(config.grid) > 1 else 0)
-        say(f"{len(config.folds)} folds of {each} trainings each", self.settings)
+        say(f"folds: {len(config.folds)}; trainings in each: {each}", self.settings)
         try:
             for number in config.folds:
                 folds.append(fold := self._run_fold(number))
