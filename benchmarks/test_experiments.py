@@ -74,7 +74,7 @@ def test_a_gin_epoch_on_nci1(race, device, batch_size, width):
     data = read_dataset(Path(workloads.DATA) / "NCI1", seed=0)
     every = as_pyg_graphs(data.graphs)
     data = replace(data, graphs=data.graphs.to(torch.device(device)))
-    grid = preset_grid("quick", "gin", False, batch_size=batch_size, width=width)
+    grid = preset_grid("quick", "gin", False, batch_size=batch_size, width=width, pooling="sum")
     config = TUConfig("gin", False, grid, (0,), 1, "float32", 0)
     task = TUTask(config, grid[0], data, 0, "final-0", tests=False)
     stepper, plain = Stepper(task, torch.device(device)), PlainGIN(task.model)

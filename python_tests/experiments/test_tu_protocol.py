@@ -70,7 +70,7 @@ def test_the_best_epoch_is_tested_and_patience_counts_from_it(tu, tmp_path):
 
 def test_gin_learns_structure_and_halves_its_rate(tu, tmp_path):
     flags = ("--epochs", 51, "--folds", 0, "--final-runs", 1, "--stop", "loss", "--layers", 2)
-    assert succeed(*tu, *flags, "--width", 16)["test_accuracy"] == 1
+    assert succeed(*tu, *flags, "--width", 16, "--pooling", "sum")["test_accuracy"] == 1
     rates = [row["learning_rate"] for row in log_of(tmp_path / "run/fold-0/final-0")]
     assert rates == [0.01] * 50 + [0.005]
 

@@ -157,6 +157,7 @@ def test_runs_of_format_version_1_report_and_resume(tmp_path):
 
     data = write_tables(tmp_path / "data", toy_tables())
     flags = ("tu", "--data", data, "--preset", "smoke", "--layers", 1, "--folds", 0)
+    flags += ("--pooling", "sum")
     assert succeed(*flags, "--out", runs / "tu")["stopped"] == "last fold"
 
     search = ("tree", "--preset", "smoke", "--depth", 1, "--max-epochs", 2, "--least-width", 2)

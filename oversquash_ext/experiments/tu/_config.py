@@ -125,8 +125,9 @@ def paper_grid(model: str, has_attributes: bool) -> tuple[Point, ...]:
 
 
 _QUICK = {
+    # At this learning rate, sum pooling takes far more epochs to settle.
     "gin": Point(
-        30, 128, 0.01, 32, "accuracy", layers=4, train_eps=False, pooling="sum", dropout=0.0
+        30, 128, 0.01, 32, "accuracy", layers=4, train_eps=False, pooling="mean", dropout=0.0
     ),
     "sage": Point(30, 32, 1e-3, 32, "accuracy", layers=3, aggregation="max"),
     "dgcnn": Point(20, 50, 1e-3, 32, "accuracy", layers=3, quantile=0.6),
