@@ -44,7 +44,7 @@ class Adjacency:
         if len(sizes) != 2:
             raise ValueError(f"num_nodes must be a number or (sources, targets), not {num_nodes}")
         self._types = _group_types(edge_type, num_types, edge_index)
-        # Both directions are sorted now, so that a graph never changes once built. Threads, CUDA
+        # Both directions are sorted now, so that no op changes a graph once built. Threads, CUDA
         # streams, captured graphs and compiled functions can then share it freely.
         self._edge_index, self._links = sort_edges(
             edge_index, as_count(sizes[0], "num_nodes"), as_count(sizes[1], "num_nodes")
@@ -99,6 +99,13 @@ class Adjacency:
         moved._links = self._links.to(device)
         moved._types = None if self._types is None else self._types.to(device)
         return moved
+
+    def _typed_indexes(self) -> dict[int, Any]:
+        """Where `TypedEdges` keeps its work, by the number of relations."""
+        return vars(self).setdefault("_typed", {})
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_typed"}
 
     def _derive(self, key: object, make: Callable[[], Derived]) -> Derived:
         if self._derived is None:

@@ -7,6 +7,7 @@ from oversquash_ext.reference._aggregate import aggregate
 from oversquash_ext.reference._attention import Settings, attention
 from oversquash_ext.reference._film_sum import ACTIVATIONS, film_sum
 from oversquash_ext.reference._scatter import accumulator, scatter_rows
+from oversquash_ext.reference._typed_linear import typed_linear
 
 __all__ = [
     "ACTIVATIONS",
@@ -16,4 +17,5 @@ __all__ = [
     "attention",
     "film_sum",
     "scatter_rows",
+    "typed_linear",
 ]

@@ -15,7 +15,9 @@ from oversquash_ext.pyg._aggregations import basic_reduce, no_fast_aggregation
 from oversquash_ext.pyg._families.pairwise import QUADRATIC
 from oversquash_ext.pyg._families.registry import REVERSED, serve
 
-_IN_TILES = "all pairs in tiles, recomputed in backward"
+# A method and its cost.
+SORTED = "a sort and running sums", "n log n + n d"
+TILED = "all pairs in tiles, recomputed in backward", QUADRATIC
 
 
 def _attend(
@@ -41,7 +43,7 @@ def _attend(
     def run(x: Tensor, graph: Any) -> Tensor:
         return formula(layer, x, graph, case.edge_attr, pair_attr=pair_attr, mean=reduce == "mean")
 
-    return Plan(run, _IN_TILES, QUADRATIC, on_edges="fused edge attention", takes_bipartite=True)
+    return Plan(run, *TILED, on_edges="fused edge attention", takes_bipartite=True)
 
 
 def _with_added_loops(formula: Callable[..., Tensor], layer: Any, case: Case) -> Plan | str:
@@ -63,9 +65,7 @@ def _loops_are_as_pairs(fill: Any, case: Case) -> bool:
 def gat_method(layer: Any, self_pairs: bool) -> tuple[str, str]:
     """The method and its cost."""
     drops = layer.training and layer.dropout > 0
-    if self_pairs and not drops and 0 <= layer.negative_slope <= 1:
-        return "a sort and running sums", "n log n + n d"
-    return _IN_TILES, QUADRATIC
+    return SORTED if self_pairs and not drops and 0 <= layer.negative_slope <= 1 else TILED
 
 
 def _gat(layer: Any, case: Case) -> Plan | str:

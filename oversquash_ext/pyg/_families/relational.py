@@ -6,11 +6,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from oversquash_ext.nn import FiLMConv, RGCNConv
+from oversquash_ext.nn import (
+    EdgeMLPLayer,
+    FiLMConv,
+    FiLMLayer,
+    GGNNLayer,
+    RGATLayer,
+    RGCNConv,
+    RGCNLayer,
+    RGINLayer,
+)
 from oversquash_ext.nn._adapters import Adapter, Case, Plan
 from oversquash_ext.nn._film import film
 from oversquash_ext.nn._layer import qualified_name
 from oversquash_ext.nn._neighbours import Graph, Reduce, is_linear
+from oversquash_ext.nn._relational.base import RelationalLayer
 from oversquash_ext.nn._rgcn import rgcn
 from oversquash_ext.nn._row_maps import sole_activation, steps_of
 from oversquash_ext.pyg._aggregations import (
@@ -19,6 +29,7 @@ from oversquash_ext.pyg._aggregations import (
     reduce_for,
     reduce_in_tiles,
 )
+from oversquash_ext.pyg._families.attention import SORTED, TILED
 from oversquash_ext.pyg._families.pairwise import FUSED, IN_TILES, MIXES_ROWS, QUADRATIC
 from oversquash_ext.pyg._families.registry import POOL, serve, shares_one_row
 
@@ -78,7 +89,33 @@ def _film(layer: Any, case: Case) -> Plan | str:
     )
 
 
+def _relational(layer: Any, case: Case) -> Plan:
+    """These layers are their own fast form."""
+    method, cost = POOL, "n d"
+    is_pooled = isinstance(layer, (RGCNLayer, RGINLayer))
+    if is_pooled:
+        method = "pool and broadcast"
+    elif isinstance(layer, RGATLayer):
+        method, cost = SORTED if case.self_pairs else TILED
+    elif not isinstance(layer, GGNNLayer):
+        method, cost = IN_TILES if getattr(layer, "hidden_layers", 0) else FUSED, QUADRATIC
+    stacked = (f"{name}[{{}}]" for name, _ in layer.named_parameters(recurse=False))
+    return Plan(
+        lambda x, graph: RelationalLayer.forward(layer, x, graph, case.relation),
+        method,
+        cost,
+        on_edges="one index of the typed edges, shared between layers",
+        takes_bipartite=True,
+        makes_nodes_equal=is_pooled and shares_one_row(case),
+        unused=_other_relations(layer, case, *stacked),
+    )
+
+
 ADAPTERS = {
+    **{
+        qualified_name(kind): Adapter(_relational)
+        for kind in (GGNNLayer, RGCNLayer, RGATLayer, RGINLayer, FiLMLayer, EdgeMLPLayer)
+    },
     qualified_name(RGCNConv): Adapter(_rgcn),
     **serve("rgcn_conv.RGCNConv", partial(_rgcn, widens=True)),
     **serve("rgcn_conv.FastRGCNConv", _fast_rgcn),

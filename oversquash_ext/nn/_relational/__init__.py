@@ -1,0 +1,1 @@
+"""The relational layers of Brockschmidt (ICML 2020), as Alon & Yahav ran them."""
