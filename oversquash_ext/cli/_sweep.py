@@ -13,7 +13,7 @@ from typing import NamedTuple, NoReturn
 
 from tqdm import tqdm
 
-from oversquash_ext.cli import _training, _tree, _tu
+from oversquash_ext.cli import _qm9, _training, _tree, _tu
 from oversquash_ext.cli._command import Report, table
 from oversquash_ext.experiments._experiment import Run
 from oversquash_ext.training import _ranks as ranks
@@ -24,7 +24,7 @@ from oversquash_ext.training._formats import Record
 from oversquash_ext.training._loop import is_settled
 from oversquash_ext.training._task import DIVERGED, Settings
 
-EXPERIMENTS = {"tree": _tree, "tu": _tu}
+EXPERIMENTS = {"tree": _tree, "tu": _tu, "qm9": _qm9}
 MAX_RUNS = 10_000
 # Threads of one Dask worker would share torch's random state.
 _ONE_RUN_AT_A_TIME = threading.Lock()

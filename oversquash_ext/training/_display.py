@@ -52,7 +52,7 @@ class Display:
 
     def period_ended(self, row: Record) -> None:
         if self._bar is not None:
-            shown = {key: f"{value:.3f}" for key, value in row.items() if "accuracy" in key}
+            shown = {key: f"{row[key]:.3f}" for key in row if key.endswith(("accuracy", "error"))}
             self._bar.set_postfix(shown, refresh=False)
         if self._writer is not None:
             for key, value in row.items():

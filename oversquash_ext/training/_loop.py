@@ -47,14 +47,19 @@ def is_settled(result: Record, settings: Settings) -> bool:
     return not (result["stopped"] == OUT_OF_TIME and has_time)
 
 
-def train(make_task: Callable[[], Task], folder: RunFolder, settings: Settings) -> Record:
-    """Starts or resumes the run in `folder`. Returns its result, which it also saves there."""
+def train(
+    make_task: Callable[[], Task],
+    folder: RunFolder,
+    settings: Settings,
+    notes: Record | None = None,
+) -> Record:
+    """Starts or resumes the run in `folder`. Saves and returns its result, with `notes`."""
     result = folder.result()
     if result is not None and is_settled(result, settings):
         return result
     threads = torch.get_num_threads()
     try:
-        result = _Loop(make_task(), folder, settings).run()
+        result = _Loop(make_task(), folder, settings).run() | (notes or {})
     finally:
         torch.set_num_threads(threads)
     folder.save_result(result)

@@ -40,7 +40,7 @@ class Stepper:
             sums.append(torch.stack([sum.detach().double() for sum in measured.values()]) / copies)
         totals = ranks.total(sum(sums[1:], sums[0])).tolist()
         if all(map(math.isfinite, totals)):
-            self._update()
+            self._update(examples)
         return dict(zip(measured, totals, strict=True)) | {"examples": examples}
 
     def _own_part(self, batch: Tensor) -> tuple[Tensor, int]:
@@ -50,10 +50,9 @@ class Stepper:
             norm.spans_ranks = splits
         return (batch[ranks.own() :: ranks.count()], 1) if splits else (batch, ranks.count())
 
-    def _update(self) -> None:
+    def _update(self, examples: int) -> None:
         task = self.task
-        if task.max_gradient_norm is not None:
-            self.scaler.unscale_(task.optimizer)
-            torch.nn.utils.clip_grad_norm_(task.model.parameters(), task.max_gradient_norm)
+        self.scaler.unscale_(task.optimizer)
+        task.prepare_update(examples)
         self.scaler.step(task.optimizer)
         self.scaler.update()

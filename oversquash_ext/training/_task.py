@@ -88,6 +88,11 @@ class Task(ABC):
     def measure(self, model: torch.nn.Module, examples: Tensor) -> dict[str, Tensor]:
         """Sums over the examples: "loss", and any others. `model` may be a wrapped `self.model`."""
 
+    def prepare_update(self, examples: int) -> None:
+        """Runs between a step's backward pass and its update."""
+        if self.max_gradient_norm is not None:
+            torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.max_gradient_norm)
+
     @abstractmethod
     def evaluate(self) -> dict[str, float]:
         """The figures on held-out data that the review needs."""

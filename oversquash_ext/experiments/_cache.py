@@ -1,0 +1,72 @@
+"""The folder for downloads and for prepared data. All of it can be made again."""
+
+import hashlib
+import http.client
+import os
+import urllib.request
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+
+import filelock
+
+from oversquash_ext.training._errors import UserError
+from oversquash_ext.training._formats import write_atomically
+
+DOWNLOAD_ERRORS = (OSError, ValueError, http.client.HTTPException)
+
+
+def cache_folder(name: str) -> Path:
+    root = Path(os.environ.get("OVERSQUASH_CACHE") or "~/.cache/oversquash")
+    return root.expanduser().resolve() / name
+
+
+@contextmanager
+def sole_maker(path: Path) -> Iterator[None]:
+    """Ranks and the runs of a sweep start at the same time, and one of them does the work."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        held = filelock.FileLock(path.with_suffix(".lock")).acquire()
+    except OSError as error:
+        raise UserError(
+            f"cannot write to {path.parent}: {error.strerror}. Set OVERSQUASH_CACHE to another "
+            "folder."
+        ) from error
+    with held:
+        yield
+
+
+def download(url: str, path: Path, max_bytes: int, check: Callable[[bytes], None]) -> None:
+    """Unless `path` exists. `check` raises a ValueError for content that must not be kept."""
+    if path.exists():
+        return
+    with sole_maker(path):
+        if path.exists():
+            return
+        with urllib.request.urlopen(url, timeout=30) as response:
+            stated = int(response.headers.get("Content-Length", 0))
+            content = b"" if stated > max_bytes else response.read(max_bytes + 1)
+        if max(stated, len(content)) > max_bytes:
+            raise ValueError(f"it has more than {max_bytes:,} bytes")
+        check(content)
+        write_atomically(path, content)
+
+
+def file_digest(path: Path) -> str:
+    try:
+        status = path.stat()
+        return _digest(path.resolve(), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}") from error
+
+
+@cache
+def _digest(path: Path, *status: int) -> str:
+    """A sweep asks once for each of its runs."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def joint_digest(parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()

@@ -1,0 +1,1 @@
+"""The network and the training that QM9 and VarMisuse share."""

@@ -1,0 +1,48 @@
+"""The updates of the authors' TensorFlow 1 code, where torch's differ."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from oversquash_ext.nn._relational.base import RelationalLayer
+
+DECAY, MOMENTUM, EPSILON = 0.98, 0.85, 1e-10
+
+
+class RMSProp(torch.optim.Optimizer):
+    """The mean square starts at 1, which warms training up, and ε stands under the root."""
+
+    def __init__(self, parameters: Iterable[Tensor], lr: float) -> None:
+        super().__init__(parameters, {"lr": lr})
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> None:  # type: ignore[override]
+        (group,) = self.param_groups
+        weights = group["params"]
+        if not self.state:
+            for weight in weights:
+                self.state[weight] = {
+                    "mean_square": torch.ones_like(weight),
+                    "velocity": torch.zeros_like(weight),
+                }
+        grads = [weight.grad for weight in weights]
+        squares = [self.state[weight]["mean_square"] for weight in weights]
+        velocities = [self.state[weight]["velocity"] for weight in weights]
+        torch._foreach_mul_(squares, DECAY)
+        torch._foreach_addcmul_(squares, grads, grads, 1 - DECAY)
+        roots = torch._foreach_add(squares, EPSILON)
+        torch._foreach_sqrt_(roots)
+        torch._foreach_mul_(velocities, MOMENTUM)
+        torch._foreach_addcdiv_(velocities, grads, roots, group["lr"])
+        torch._foreach_sub_(weights, velocities)
+
+
+def clip_each_tensor(model: torch.nn.Module) -> None:
+    """To norm 1. Each relation's matrix is a tensor of its own, as in the authors' code."""
+    for module in model.modules():
+        for weight in module.parameters(recurse=False):
+            grad: Any = weight.grad
+            own = (1, 2) if isinstance(module, RelationalLayer) else None
+            grad.div_(torch.linalg.vector_norm(grad, dim=own, keepdim=True).clamp_(min=1))

@@ -1,0 +1,78 @@
+from abc import abstractmethod
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from oversquash_ext.experiments._classification import means
+from oversquash_ext.experiments._relational.config import RelationalConfig
+from oversquash_ext.experiments._relational.optimizers import RMSProp, clip_each_tensor
+from oversquash_ext.training._formats import Record
+from oversquash_ext.training._task import Task
+
+
+def fill_batches(examples: Tensor, sizes: Tensor, budget: int) -> Iterator[Tensor]:
+    """Each batch takes the next graph while it stays below `budget` nodes. A larger is alone."""
+    start = nodes = 0
+    for place, size in enumerate(sizes[examples].tolist()):
+        if nodes + size >= budget and place > start:
+            yield examples[start:place]
+            start, nodes = place, 0
+        nodes += size
+    yield examples[start:]
+
+
+class RelationalTask(Task):
+    """Keeps the model of the best epoch on validation, and tests that one."""
+
+    def __init__(
+        self, config: RelationalConfig, model: torch.nn.Module, sizes: dict[str, Tensor]
+    ) -> None:
+        """`sizes` has the nodes of each graph of each split, on the CPU."""
+        self.model, self.sizes = model, sizes
+        self.seed, self.precision, self.max_periods = config.seed, config.precision, config.epochs
+        self.batch_nodes, self.patience = config.batch_nodes, config.patience
+        if config.optimizer == "adam":
+            self.optimizer = torch.optim.Adam(model.parameters(), config.learning_rate, fused=True)
+        else:
+            self.optimizer = RMSProp(model.parameters(), config.learning_rate)
+        self.memory = {"best": None, "best_model": None}
+
+    @abstractmethod
+    def sums(self, model: torch.nn.Module, split: str, examples: Tensor) -> dict[str, Tensor]: ...
+
+    @abstractmethod
+    def is_better(self, row: Record, best: Record) -> bool: ...
+
+    def steps(self, period: int, generator: torch.Generator) -> list[list[Tensor]]:
+        sizes = self.sizes["train"]
+        order = torch.randperm(len(sizes), generator=generator)
+        return [[batch] for batch in fill_batches(order, sizes, self.batch_nodes)]
+
+    def measure(self, model: torch.nn.Module, examples: Tensor) -> dict[str, Tensor]:
+        return self.sums(model, "train", examples)
+
+    def prepare_update(self, examples: int) -> None:
+        clip_each_tensor(self.model)
+
+    def evaluate(self) -> dict[str, float]:
+        return self.means_on("valid", "validation")
+
+    def review(self, row: Record) -> str | None:
+        best = self.memory["best"]
+        if best is None or self.is_better(row, best):
+            weights = {key: value.clone() for key, value in self.model.state_dict().items()}
+            self.memory = {"best": row, "best_model": weights}
+            return None
+        return "no gain" if row["period"] - best["period"] >= self.patience else None
+
+    def restore_best(self) -> Record | None:
+        """Returns the best epoch's row, if an epoch has ended."""
+        if self.memory["best"] is not None:
+            self.model.load_state_dict(self.memory["best_model"])
+        return self.memory["best"]
+
+    def means_on(self, split: str, prefix: str) -> dict[str, float]:
+        sizes = self.sizes[split]
+        batches = fill_batches(torch.arange(len(sizes)), sizes, self.batch_nodes)
+        return means(prefix, (self.sums(self.model, split, part) for part in batches), len(sizes))

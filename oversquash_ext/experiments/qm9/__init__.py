@@ -1,0 +1,1 @@
+"""Regression on the molecules of QM9."""

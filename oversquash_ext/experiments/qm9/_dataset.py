@@ -1,0 +1,80 @@
+"""Finds or downloads the three files, and takes the subsets that a run asks for."""
+
+import gzip
+import io
+import os
+import zlib
+from pathlib import Path
+
+import torch
+
+from oversquash_ext.experiments._cache import DOWNLOAD_ERRORS, cache_folder, download
+from oversquash_ext.experiments.qm9._files import load_molecules
+from oversquash_ext.experiments.qm9._molecules import Molecules
+from oversquash_ext.training._errors import UserError
+from oversquash_ext.training._task import seeded_generator
+
+SPLITS = ("train", "valid", "test")
+SOURCE = (
+    "https://raw.githubusercontent.com/microsoft/tf-gnn-samples/"
+    "ff14b96ad97be3dc0c6829d2ad54a63e10779a94/data/qm9"
+)
+MAX_DOWNLOAD_BYTES = 2**28
+
+
+def locate(data: Path | None) -> dict[str, Path]:
+    """The file of each split. A folder is never completed by download, which could mix sets."""
+    if data is None:
+        return {split: _fetch(f"{split}.jsonl.gz") for split in SPLITS}
+    folder = Path(os.path.expanduser(data))
+    try:
+        present = {path.name.lower(): path.absolute() for path in sorted(folder.iterdir())}
+    except OSError as error:
+        raise UserError(f"cannot open the folder {folder}: {error.strerror}") from error
+    files = {}
+    for split in SPLITS:
+        names = [name for name in (f"{split}.jsonl.gz", f"{split}.jsonl") if name in present]
+        if not names:
+            raise UserError(
+                f"{folder} has no {split}.jsonl.gz. Leave out --data to download all three files."
+            )
+        if len(names) > 1:
+            raise UserError(f"{folder} has both {' and '.join(names)}; keep one of them")
+        files[split] = present[names[0]]
+    return files
+
+
+def load_splits(
+    files: dict[str, Path], max_train: int | None, max_held_out: int | None
+) -> dict[str, Molecules]:
+    """A subset is random, and the same in every run."""
+    splits = {}
+    for split, path in files.items():
+        molecules, most = load_molecules(path), max_train if split == "train" else max_held_out
+        if most is not None and most < len(molecules.targets):
+            order = torch.randperm(len(molecules.targets), generator=seeded_generator(split))
+            molecules = molecules.select(order[:most])
+        splits[split] = molecules
+    return splits
+
+
+def _fetch(name: str) -> Path:
+    path = cache_folder("qm9") / name
+    url = f"{(os.environ.get('OVERSQUASH_QM9_URL') or SOURCE).rstrip('/')}/{name}"
+    try:
+        download(url, path, MAX_DOWNLOAD_BYTES, _check_whole)
+    except DOWNLOAD_ERRORS as error:
+        raise UserError(
+            f"{name} could not be downloaded ({error}). To work offline, fetch {url} and save it "
+            f"as {path}, or name a folder of the three files with --data"
+        ) from error
+    return path
+
+
+def _check_whole(content: bytes) -> None:
+    try:
+        with gzip.open(io.BytesIO(content)) as file:
+            if not file.seek(0, io.SEEK_END):
+                raise ValueError("what came is empty")
+    except (OSError, EOFError, zlib.error) as error:
+        raise ValueError("what came is not a whole gzip file") from error

@@ -1,0 +1,80 @@
+"""Reads one of Brockschmidt's files, and keeps its tensors in the cache."""
+
+import io
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from oversquash_ext.experiments._cache import cache_folder, file_digest, sole_maker
+from oversquash_ext.experiments._records import BadRecord, brief, field, read_records
+from oversquash_ext.experiments.qm9._config import TARGETS
+from oversquash_ext.experiments.qm9._molecules import FEATURES, RELATIONS, Molecules, offsets
+from oversquash_ext.training._errors import UserError
+from oversquash_ext.training._formats import write_atomically
+
+MAX_ATOMS = 1000  # In a molecule.
+MAX_TOTAL_ROWS = 50_000_000  # Atoms and bonds in a file.
+_LARGEST = float(np.finfo(np.float32).max)
+_CACHE_VERSION = 1
+
+
+def load_molecules(path: Path) -> Molecules:
+    """A cache that is damaged, or cannot be written, only costs the time of reading again."""
+    packed = cache_folder("qm9") / f"{file_digest(path)}.v{_CACHE_VERSION}.pt"
+    with suppress(Exception):  # torch.load raises half a dozen types.
+        return Molecules(**torch.load(packed, weights_only=True, mmap=True))
+    molecules = read_molecules(path)
+    torch.save(molecules._asdict(), content := io.BytesIO())
+    with suppress(UserError), sole_maker(packed):
+        write_atomically(packed, content.getvalue())
+    return molecules
+
+
+def read_molecules(path: Path) -> Molecules:
+    found, rows = [], 0
+    for molecule in read_records(path, _parse):
+        found.append(molecule)
+        rows += len(molecule[0]) + len(molecule[1])
+        if rows > MAX_TOTAL_ROWS:
+            raise UserError(f"{path} has more than {MAX_TOTAL_ROWS:,} atoms and bonds")
+    if not found:
+        raise UserError(f"{path} holds no molecules")
+    x, bonds, targets = zip(*found, strict=True)
+    return Molecules(
+        *(torch.from_numpy(np.concatenate(part)) for part in (x, bonds, targets)),
+        *(offsets(torch.tensor(list(map(len, part)))) for part in (x, bonds)),
+    )
+
+
+def _parse(record: dict[str, Any]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    x = _table(field(record, "node_features", list), "node_features", FEATURES)
+    if not 1 <= len(x) <= MAX_ATOMS:
+        raise BadRecord(f"a molecule must have 1 to {MAX_ATOMS:,} atoms, not {len(x):,}")
+    targets = _table(field(record, "targets", list), "targets", 1)
+    if len(targets) != len(TARGETS):
+        raise BadRecord(f"there must be {len(TARGETS)} targets, not {len(targets)}")
+    bonds = _table(listed := field(record, "graph", list), "graph", 3)
+    for first, kind, second in listed:
+        if first not in range(len(x)) or second not in range(len(x)):
+            raise BadRecord(
+                f"the bond {brief([first, kind, second])} names an atom outside 0 to {len(x) - 1}"
+            )
+        if kind not in range(1, RELATIONS):
+            raise BadRecord(f"a bond's type must be 1 to {RELATIONS - 1}, not {brief(kind)}")
+    return x, bonds.astype(np.int16), targets.T
+
+
+def _table(rows: list[Any], name: str, width: int) -> np.ndarray:
+    wrong = f"{name} must be a list of lists of {width} number{'s' * (width > 1)} each"
+    try:
+        table = np.array(rows) if rows else np.zeros((0, width))
+    except ValueError as error:
+        raise BadRecord(wrong) from error
+    if table.dtype.kind not in "biuf" or table.shape[1:] != (width,):
+        raise BadRecord(wrong)
+    if not (np.abs(table) <= _LARGEST).all():
+        raise BadRecord(f"{name} holds a number that is not finite in float32")
+    return table.astype(np.float32)

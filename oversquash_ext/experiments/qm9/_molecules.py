@@ -1,0 +1,83 @@
+"""Molecules as a few packed tensors, from which a batch is cut without a loop."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from oversquash_ext.experiments._packed import runs
+from oversquash_ext.graph import Adjacency, Complete
+from oversquash_ext.ops import aggregate
+from oversquash_ext.ops._pool import pool
+
+RELATIONS = 5  # Self loops, then the four kinds of bond.
+FEATURES = 15
+
+
+class MoleculeBatch(NamedTuple):
+    x: Tensor
+    edges: Adjacency
+    pairs: Complete
+    targets: Tensor
+
+
+class Molecules(NamedTuple):
+    x: Tensor  # [atoms, FEATURES], molecule after molecule.
+    bonds: Tensor  # [bonds, 3]: atom, kind, atom, with atoms numbered within their molecule.
+    targets: Tensor
+    atom_ptr: Tensor
+    bond_ptr: Tensor
+
+    @property
+    def sizes(self) -> Tensor:
+        return self.atom_ptr.diff()
+
+    def to(self, device: torch.device) -> "Molecules":
+        return Molecules(*(tensor.to(device) for tensor in self))
+
+    def select(self, numbers: Tensor) -> "Molecules":
+        parts, ptrs = [], []
+        for rows, ptr in ((self.x, self.atom_ptr), (self.bonds, self.bond_ptr)):
+            starts = ptr[numbers]
+            counts = ptr[numbers + 1] - starts
+            parts.append(rows.index_select(0, runs(starts, counts)[0]))
+            ptrs.append(offsets(counts))
+        return Molecules(parts[0], parts[1], self.targets[numbers], ptrs[0], ptrs[1])
+
+    def as_batch(self) -> MoleculeBatch:
+        """Each bond in both directions, and a loop on each atom."""
+        first, kind, second = self.bonds.long().unbind(1)
+        shift = self.atom_ptr[:-1].repeat_interleave(self.bond_ptr.diff(), output_size=len(kind))
+        ends = torch.stack([first, second]) + shift
+        atoms = torch.arange(len(self.x), device=self.x.device)
+        edges = Adjacency(
+            torch.cat([atoms.expand(2, -1), ends, ends.flip(0)], 1),
+            len(atoms),
+            edge_type=torch.cat([torch.zeros_like(atoms), kind, kind]),
+            num_types=RELATIONS,
+        )
+        return MoleculeBatch(self.x, edges, Complete.from_sizes(self.sizes), self.targets)
+
+    def diameters(self) -> Tensor:
+        """In bonds. Infinite for a molecule in several pieces."""
+        numbers = torch.arange(len(self.targets))
+        parts = numbers.split(max(2**20 // int(self.sizes.max()) ** 2, 1))
+        return torch.cat([_diameters(self.select(part)) for part in parts])
+
+
+def offsets(counts: Tensor) -> Tensor:
+    return torch.cat([counts.new_zeros(1), counts.cumsum(0)])
+
+
+def _diameters(molecules: Molecules) -> Tensor:
+    """Searches from all atoms at once: column k says who has heard from each one's atom k."""
+    batch, sizes = molecules.as_batch(), molecules.sizes
+    positions = torch.arange(len(batch.x)) - molecules.atom_ptr[batch.pairs.batch]
+    heard = torch.nn.functional.one_hot(positions).float()
+    diameters, before = torch.zeros(len(sizes)), torch.zeros(len(sizes))
+    while True:
+        reached = pool(heard.sum(1, keepdim=True), batch.pairs._graphs, "sum").squeeze(1)
+        if torch.equal(reached, before):
+            return diameters.masked_fill(reached < sizes**2, torch.inf)
+        diameters += reached < sizes**2
+        heard, before = aggregate(heard, batch.edges, "max"), reached

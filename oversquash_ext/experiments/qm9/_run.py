@@ -1,0 +1,65 @@
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import torch
+
+from oversquash_ext.experiments._cache import file_digest, joint_digest
+from oversquash_ext.experiments._experiment import name_with_digest
+from oversquash_ext.experiments.qm9._config import TARGETS, QM9Config
+from oversquash_ext.experiments.qm9._dataset import load_splits
+from oversquash_ext.experiments.qm9._files import load_molecules
+from oversquash_ext.experiments.qm9._published import SIZES
+from oversquash_ext.experiments.qm9._task import QM9Task
+from oversquash_ext.training._errors import UserError
+from oversquash_ext.training._folder import claim
+from oversquash_ext.training._formats import Record
+from oversquash_ext.training._loop import train
+from oversquash_ext.training._task import Settings
+
+
+def summarise(files: dict[str, Path]) -> Record:
+    counts = {split: len(load_molecules(path).targets) for split, path in files.items()}
+    return {"sha256": joint_digest([file_digest(path) for path in files.values()])} | counts
+
+
+@dataclass(frozen=True)
+class QM9Run:
+    config: QM9Config
+    files: dict[str, Path]
+    data: Record  # The summary of what `files` held when the run was configured.
+    experiment: str = "qm9"
+
+    @property
+    def name(self) -> str:
+        config = self.config
+        targets = "all" if config.targets == TARGETS else "_".join(config.targets)
+        variant = "" if config.variant == "base" else f"-{config.variant}"
+        stem = f"qm9-{config.model}{variant}-{targets}-seed{config.seed}"
+        return name_with_digest(stem, [self.data["sha256"], *self.departures()])
+
+    @property
+    def record(self) -> Record:
+        return {"data": self.data} | asdict(self.config) | {"targets": list(self.config.targets)}
+
+    def departures(self) -> list[str]:
+        found = self.config.departures()
+        if (counts := tuple(self.data[split] for split in self.files)) != SIZES:
+            found.append(f"other files, of {_listed(counts)} molecules (paper: {_listed(SIZES)})")
+        for name in ("max_train", "max_held_out"):
+            if (most := getattr(self.config, name)) is not None:
+                found.append(f"{name} {most} (paper: all)")
+        return found
+
+    def execute(self, folder: Path, settings: Settings) -> Record:
+        def make_task() -> QM9Task:
+            if summarise(self.files) != self.data:
+                raise UserError("the data files changed after this run was configured")
+            splits = load_splits(self.files, self.config.max_train, self.config.max_held_out)
+            return QM9Task(self.config, splits, torch.device(settings.device))
+
+        with claim(folder, self.experiment, self.record) as claimed:
+            return train(make_task, claimed, settings, {"departures": self.departures()})
+
+
+def _listed(counts: tuple[int, ...]) -> str:
+    return " / ".join(f"{count:,}" for count in counts)

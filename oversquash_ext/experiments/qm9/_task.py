@@ -1,0 +1,54 @@
+import statistics
+
+import torch
+from torch import Tensor
+
+from oversquash_ext.experiments._relational.config import NAMES
+from oversquash_ext.experiments._relational.task import RelationalTask
+from oversquash_ext.experiments.qm9._config import CHEMICAL_ACCURACY, TARGETS, QM9Config
+from oversquash_ext.experiments.qm9._model import QM9Model
+from oversquash_ext.experiments.qm9._molecules import Molecules
+from oversquash_ext.training._formats import Record
+from oversquash_ext.training._task import derive_seed
+
+
+class QM9Task(RelationalTask):
+    def __init__(
+        self, config: QM9Config, splits: dict[str, Molecules], device: torch.device
+    ) -> None:
+        torch.manual_seed(derive_seed(config.seed, "weights"))
+        sizes = {name: molecules.sizes for name, molecules in splits.items()}
+        super().__init__(config, QM9Model(config).to(device), sizes)
+        self.config, self.device = config, device
+        self.label = f"{NAMES[config.model]}, {config.variant}"
+        self.splits = {name: molecules.to(device) for name, molecules in splits.items()}
+        self.columns = [TARGETS.index(target) for target in config.targets]
+        self.units = torch.tensor([CHEMICAL_ACCURACY[t] for t in config.targets], device=device)
+
+    def sums(self, model: torch.nn.Module, split: str, examples: Tensor) -> dict[str, Tensor]:
+        batch = self.splits[split].select(examples.to(self.device)).as_batch()
+        misses = model(batch) - batch.targets[:, self.columns]
+        errors = misses.detach().abs().sum(0) / self.units
+        sums = {"loss": 0.5 * misses.square().sum(), "error": errors.mean()}
+        by_target = zip(self.config.targets, errors, strict=True)
+        return sums | ({f"error_{name}": own for name, own in by_target} if split == "test" else {})
+
+    def is_better(self, row: Record, best: Record) -> bool:
+        return row["validation_loss"] < best["validation_loss"]
+
+    def outcome(self, running: dict[str, float]) -> Record:
+        best, errors = self.restore_best(), None
+        if best is not None:
+            tested = self.means_on("test", "test")
+            errors = {target: tested[f"test_error_{target}"] for target in self.config.targets}
+        depth = len(self.config.is_adjacent)
+        covered = self.splits["test"].to(torch.device("cpu")).diameters() <= depth
+        return {
+            "test_error": errors and statistics.fmean(errors.values()),
+            "test_errors": errors,
+            "validation_error": best and best["validation_error"],
+            "best_epoch": best and best["period"],
+            "depth": depth,
+            "diameter_coverage": covered.double().mean().item(),
+            "parameters": sum(weight.numel() for weight in self.model.parameters()),
+        }
