@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from oversquash_ext._native import __version__
-from oversquash_ext.cli import _demo, _doctor, _report, _sweep
+from oversquash_ext.cli import _demo, _doctor, _report, _sweep, _varmisuse_data
 from oversquash_ext.training import _ranks as ranks
 from oversquash_ext.training._errors import UserError
 
@@ -15,6 +15,7 @@ _COMMANDS = {
     "demo": _demo,
     "doctor": _doctor,
     **_sweep.EXPERIMENTS,
+    "varmisuse-data": _varmisuse_data,
     "sweep": _sweep,
     "report": _report,
 }

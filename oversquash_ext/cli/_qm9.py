@@ -10,7 +10,8 @@ from oversquash_ext.experiments._experiment import Run
 from oversquash_ext.experiments._relational.config import NAMES
 from oversquash_ext.experiments.qm9._config import TARGETS, VARIANTS, WITH_FA, QM9Config, preset
 from oversquash_ext.experiments.qm9._coverage import coverage
-from oversquash_ext.experiments.qm9._dataset import load_splits, locate
+from oversquash_ext.experiments.qm9._dataset import locate
+from oversquash_ext.experiments.qm9._files import load_molecules
 from oversquash_ext.experiments.qm9._published import ERRORS
 from oversquash_ext.experiments.qm9._run import QM9Run, summarise
 from oversquash_ext.training._errors import UserError
@@ -74,7 +75,7 @@ def configure(options: argparse.Namespace) -> Run:
 
 def run(options: argparse.Namespace) -> Report:
     if options.coverage:
-        return {"ok": True} | coverage(load_splits(locate(options.data), None, None).values())
+        return {"ok": True} | coverage(list(map(load_molecules, locate(options.data).values())))
     return _training.run_once(configure(options), options)
 
 

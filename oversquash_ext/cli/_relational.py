@@ -6,9 +6,10 @@ from oversquash_ext.experiments._relational.config import NAMES, OPTIMIZERS
 from oversquash_ext.ops._film_sum import ACTIVATIONS
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: argparse.ArgumentParser) -> "argparse._ArgumentGroup":
     parser.add_argument("--model", type=str.lower, choices=NAMES, help="default: rgcn")
-    add = parser.add_argument_group("values to change in the preset").add_argument
+    group = parser.add_argument_group("values to change in the preset")
+    add = group.add_argument
     add("--layers", type=int)
     add("--width", type=int)
     add("--activation", type=str.lower, choices=ACTIVATIONS)
@@ -23,3 +24,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--patience", type=int, metavar="EPOCHS")
     add("--max-train", type=int, metavar="GRAPHS", help="train on a fixed random subset")
     add("--max-held-out", type=int, metavar="GRAPHS", help="likewise, for each other split")
+    return group

@@ -13,7 +13,7 @@ from typing import NamedTuple, NoReturn
 
 from tqdm import tqdm
 
-from oversquash_ext.cli import _qm9, _training, _tree, _tu
+from oversquash_ext.cli import _qm9, _training, _tree, _tu, _varmisuse
 from oversquash_ext.cli._command import Report, table
 from oversquash_ext.experiments._experiment import Run
 from oversquash_ext.training import _ranks as ranks
@@ -24,8 +24,10 @@ from oversquash_ext.training._formats import Record
 from oversquash_ext.training._loop import is_settled
 from oversquash_ext.training._task import DIVERGED, Settings
 
-EXPERIMENTS = {"tree": _tree, "tu": _tu, "qm9": _qm9}
+EXPERIMENTS = {"tree": _tree, "tu": _tu, "qm9": _qm9, "varmisuse": _varmisuse}
 MAX_RUNS = 10_000
+_ACCURACIES = ("train_accuracy", "test_accuracy", "seen_accuracy", "unseen_accuracy")
+_KEPT = (*_ACCURACIES, "test_error", "least_width", "stopped")  # Of each run's result.
 # Threads of one Dask worker would share torch's random state.
 _ONE_RUN_AT_A_TIME = threading.Lock()
 
@@ -54,6 +56,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             metavar="FLAG=A,B",
             help="such as depth=2,3 fa=false,true; every combination runs",
         )
+        if hasattr(module, "TABLES"):
+            add(
+                "--table",
+                type=int,
+                choices=module.TABLES,
+                help="the grid of a table of the paper, less the flags that are given",
+            )
         add("--seeds", nargs="+", type=int, default=[], metavar="SEED")
         add("--workers", type=int, default=1, help="local processes; default: 1")
         add("--dask", metavar="ADDRESS", help="a Dask scheduler, whose workers all see --out")
@@ -98,6 +107,10 @@ def _plan(options: argparse.Namespace, root: Path) -> list[_Job]:
         if flag in flags_of:
             raise UserError(f"--grid varies {flag} twice")
         flags_of[flag] = axis
+    if getattr(options, "table", None) is not None:
+        for flag, axis in map(_axis, module.TABLES[options.table]):
+            if getattr(options, flag[2:]) is None:
+                flags_of.setdefault(flag, axis)
     axes = list(flags_of.values())
     if (count := math.prod(map(len, axes))) > MAX_RUNS:
         raise UserError(f"the grid has {count:,} runs, and the limit is {MAX_RUNS:,}")
@@ -141,8 +154,7 @@ def _collect(job: _Job, future: Future[Report]) -> Record:
 def _row(job: _Job, status: str, result: Record) -> Record:
     if result["stopped"] == DIVERGED:
         return _failed(job, DIVERGED)
-    kept = ("train_accuracy", "test_accuracy", "least_width", "stopped")
-    return {"name": job.run.name, "status": status} | {k: result[k] for k in kept if k in result}
+    return {"name": job.run.name, "status": status} | {k: result[k] for k in _KEPT if k in result}
 
 
 def _failed(job: _Job, error: str) -> Record:

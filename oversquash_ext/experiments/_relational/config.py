@@ -1,8 +1,11 @@
 from dataclasses import dataclass
 
+import torch
+from torch import Tensor
+
 from oversquash_ext.ops._film_sum import ACTIVATIONS
 from oversquash_ext.training._errors import UserError, check_choice, check_range
-from oversquash_ext.training._task import PRECISIONS
+from oversquash_ext.training._task import PRECISIONS, seeded_generator
 
 NAMES = {
     "ggnn": "GGNN",
@@ -36,6 +39,8 @@ class RelationalConfig:
     patience: int
     precision: str
     seed: int
+    max_train: int | None
+    max_held_out: int | None  # Of each other split.
 
     def __post_init__(self) -> None:
         check_choice("model", self.model, NAMES)
@@ -48,6 +53,9 @@ class RelationalConfig:
         check_range("learning_rate", self.learning_rate, 0, 1e30)
         for name in ("residual_every", "dense_every", "batch_nodes", "epochs", "patience"):
             check_range(name, getattr(self, name), 1, 10**9)
+        for name in ("max_train", "max_held_out"):
+            if getattr(self, name) is not None:
+                check_range(name, getattr(self, name), 1, 10**9)
         if self.model == "rgat" and self.width % HEADS:
             raise UserError(f"width must be a multiple of R-GAT's {HEADS} heads, not {self.width}")
         if (values := self.batch_nodes * self.width * self.layers) > MAX_BATCH_VALUES:
@@ -55,3 +63,10 @@ class RelationalConfig:
                 f"batch_nodes × width × layers come to {values:,}, above the limit of "
                 f"{MAX_BATCH_VALUES:,}; lower --batch-nodes"
             )
+
+    def subset(self, split: str, count: int) -> Tensor:
+        """The graphs to use of a split's `count`. A subset is random, and the same in every run."""
+        most = self.max_train if split == "train" else self.max_held_out
+        if most is None or most >= count:
+            return torch.arange(count)
+        return torch.randperm(count, generator=seeded_generator(split))[:most]

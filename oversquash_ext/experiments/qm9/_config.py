@@ -45,15 +45,10 @@ class QM9Config(RelationalConfig):
     targets: tuple[str, ...]
     variant: str
     divide_by_size: bool  # The readout sees the final states over the molecule's atoms.
-    max_train: int | None
-    max_held_out: int | None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_choice("variant", self.variant, VARIANTS)
-        for name in ("max_train", "max_held_out"):
-            if getattr(self, name) is not None:
-                check_range(name, getattr(self, name), 1, 10**9)
         if self.variant == "penultimate-fa":
             check_range("layers", self.layers, 2)
 
@@ -109,7 +104,7 @@ def preset(
         "quick": {
             "width": 64,
             "batch_nodes": 2500,
-            "epochs": 30,
+            "epochs": 40,
             "max_train": 20_000,
             "max_held_out": 2000,
         },

@@ -1,4 +1,4 @@
-"""Finds or downloads the three files, and takes the subsets that a run asks for."""
+"""Finds or downloads the three files."""
 
 import gzip
 import io
@@ -6,13 +6,8 @@ import os
 import zlib
 from pathlib import Path
 
-import torch
-
 from oversquash_ext.experiments._cache import DOWNLOAD_ERRORS, cache_folder, download
-from oversquash_ext.experiments.qm9._files import load_molecules
-from oversquash_ext.experiments.qm9._molecules import Molecules
 from oversquash_ext.training._errors import UserError
-from oversquash_ext.training._task import seeded_generator
 
 SPLITS = ("train", "valid", "test")
 SOURCE = (
@@ -42,20 +37,6 @@ def locate(data: Path | None) -> dict[str, Path]:
             raise UserError(f"{folder} has both {' and '.join(names)}; keep one of them")
         files[split] = present[names[0]]
     return files
-
-
-def load_splits(
-    files: dict[str, Path], max_train: int | None, max_held_out: int | None
-) -> dict[str, Molecules]:
-    """A subset is random, and the same in every run."""
-    splits = {}
-    for split, path in files.items():
-        molecules, most = load_molecules(path), max_train if split == "train" else max_held_out
-        if most is not None and most < len(molecules.targets):
-            order = torch.randperm(len(molecules.targets), generator=seeded_generator(split))
-            molecules = molecules.select(order[:most])
-        splits[split] = molecules
-    return splits
 
 
 def _fetch(name: str) -> Path:

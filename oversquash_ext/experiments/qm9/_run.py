@@ -6,7 +6,6 @@ import torch
 from oversquash_ext.experiments._cache import file_digest, joint_digest
 from oversquash_ext.experiments._experiment import name_with_digest
 from oversquash_ext.experiments.qm9._config import TARGETS, QM9Config
-from oversquash_ext.experiments.qm9._dataset import load_splits
 from oversquash_ext.experiments.qm9._files import load_molecules
 from oversquash_ext.experiments.qm9._published import SIZES
 from oversquash_ext.experiments.qm9._task import QM9Task
@@ -54,7 +53,10 @@ class QM9Run:
         def make_task() -> QM9Task:
             if summarise(self.files) != self.data:
                 raise UserError("the data files changed after this run was configured")
-            splits = load_splits(self.files, self.config.max_train, self.config.max_held_out)
+            splits = {}
+            for split, path in self.files.items():
+                molecules = load_molecules(path)
+                splits[split] = molecules.select(self.config.subset(split, len(molecules.targets)))
             return QM9Task(self.config, splits, torch.device(settings.device))
 
         with claim(folder, self.experiment, self.record) as claimed:

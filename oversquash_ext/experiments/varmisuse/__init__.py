@@ -1,0 +1,1 @@
+"""Choosing the variable that belongs in a blank of a program."""

@@ -1,0 +1,97 @@
+"""Streams each file once into a database in the cache, from which a batch reads its own graphs."""
+
+import sqlite3
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from oversquash_ext.experiments._cache import cache_folder, file_digest, sole_maker
+from oversquash_ext.experiments._records import read_records
+from oversquash_ext.experiments.varmisuse._labels import LENGTH
+from oversquash_ext.experiments.varmisuse._samples import Sample, parse_sample
+from oversquash_ext.training._errors import UserError
+
+_CACHE_VERSION = 1
+_ARRAYS = {
+    "characters": (np.uint8, (-1, LENGTH)),
+    "labels": (np.int32, (-1,)),
+    "edges": (np.int32, (-1, 3)),
+    "scored": (np.int32, (-1,)),
+    "off_star": (np.int32, (-1,)),
+}
+
+
+class Store:
+    """The samples of some files. Memory holds three numbers for each."""
+
+    def __init__(self, files: Sequence[Path]) -> None:
+        self._databases = list(map(prepare, files))
+        parts = [torch.zeros(0, 3, dtype=torch.int64)]
+        for number, database in enumerate(self._databases):
+            with _opened(database) as connection:
+                rows = connection.execute("SELECT ?, rowid, nodes FROM samples", [number])
+                parts.append(torch.tensor(rows.fetchall(), dtype=torch.int64).view(-1, 3))
+        self._index = torch.cat(parts)
+
+    @property
+    def sizes(self) -> Tensor:
+        return self._index[:, 2]
+
+    def keep(self, numbers: Tensor) -> None:
+        self._index = self._index[numbers]
+
+    def read(self, numbers: Tensor) -> list[Sample]:
+        samples, query = [], f"SELECT {', '.join(_ARRAYS)} FROM samples WHERE rowid = ?"
+        for number, row, _ in self._index[numbers].tolist():
+            with _opened(self._databases[number]) as connection:
+                blobs = map(zlib.decompress, connection.execute(query, [row]).fetchone())
+                arrays = zip(blobs, _ARRAYS.values(), strict=True)
+                samples.append(Sample(*(np.frombuffer(b, t).reshape(s) for b, (t, s) in arrays)))
+        return samples
+
+
+def prepare(path: Path) -> Path:
+    """The file's database, which appears whole or not at all."""
+    database = cache_folder("varmisuse") / f"{file_digest(path)}.v{_CACHE_VERSION}.sqlite"
+    if not database.exists():
+        with sole_maker(database):
+            if not database.exists():
+                _convert(path, database)
+    return database
+
+
+def _convert(path: Path, database: Path) -> None:
+    partial = database.with_suffix(".partial")
+    rows = (
+        [len(sample.labels), *(zlib.compress(array.tobytes(), 1) for array in sample)]
+        for sample in read_records(path, parse_sample)
+    )
+    try:
+        partial.unlink(missing_ok=True)
+        with closing(sqlite3.connect(partial)) as connection, connection:
+            connection.execute("PRAGMA journal_mode = OFF")
+            connection.execute(f"CREATE TABLE samples (nodes, {', '.join(_ARRAYS)})")
+            connection.executemany(f"INSERT INTO samples VALUES (?{', ?' * len(_ARRAYS)})", rows)
+        partial.replace(database)
+    except (sqlite3.Error, OSError) as error:
+        raise UserError(
+            f"cannot write {database}: {error}. Set OVERSQUASH_CACHE to another folder."
+        ) from error
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def _opened(database: Path) -> Iterator[sqlite3.Connection]:
+    try:
+        with closing(sqlite3.connect(f"{database.as_uri()}?immutable=1", uri=True)) as connection:
+            yield connection
+    except (sqlite3.Error, zlib.error) as error:
+        raise UserError(
+            f"cannot read the cache {database}: {error}. Delete it and run this again."
+        ) from error
