@@ -1,6 +1,9 @@
+import functools
+import http.server
 import importlib.util
 import os
 import sys
+import threading
 
 import hypothesis
 import pytest
@@ -36,6 +39,29 @@ def pytest_itemcollected(item):
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _own_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OVERSQUASH_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture
+def served(tmp_path, monkeypatch):
+    """A folder on loopback, from which all downloads come, into an empty cache."""
+    (folder := tmp_path / "served").mkdir()
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=folder)
+    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        for name in ("OVERSQUASH_TU_URL", "OVERSQUASH_QM9_URL"):
+            monkeypatch.setenv(name, f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setenv("OVERSQUASH_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        monkeypatch.chdir(tmp_path)
+        yield folder
+        server.shutdown()
 
 
 @pytest.fixture(params=["cpu", *GPU])

@@ -20,8 +20,8 @@ _EVERY_RUN = [f"target={','.join(TARGETS)}", "seed=1,2,3,4,5"]
 TABLES = {
     1: ["model=rgin,rgat,ggnn", "fa=false,true", *_EVERY_RUN],
     4: ["model=mlp0,rgcn,film", "fa=false,true", *_EVERY_RUN],
-    5: ["ablation=base,double-width,all-fa,two-fa,penultimate-fa", *_EVERY_RUN],
-    6: ["ablation=base,fa-25,fa-50,fa-75,fa,ten-layers", *_EVERY_RUN],
+    5: ["ablation=base,double-width,ten-layers,all-fa,two-fa,penultimate-fa", *_EVERY_RUN],
+    6: ["ablation=base,fa-25,fa-50,fa-75,fa", *_EVERY_RUN],
 }
 
 

@@ -8,14 +8,16 @@ from pathlib import Path
 
 from oversquash_ext.cli._command import Report
 from oversquash_ext.experiments._report import LEGEND, Cell, Section, StoredRun
+from oversquash_ext.experiments.qm9 import _report as qm9
 from oversquash_ext.experiments.tree import _report as tree
 from oversquash_ext.experiments.tu import _report as tu
+from oversquash_ext.experiments.varmisuse import _report as varmisuse
 from oversquash_ext.training._errors import UserError
 from oversquash_ext.training._folder import RESULT, RUN
 from oversquash_ext.training._formats import read_json, write_atomically
 
 # Other runs are parts of these.
-_EXPERIMENTS = ("tree", "tree-least-width", "tu")
+_EXPERIMENTS = ("tree", "tree-least-width", "tu", "qm9", "varmisuse")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,7 +29,8 @@ def run(options: argparse.Namespace) -> Report:
     runs, left_out = _gather(options.folder)
     if not runs and not left_out:
         raise UserError(f"there are no runs in {options.folder}")
-    sections = [*tree.sections(runs), *tu.sections(runs), _list_runs(runs, left_out)]
+    sections = [one for own in (tree, tu, qm9, varmisuse) for one in own.sections(runs)]
+    sections.append(_list_runs(runs, left_out))
     files = {"report.md": _markdown(sections).encode()}
     for section in sections:
         files[f"{section.stem}.csv"] = _csv(section.records).encode()

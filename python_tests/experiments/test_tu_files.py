@@ -1,8 +1,5 @@
-import functools
-import http.server
 import json
 import shutil
-import threading
 from pathlib import Path
 
 import pytest
@@ -253,20 +250,10 @@ def test_drawn_folds_are_stratified_partitions(labels, seed):
 
 
 @pytest.fixture
-def collection(tmp_path, monkeypatch):
-    """A folder that a server on loopback offers in place of the TU collection."""
-    served = tmp_path / "served"
+def collection(served):
     write_tables(served / "TOY", TABLES)
     shutil.make_archive(served / "TOY", "zip", served, "TOY")
-    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=served)
-    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        monkeypatch.setenv("OVERSQUASH_TU_URL", f"http://127.0.0.1:{server.server_port}")
-        monkeypatch.setenv("OVERSQUASH_CACHE", str(tmp_path / "cache"))
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
-        monkeypatch.chdir(tmp_path)
-        yield served
-        server.shutdown()
+    return served
 
 
 def test_a_set_is_downloaded_once(collection):

@@ -122,7 +122,7 @@ def test_second_derivatives(name):
 
 @each_layer
 def test_no_tensor_per_pair_is_kept_for_backward(name):
-    layer, nodes, kept = make(name), 300, {}
+    layer, nodes, kept = make(name), 500, {}
     arguments, _ = graphs_of("edges and pairs", torch.zeros(nodes, dtype=torch.int64), nodes)
 
     def note(tensor):

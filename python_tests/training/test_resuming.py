@@ -11,6 +11,7 @@ import torch
 
 from oversquash_ext.training import _formats, _stepper
 
+from relational_support import write_molecules, write_programs
 from run_support import (
     assert_same_training,
     command,
@@ -133,3 +134,24 @@ def test_a_full_disk_leaves_the_last_checkpoint(tmp_path, monkeypatch):
     succeed(*TREE, "--out", folder)
     succeed(*TREE, "--out", tmp_path / "whole")
     assert_same_training(folder, tmp_path / "whole")
+
+
+@pytest.mark.parametrize(
+    ("write", "flags"),
+    [
+        (write_molecules, "qm9 --model film --ablation fa-50 --layers 2 --batch-nodes 80"),
+        (write_programs, "varmisuse --model rgin --fa --batch-nodes 300"),
+    ],
+    ids=["qm9", "varmisuse"],
+)
+def test_the_relational_experiments_one_step_at_a_time(tmp_path, write, flags):
+    flags = (*flags.split(), "--data", write(tmp_path / "data"), "--preset", "smoke")
+    whole = succeed(*flags, "--out", tmp_path / "whole")
+    starts, result = 0, {"stopped": "time budget", "seconds": 0}
+    while result["stopped"] == "time budget":
+        minutes = (result["seconds"] + 1e-6) / 60
+        result = succeed(*flags, "--out", tmp_path / "parts", "--minutes", minutes)
+        starts += 1
+    assert starts > 5
+    assert timeless(result) == timeless(whole)
+    assert_same_training(tmp_path / "parts", tmp_path / "whole")

@@ -9,6 +9,7 @@ import torch
 
 from oversquash_ext.training._formats import read_checkpoint, read_metrics
 
+from relational_support import write_molecules, write_programs
 from run_support import command, log_of, refuse, succeed, toy_tables, write_tables
 
 TREE = ("tree", "--preset", "smoke", "--dim", 4, "--depth", 2)
@@ -148,7 +149,7 @@ def test_runs_of_format_version_1_report_and_resume(tmp_path):
     """A release wrote `stored`. Never write it anew: add a folder for each later version."""
     runs = shutil.copytree(STORED / "version-1", tmp_path / "runs")
     report = succeed("report", runs)
-    assert (report["runs"], report["left_out"]) == (3, {})
+    assert (report["runs"], report["left_out"]) == (5, {})
 
     logged = log_of(runs / "tree")
     resumed = succeed(*TREE, "--type", "gin", "--out", runs / "tree")
@@ -163,3 +164,10 @@ def test_runs_of_format_version_1_report_and_resume(tmp_path):
     search = ("tree", "--preset", "smoke", "--depth", 1, "--max-epochs", 2, "--least-width", 2)
     stored = json.loads((runs / "width" / "result.json").read_text())
     assert succeed(*search, "--out", runs / "width")["tried"] == stored["tried"]
+
+    # Gzip's bytes, and so the data's digest, would depend on the version of zlib.
+    data = write_programs(write_molecules(tmp_path / "plain", suffix=".jsonl"), suffix=".jsonl")
+    for name in ("qm9", "varmisuse"):
+        logged, flags = log_of(runs / name), ("--preset", "smoke", "--layers", 1, "--width", 2)
+        assert succeed(name, *flags, "--fa", "--data", data, "--out", runs / name)["periods"] == 2
+        assert log_of(runs / name)[:1] == logged

@@ -38,7 +38,7 @@ _SMALLER: dict[str, dict[str, Any]] = {
         "learning_rate": 2e-3,
         "scale_learning_rate": False,
         "batch_nodes": 6000,
-        "epochs": 8,
+        "epochs": 6,
         "first_kept_epoch": 1,
     },
     "smoke": {"layers": 2, "width": 16, "batch_nodes": 4000, "epochs": 2}

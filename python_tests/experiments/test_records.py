@@ -1,0 +1,77 @@
+import gzip
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from oversquash_ext.experiments import _records
+from oversquash_ext.experiments._records import field, read_records
+from oversquash_ext.training._errors import UserError
+
+
+def read(path):
+    return list(read_records(path, lambda record: field(record, "a", str)))
+
+
+@given(
+    texts=st.lists(st.text(max_size=4), max_size=20),
+    as_list=st.booleans(),
+    indent=st.sampled_from([None, 1]),
+    newline=st.sampled_from(["\n", "\r\n", "\n\n", " \r\n\t"]),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig"]),
+    name=st.sampled_from(["f.json", "f.gz", "F.JSONL.GZ"]),
+)
+def test_any_way_of_saving_reads_the_same(
+    tmp_path, monkeypatch, texts, as_list, indent, newline, encoding, name
+):
+    monkeypatch.setattr(_records, "MAX_RECORD_CHARACTERS", 80)  # So that the window moves.
+    records = [{"a": text} for text in texts]
+    parts = [records] if as_list else records
+    text = "".join(json.dumps(part, indent=indent, ensure_ascii=False) + "\n" for part in parts)
+    content = text.replace("\n", newline).encode(encoding)
+    (tmp_path / name).write_bytes(content if name == "f.json" else gzip.compress(content))
+    assert read(tmp_path / name) == texts
+
+
+GOOD = '{"a": "b"}'
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (f"{GOOD}\r\n\r\n{{}}", "line 3: a is missing"),
+        (f"{GOOD}\n" * 40 + '{"a": 1}', "line 41: a must be text, not 1"),
+        (f'{GOOD}\n{{"a": \n{GOOD}\n{GOOD}', "line 2: not valid JSON"),
+        (f"{GOOD}\n7", "line 2: a record must be an object"),
+        (f"[{GOOD},\n{GOOD}, {{}}]", "line 2, record 3: a is missing"),
+        (f"[{GOOD} {GOOD}]", "a comma must follow"),
+        (f"[{GOOD}", "the list has no end"),
+        (f"[{GOOD}] {GOOD}", "more text after the list"),
+        (json.dumps({"a": "b" * 120}), "at most 100 characters"),
+        (json.dumps({"a": "b" * 1000}), "at most 100 characters"),
+    ],
+    ids=range(10),
+)
+def test_a_fault_is_named_with_its_file_and_line(tmp_path, monkeypatch, text, message):
+    monkeypatch.setattr(_records, "MAX_RECORD_CHARACTERS", 100)
+    (tmp_path / "f.jsonl").write_bytes(text.encode())
+    with pytest.raises(UserError, match=rf"f\.jsonl, .*{message}"):
+        read(tmp_path / "f.jsonl")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("f.gz", gzip.compress(GOOD.encode())[:-9], "not a whole gzip file"),
+        ("f.gz", GOOD.encode(), "not a whole gzip file"),
+        ("f.json", gzip.compress(GOOD.encode()), "name it .gz"),
+        ("f.json", GOOD.encode("utf-16"), "not UTF-8"),
+        ("f.json", b"[" * 100_000, "nested too deeply"),
+    ],
+    ids=range(5),
+)
+def test_a_file_of_another_kind(tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(UserError, match=message):
+        read(tmp_path / name)
