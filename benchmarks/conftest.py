@@ -44,7 +44,7 @@ def note():
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_terminal_summary(terminalreporter):
     yield
-    if not RESULTS:
+    if not RESULTS and not NOTES:
         return
     terminalreporter.section("speed beside the peers")
     terminalreporter.line(table(racing.summary(RESULTS)))
