@@ -17,7 +17,9 @@ ACTIVATIONS = {
     "leaky_relu": lambda x: functional.leaky_relu(x, 0.2),
     "elu": functional.elu,
     "gelu": functional.gelu,
+    "silu": functional.silu,
     "tanh": torch.tanh,
+    "sigmoid": torch.sigmoid,
 }
 
 

@@ -32,9 +32,10 @@ SMOKE = ("qm9", "--preset", "smoke", "--layers", 1, "--epochs", 1)
         ({"node_features": [["1"] * 15] * 3}, "lists of 15 numbers"),
         ({"node_features": [[1e39] * 15] * 3}, "not finite"),
         ({"targets": [[math.nan]] * 13}, "targets holds a number that is not finite"),
+        ({"targets": [[-1e38]] * 13}, "beyond ±1,000,000,000"),
         ({"targets": [[0]] * 12}, "13 targets, not 12"),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_a_bad_molecule(tmp_path, change, message):
     molecules = toy_molecules(4)

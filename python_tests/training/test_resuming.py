@@ -41,18 +41,23 @@ def dying_at(monkeypatch, owner, name, call):
     monkeypatch.setattr(owner, name, dying)
 
 
-@pytest.mark.parametrize("precision", ["float32", "bfloat16", "float16"])
-def test_one_step_at_a_time(tmp_path, precision):
-    flags = (*TREE, "--precision", precision)
+def starts_of_one_step(tmp_path, flags):
+    """Checks that they end as the unbroken run does, and counts them."""
     whole = succeed(*flags, "--out", tmp_path / "whole")
     starts, result = 0, {"stopped": "time budget", "seconds": 0}
     while result["stopped"] == "time budget":
         minutes = (result["seconds"] + 1e-6) / 60
         result = succeed(*flags, "--out", tmp_path / "parts", "--minutes", minutes)
         starts += 1
-    assert starts == 9
     assert timeless(result) == timeless(whole)
     assert_same_training(tmp_path / "parts", tmp_path / "whole")
+    return starts
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16", "float16"])
+def test_one_step_at_a_time(tmp_path, precision):
+    flags = (*TREE, "--precision", precision)
+    assert starts_of_one_step(tmp_path, flags) == 9
 
 
 def test_killed_within_every_write(tmp_path, monkeypatch):
@@ -146,12 +151,4 @@ def test_a_full_disk_leaves_the_last_checkpoint(tmp_path, monkeypatch):
 )
 def test_the_relational_experiments_one_step_at_a_time(tmp_path, write, flags):
     flags = (*flags.split(), "--data", write(tmp_path / "data"), "--preset", "smoke")
-    whole = succeed(*flags, "--out", tmp_path / "whole")
-    starts, result = 0, {"stopped": "time budget", "seconds": 0}
-    while result["stopped"] == "time budget":
-        minutes = (result["seconds"] + 1e-6) / 60
-        result = succeed(*flags, "--out", tmp_path / "parts", "--minutes", minutes)
-        starts += 1
-    assert starts > 5
-    assert timeless(result) == timeless(whole)
-    assert_same_training(tmp_path / "parts", tmp_path / "whole")
+    assert starts_of_one_step(tmp_path, flags) > 5

@@ -17,7 +17,7 @@ from oversquash_ext.training._formats import write_atomically
 
 MAX_ATOMS = 1000  # In a molecule.
 MAX_TOTAL_ROWS = 50_000_000  # Atoms and bonds in a file.
-_LARGEST = float(np.finfo(np.float32).max)
+MAX_VALUE = 10**9  # Sums of squares stay finite in float32.
 _CACHE_VERSION = 1
 
 
@@ -75,6 +75,6 @@ def _table(rows: list[Any], name: str, width: int) -> np.ndarray:
         raise BadRecord(wrong) from error
     if table.dtype.kind not in "biuf" or table.shape[1:] != (width,):
         raise BadRecord(wrong)
-    if not (np.abs(table) <= _LARGEST).all():
-        raise BadRecord(f"{name} holds a number that is not finite in float32")
+    if not (np.abs(table) <= MAX_VALUE).all():
+        raise BadRecord(f"{name} holds a number that is not finite, or is beyond ±{MAX_VALUE:,}")
     return table.astype(np.float32)
