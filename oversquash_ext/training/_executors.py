@@ -11,6 +11,8 @@ from concurrent.futures.process import BrokenProcessPool
 from contextlib import closing, contextmanager
 from typing import Any
 
+from tqdm import tqdm
+
 from oversquash_ext.training._errors import UserError
 
 ATTEMPTS = 3
@@ -65,6 +67,7 @@ def _live_while_open(pipe: Any) -> None:
         multiprocessing.connection.wait([pipe])
         os._exit(1)
 
+    tqdm.set_lock(threading.RLock())  # Its default is a semaphore, which that exit would leak.
     threading.Thread(target=watch, daemon=True).start()
 
 

@@ -13,6 +13,7 @@ from oversquash_ext.training import _executors
 from oversquash_ext.training._errors import UserError
 
 from run_support import assert_same_training, command, refuse, succeed, toy_tables, write_tables
+from support import run_python
 
 FLAGS = ("--preset", "smoke", "--dim", 8, "--threads", 1)
 LONG = (*FLAGS, "--max-epochs", 300, "--patience", 300, "--checkpoint-seconds", 0.15)
@@ -109,3 +110,9 @@ def test_mistakes_show_before_any_training(tmp_path, monkeypatch, flags, message
     monkeypatch.setitem(sys.modules, "distributed", None)
     assert message in refuse("sweep", "tree", *FLAGS, *flags, "--out", tmp_path)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_quiet_sweep_ends_without_a_warning(tmp_path):
+    flags = map(str, ("sweep", "tree", *FLAGS, "--quiet", "--out", tmp_path))
+    run = run_python("-m", "oversquash_ext.cli", *flags)
+    assert (run.returncode, run.stderr) == (0, "")
