@@ -4,11 +4,10 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from oversquash_ext.experiments._best_epoch import BestEpochTask
 from oversquash_ext.experiments._classification import means
 from oversquash_ext.experiments._relational.config import RelationalConfig
 from oversquash_ext.experiments._relational.optimizers import RMSProp, clip_each_tensor
-from oversquash_ext.training._formats import Record
-from oversquash_ext.training._task import Task
 
 
 def fill_batches(examples: Tensor, sizes: Tensor, budget: int) -> Iterator[Tensor]:
@@ -22,27 +21,24 @@ def fill_batches(examples: Tensor, sizes: Tensor, budget: int) -> Iterator[Tenso
     yield examples[start:]
 
 
-class RelationalTask(Task):
-    """Keeps the model of the best epoch on validation, and tests that one."""
+class RelationalTask(BestEpochTask):
+    """Trains on batches that are filled up to a number of nodes."""
 
     def __init__(
         self, config: RelationalConfig, model: torch.nn.Module, sizes: dict[str, Tensor]
     ) -> None:
         """`sizes` has the nodes of each graph of each split, on the CPU."""
+        super().__init__(config.patience)
         self.model, self.sizes = model, sizes
         self.seed, self.precision, self.max_periods = config.seed, config.precision, config.epochs
-        self.batch_nodes, self.patience = config.batch_nodes, config.patience
+        self.batch_nodes = config.batch_nodes
         if config.optimizer == "adam":
             self.optimizer = torch.optim.Adam(model.parameters(), config.learning_rate, fused=True)
         else:
             self.optimizer = RMSProp(model.parameters(), config.learning_rate)
-        self.memory = {"best": None, "best_model": None}
 
     @abstractmethod
     def sums(self, model: torch.nn.Module, split: str, examples: Tensor) -> dict[str, Tensor]: ...
-
-    @abstractmethod
-    def is_better(self, row: Record, best: Record) -> bool: ...
 
     def steps(self, period: int, generator: torch.Generator) -> list[list[Tensor]]:
         sizes = self.sizes["train"]
@@ -57,20 +53,6 @@ class RelationalTask(Task):
 
     def evaluate(self) -> dict[str, float]:
         return self.means_on("valid", "validation")
-
-    def review(self, row: Record) -> str | None:
-        best = self.memory["best"]
-        if best is None or self.is_better(row, best):
-            weights = {key: value.clone() for key, value in self.model.state_dict().items()}
-            self.memory = {"best": row, "best_model": weights}
-            return None
-        return "no gain" if row["period"] - best["period"] >= self.patience else None
-
-    def restore_best(self) -> Record | None:
-        """Returns the best epoch's row, if an epoch has ended."""
-        if self.memory["best"] is not None:
-            self.model.load_state_dict(self.memory["best_model"])
-        return self.memory["best"]
 
     def means_on(self, split: str, prefix: str) -> dict[str, float]:
         sizes = self.sizes[split]

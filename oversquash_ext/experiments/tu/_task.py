@@ -3,6 +3,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from oversquash_ext.experiments._best_epoch import BestEpochTask
 from oversquash_ext.experiments._classification import classification_sums, means
 from oversquash_ext.experiments._packed import GraphBatch, PackedGraphs
 from oversquash_ext.experiments.tu._colours import ColouredBatch, Colours
@@ -11,16 +12,17 @@ from oversquash_ext.experiments.tu._dataset import Dataset
 from oversquash_ext.experiments.tu._folds import Fold
 from oversquash_ext.experiments.tu._models import build_model
 from oversquash_ext.training._formats import Record
-from oversquash_ext.training._task import EvenSteps, Task, derive_seed
+from oversquash_ext.training._task import EvenSteps, derive_seed
 
 
-class TUTask(Task):
+class TUTask(BestEpochTask):
     """One training of one grid point on one fold. A period is an epoch."""
 
     def __init__(
         self, config: TUConfig, point: Point, data: Dataset, fold: int, trial: str, tests: bool
     ) -> None:
         """Without `tests`, as in model selection, the test graphs are never touched."""
+        super().__init__(point.patience)
         self.point, self.tests = point, tests
         self.graphs: PackedGraphs | Colours = data.graphs
         if config.model == "gin" and point.layers and not data.has_attributes:
@@ -42,7 +44,6 @@ class TUTask(Task):
         if config.model == "gin":
             self.scheduler = torch.optim.lr_scheduler.StepLR(self.optimizer, 50, 0.5)
         self.max_gradient_norm = 2 if config.model == "diffpool" else None
-        self.memory = {"best": None, "best_model": None}
 
     def steps(self, period: int, generator: torch.Generator) -> EvenSteps:
         train = self.fold.train
@@ -59,12 +60,10 @@ class TUTask(Task):
     def review(self, row: Record) -> str | None:
         if self.scheduler is not None:
             self.scheduler.step()
-        best = self.memory["best"]
-        if best is None or self._merit(row) >= self._merit(best):  # A tie is a new best.
-            weights = {key: value.clone() for key, value in self.model.state_dict().items()}
-            self.memory = {"best": row, "best_model": weights}
-            return None
-        return "no gain" if row["period"] - best["period"] >= self.point.patience else None
+        return super().review(row)
+
+    def is_better(self, row: Record, best: Record) -> bool:
+        return self._merit(row) >= self._merit(best)  # A tie is a new best.
 
     def outcome(self, running: dict[str, float]) -> Record:
         best = self.memory["best"]
@@ -72,7 +71,7 @@ class TUTask(Task):
             return dict.fromkeys(["best_epoch", "validation_accuracy", "test_accuracy"])
         tested = None
         if self.tests:
-            self.model.load_state_dict(self.memory["best_model"])
+            self.restore_best()
             test = self.fold.test
             sums = (self.measure(self.model, part) for part in test.split(self.point.batch_size))
             tested = means("test", sums, len(test))["test_accuracy"]
