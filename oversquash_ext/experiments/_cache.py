@@ -37,13 +37,19 @@ def sole_maker(path: Path) -> Iterator[None]:
         yield
 
 
+def make_once(path: Path, make: Callable[[], object]) -> Path:
+    """Calls `make` unless `path` exists, or another process makes it meanwhile."""
+    if not path.exists():
+        with sole_maker(path):
+            if not path.exists():
+                make()
+    return path
+
+
 def download(url: str, path: Path, max_bytes: int, check: Callable[[bytes], None]) -> None:
     """Unless `path` exists. `check` raises a ValueError for content that must not be kept."""
-    if path.exists():
-        return
-    with sole_maker(path):
-        if path.exists():
-            return
+
+    def fetch() -> None:
         with urllib.request.urlopen(url, timeout=30) as response:
             stated = int(response.headers.get("Content-Length", 0))
             content = b"" if stated > max_bytes else response.read(max_bytes + 1)
@@ -51,6 +57,8 @@ def download(url: str, path: Path, max_bytes: int, check: Callable[[bytes], None
             raise ValueError(f"it has more than {max_bytes:,} bytes")
         check(content)
         write_atomically(path, content)
+
+    make_once(path, fetch)
 
 
 def file_digest(path: Path) -> str:

@@ -18,7 +18,11 @@ from oversquash_ext.training._task import Settings
 
 def summarise(files: dict[str, Path]) -> Record:
     counts = {split: len(load_molecules(path).targets) for split, path in files.items()}
-    return {"sha256": joint_digest([file_digest(path) for path in files.values()])} | counts
+    return {"sha256": _digest(files)} | counts
+
+
+def _digest(files: dict[str, Path]) -> str:
+    return joint_digest([file_digest(path) for path in files.values()])
 
 
 @dataclass(frozen=True)
@@ -51,7 +55,7 @@ class QM9Run:
 
     def execute(self, folder: Path, settings: Settings) -> Record:
         def make_task() -> QM9Task:
-            if summarise(self.files) != self.data:
+            if _digest(self.files) != self.data["sha256"]:
                 raise UserError("the data files changed after this run was configured")
             splits = {}
             for split, path in self.files.items():

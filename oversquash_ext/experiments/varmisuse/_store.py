@@ -4,13 +4,15 @@ import sqlite3
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from oversquash_ext.experiments._cache import cache_folder, file_digest, sole_maker
+from oversquash_ext.experiments._cache import cache_folder, file_digest, make_once
 from oversquash_ext.experiments._records import read_records
 from oversquash_ext.experiments.varmisuse._labels import LENGTH
 from oversquash_ext.experiments.varmisuse._samples import Sample, parse_sample
@@ -47,22 +49,22 @@ class Store:
 
     def read(self, numbers: Tensor) -> list[Sample]:
         samples, query = [], f"SELECT {', '.join(_ARRAYS)} FROM samples WHERE rowid = ?"
-        for number, row, _ in self._index[numbers].tolist():
+        for number, entries in groupby(self._index[numbers].tolist(), itemgetter(0)):
             with _opened(self._databases[number]) as connection:
-                blobs = map(zlib.decompress, connection.execute(query, [row]).fetchone())
-                arrays = zip(blobs, _ARRAYS.values(), strict=True)
-                samples.append(Sample(*(np.frombuffer(b, t).reshape(s) for b, (t, s) in arrays)))
+                for _, row, _ in entries:
+                    samples.append(_unpacked(connection.execute(query, [row]).fetchone()))
         return samples
+
+
+def _unpacked(blobs: Sequence[bytes]) -> Sample:
+    arrays = zip(map(zlib.decompress, blobs), _ARRAYS.values(), strict=True)
+    return Sample(*(np.frombuffer(raw, dtype).reshape(shape) for raw, (dtype, shape) in arrays))
 
 
 def prepare(path: Path) -> Path:
     """The file's database, which appears whole or not at all."""
     database = cache_folder("varmisuse") / f"{file_digest(path)}.v{_CACHE_VERSION}.sqlite"
-    if not database.exists():
-        with sole_maker(database):
-            if not database.exists():
-                _convert(path, database)
-    return database
+    return make_once(database, lambda: _convert(path, database))
 
 
 def _convert(path: Path, database: Path) -> None:

@@ -18,7 +18,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from oversquash_ext.experiments._cache import cache_folder, joint_digest, sole_maker
+from oversquash_ext.experiments._cache import cache_folder, joint_digest, make_once
 from oversquash_ext.experiments.varmisuse._layout import FOLDERS, GENERATED
 from oversquash_ext.experiments.varmisuse._python.graph import Function, samples_of
 from oversquash_ext.training._errors import UserError, check_range
@@ -42,11 +42,7 @@ def cached_samples(count: int) -> Path:
     """A folder of samples from the standard library."""
     key = joint_digest([sys.version, count])[:16]
     folder = cache_folder("varmisuse") / f"python-{key}-v{_CACHE_VERSION}"
-    if not folder.exists():
-        with sole_maker(folder):
-            if not folder.exists():
-                generate(standard_library(), folder, count)
-    return folder
+    return make_once(folder, lambda: generate(standard_library(), folder, count))
 
 
 def generate(source: Path, out: Path, count: int) -> Record:
