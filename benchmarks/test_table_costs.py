@@ -1,6 +1,7 @@
 """The time of a training step with the `paper` presets, from which the docs estimate each table."""
 
 import random
+import time
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from oversquash_ext.experiments.qm9 import _config as qm9
 from oversquash_ext.experiments.qm9._files import read_molecules
 from oversquash_ext.experiments.qm9._task import QM9Task
 from oversquash_ext.experiments.varmisuse import _config as varmisuse
-from oversquash_ext.experiments.varmisuse._store import Store
+from oversquash_ext.experiments.varmisuse._store import Store, prepare
 from oversquash_ext.experiments.varmisuse._task import VarMisuseTask
 from oversquash_ext.training._stepper import Stepper
 
@@ -62,3 +63,13 @@ def test_a_step_of_varmisuse(note, device, model, tmp_path, monkeypatch):
         seconds, peak = median_seconds(step, on), peak_bytes(step, on)
         costs.append(f"{fa} {1e3 * seconds / graphs:.0f} ms and {peak / graphs / 1e6:.0f} MB")
     note(f"VarMisuse, {NAMES[model]}, for each graph of {NODES:,} nodes: {'; '.join(costs)}.")
+
+
+def test_preparing_varmisuse(note, tmp_path, monkeypatch):
+    monkeypatch.setenv("OVERSQUASH_CACHE", str(tmp_path))
+    count = 10 * PROGRAMS
+    path = write_records(tmp_path / "large.jsonl.gz", list(map(large_program, range(count))))
+    start = time.perf_counter()
+    size = prepare(path).stat().st_size
+    milliseconds = 1e3 * (time.perf_counter() - start) / count
+    note(f"VarMisuse, preparing a graph: {milliseconds:.0f} ms and {size / count / 1e3:.0f} kB.")
