@@ -5,7 +5,7 @@ import torch
 import torch_geometric.nn as pyg
 
 import oversquash_ext as ox
-from oversquash_ext.cli._measure import peak_bytes
+from oversquash_ext.experiments._measure import peak_bytes
 
 import workloads
 from racing import Target, forward_and_backward

@@ -7,7 +7,7 @@ import torch
 import torch_geometric.nn as pyg
 
 import oversquash_ext as ox
-from oversquash_ext.cli._measure import peak_bytes
+from oversquash_ext.experiments._measure import peak_bytes
 
 import workloads
 from racing import Target
@@ -23,10 +23,28 @@ MODELS = {
 LEAST = {"GCN": 1.5, "GAT": 2}
 
 
+class GPS(torch.nn.Module):
+    def __init__(self, width, local):
+        super().__init__()
+        self.blocks = torch.nn.ModuleList(pyg.GPSConv(width, local(), HEADS) for _ in range(4))
+
+    def forward(self, x, edge_index, batch):
+        for block in self.blocks:
+            x = block(x, edge_index, batch)
+        return x
+
+
+GPS_MODELS = {
+    "GPS + GCN": lambda width: GPS(width, lambda: pyg.GCNConv(width, width)),
+    "GPS + GIN": lambda width: GPS(width, lambda: pyg.GINConv(pyg.MLP([width] * 3, norm=None))),
+}
+
+
 def training_steps(name, workload, device, *changes):
     """For each of `changes`, a step of a model that starts from the same weights."""
     data = workloads.load(workload, device)
-    original, x, wanted = MODELS[name](data.width).to(device), data.features(), data.features()
+    original = (MODELS | GPS_MODELS)[name](data.width).to(device)
+    x, wanted = data.features(), data.features()
 
     def step_of(change):
         model = change(copy.deepcopy(original))
@@ -60,6 +78,15 @@ def test_accelerate_beside_eager_pyg(race, note, device, name, workload):
             f"accelerate GAT, {workload}, {device}: a peak of {own:.0f} MB, {own / peer:.0%} of "
             f"PyG's {peer:.0f} MB (at most 60%: {verdict})."
         )
+
+
+@pytest.mark.parametrize("workload", WORKLOADS)
+@pytest.mark.parametrize("name", GPS_MODELS)
+def test_accelerate_gps_beside_eager_pyg(race, note, device, name, workload):
+    ours, theirs = training_steps(name, workload, device, ox.accelerate, untouched)
+    race(f"accelerate {name}", workload, ours, {"PyG": theirs}, cpu=Target(each=1.5))
+    own, peer = (peak_bytes(step, torch.device(device)) / 1e6 for step in (ours, theirs))
+    note(f"accelerate {name}, {workload}, {device}: a peak of {own:.0f} MB, and PyG {peer:.0f}.")
 
 
 @pytest.mark.parametrize("workload", WORKLOADS)

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 
-from oversquash_ext.cli._measure import peak_bytes
+from oversquash_ext.experiments._measure import peak_bytes
 from oversquash_ext.experiments._relational.optimizers import RMSProp, clip_each_tensor
 from oversquash_ext.experiments.qm9._config import preset
 from oversquash_ext.experiments.qm9._files import read_molecules

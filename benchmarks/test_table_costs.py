@@ -6,7 +6,7 @@ import time
 import pytest
 import torch
 
-from oversquash_ext.cli._measure import median_seconds, peak_bytes
+from oversquash_ext.experiments._measure import median_seconds, peak_bytes
 from oversquash_ext.experiments._relational.config import NAMES
 from oversquash_ext.experiments.qm9 import _config as qm9
 from oversquash_ext.experiments.qm9._files import read_molecules

@@ -1,9 +1,16 @@
 """Fully-adjacent graph layers and fast aggregation kernels for PyTorch."""
 
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+
 from oversquash_ext import nn, ops
 from oversquash_ext._native import __version__
 from oversquash_ext.graph import Adjacency, Complete, EdgesAndPairs
 from oversquash_ext.pyg import accelerate, explain, fully_adjacent, restore
+
+if TYPE_CHECKING:
+    from oversquash_ext import diagnostics, rewiring
 
 __all__ = [
     "Adjacency",
@@ -11,9 +18,17 @@ __all__ = [
     "EdgesAndPairs",
     "__version__",
     "accelerate",
+    "diagnostics",
     "explain",
     "fully_adjacent",
     "nn",
     "ops",
     "restore",
+    "rewiring",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name in ("diagnostics", "rewiring"):  # They load SciPy, which training does not need.
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -90,6 +90,7 @@ def page():
         "## On explicit edges",
         _paragraph("Subclasses and your own layers run on explicit edges, and so do", explicit),
         _paragraph("These blocks are served through the layers within them:", BLOCKS),
+        "`accelerate` also speeds up the [attention of `GPSConv`](accelerate.md).",
         "## Refused",
         "\n".join(["| layer | reason |", "|---|---|", *refused]),
         "Layers that need a library beside PyG are not listed. They run on explicit edges if they "

@@ -6,7 +6,8 @@ from support import ROOT, run_python
 def test_import_loads_no_optional_library_and_takes_an_instruction_set():
     program = (
         "import sys, oversquash_ext as ox;"
-        "print('torch_geometric' in sys.modules, ox._native.binary.instruction_set())"
+        "print(bool({'torch_geometric', 'scipy'} & {*sys.modules}), end=' ');"
+        "print(ox._native.binary.instruction_set())"
     )
     assert run_python("-c", program, OVERSQUASH_ISA="Baseline").stdout == "False baseline\n"
 

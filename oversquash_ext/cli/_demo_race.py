@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from oversquash_ext.cli._command import Report, progress, table
-from oversquash_ext.cli._measure import median_seconds, peak_bytes, relative_error
+from oversquash_ext.experiments._measure import median_seconds, peak_bytes, relative_error
 from oversquash_ext.pyg import fully_adjacent
 
 _GRAPHS, _WIDTH = 4, 32

@@ -10,7 +10,7 @@ from torch import Tensor
 from oversquash_ext import _native, reference
 from oversquash_ext.cli._command import Report, available_devices, parse_device, progress, table
 from oversquash_ext.cli._doctor_cases import Maker, cases
-from oversquash_ext.cli._measure import relative_error
+from oversquash_ext.experiments._measure import relative_error
 from oversquash_ext.ops._rows import FLOAT_TYPES
 
 

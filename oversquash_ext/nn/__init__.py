@@ -1,5 +1,6 @@
 """Layers that take any kind of graph. Each `*Conv` has PyG's constructor and parameter names."""
 
+from oversquash_ext.nn._encodings import laplacian_encoding, random_walk_encoding
 from oversquash_ext.nn._film import FiLMConv
 from oversquash_ext.nn._fully_adjacent import FullyAdjacent
 from oversquash_ext.nn._gat import GATConv
@@ -7,6 +8,7 @@ from oversquash_ext.nn._gated_graph import GatedGraphConv
 from oversquash_ext.nn._gatv2 import GATv2Conv
 from oversquash_ext.nn._gcn import GCNConv
 from oversquash_ext.nn._gin import GINConv
+from oversquash_ext.nn._gps import GPSLayer
 from oversquash_ext.nn._relational.edge_mlp import EdgeMLPLayer
 from oversquash_ext.nn._relational.film import FiLMLayer
 from oversquash_ext.nn._relational.ggnn import GGNNLayer
@@ -27,6 +29,7 @@ __all__ = [
     "GCNConv",
     "GGNNLayer",
     "GINConv",
+    "GPSLayer",
     "GatedGraphConv",
     "RGATLayer",
     "RGCNConv",
@@ -34,4 +37,6 @@ __all__ = [
     "RGINLayer",
     "SAGEConv",
     "TransformerConv",
+    "laplacian_encoding",
+    "random_walk_encoding",
 ]

@@ -9,7 +9,8 @@ from oversquash_ext.nn._layer import is_reversed
 from oversquash_ext.nn._runner import in_both_modes
 from oversquash_ext.ops._rows import FLOAT_TYPES
 from oversquash_ext.pyg import _changed_layer
-from oversquash_ext.pyg._find_layers import Model, graph_layers
+from oversquash_ext.pyg._accelerated_gps import AcceleratedGPS, is_gps_conv, obstacle
+from oversquash_ext.pyg._find_layers import Model, check_model, find_graph_layers, graph_layers
 from oversquash_ext.pyg._scope import scopes_of
 from oversquash_ext.pyg._shared_graphs import SharedGraphs
 
@@ -20,13 +21,18 @@ def accelerate(model: Model) -> Model:
     Its results stay the same, up to rounding and the random stream of attention dropout. Layers
     without a fused form are left alone, and `explain` lists them.
     """
-    layers = graph_layers(model)
+    check_model(model)
+    blocks = list(filter(is_gps_conv, model.modules()))
+    layers = find_graph_layers(model) if blocks else graph_layers(model)
     earlier = [scope for scope in scopes_of(model, nested=False) if isinstance(scope, SharedGraphs)]
     scope = earlier[0] if earlier else SharedGraphs()
     for layer in layers.values():
         is_free = _changed_layer.change_of(layer) is None
         if is_free and any(isinstance(plan, Plan) for plan in forecast(layer)):
             _changed_layer.apply(layer, AcceleratedLayer(layer, scope))
+    for block in blocks:
+        if _changed_layer.change_of(block) is None and obstacle(block) is None:
+            _changed_layer.apply(block, AcceleratedGPS(block, scope))
     if not earlier:
         scope.attach(model)
     return model

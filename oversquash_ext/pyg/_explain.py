@@ -7,6 +7,7 @@ import torch
 from oversquash_ext.nn import FullyAdjacent
 from oversquash_ext.nn._adapters import Plan
 from oversquash_ext.nn._runner import Runner
+from oversquash_ext.pyg import _accelerated_gps as gps
 from oversquash_ext.pyg._accelerate import AcceleratedLayer, forecast
 from oversquash_ext.pyg._adjacent_layer import AdjacentLayer
 from oversquash_ext.pyg._changed_layer import change_of
@@ -33,6 +34,8 @@ def explain(model: torch.nn.Module) -> str:
             found = _fully_adjacent(layer, change.runner, change.self_pairs, change.keep_edges)
         elif isinstance(change, AcceleratedLayer):
             found = iter(["accelerated", *_by_mode(forecast(layer), _on_edges)])
+        elif is_accelerated and gps.is_gps_conv(module):
+            found = iter(_of_gps(module))
         elif is_accelerated and name in layers:
             reason = forecast(layer)[0]
             found = iter([f"left alone: {reason}" if isinstance(reason, str) else "left alone"])
@@ -41,6 +44,12 @@ def explain(model: torch.nn.Module) -> str:
         lines.append(f"{name or 'model'} ({type(layer).__name__}): {next(found)}")
         lines += [f"  {line}" for line in found]
     return "\n".join(lines) or "No layer of this model is changed."
+
+
+def _of_gps(block: torch.nn.Module) -> list[str]:
+    if (reason := gps.obstacle(block)) is not None:
+        return [f"left alone: {reason}"]
+    return ["left alone"] if change_of(block) is None else ["accelerated", gps.METHOD]
 
 
 def _fully_adjacent(

@@ -35,7 +35,7 @@ def find_graph_layers(model: torch.nn.Module) -> Layers:
     layers: Layers = {}
     for name, module in model.named_modules():
         is_layer = isinstance(module, GraphLayer) or _is_one_of(module, *_GRAPH_LAYERS)
-        if is_layer and not any(_is_within(name, outer) for outer in layers):
+        if is_layer and not any(is_within(name, outer) for outer in layers):
             layers[name] = module
     return layers
 
@@ -52,7 +52,7 @@ def graph_layers(model: torch.nn.Module) -> Layers:
     return layers
 
 
-def _is_within(name: str, outer: str) -> bool:
+def is_within(name: str, outer: str) -> bool:
     return outer in ("", name) or name.startswith(f"{outer}.")
 
 
@@ -60,7 +60,7 @@ def named_layers(layers: Layers, wanted: str | Sequence[str]) -> list[str]:
     """The name of a block, such as a GPSConv, stands for the graph layers within it."""
     names = []
     for outer in [wanted] if isinstance(wanted, str) else wanted:
-        found = [name for name in layers if outer and _is_within(name, outer)]
+        found = [name for name in layers if outer and is_within(name, outer)]
         if not found:
             raise ValueError(f"The model has no graph layer {outer!r}. It has {', '.join(layers)}.")
         names += found
@@ -73,10 +73,10 @@ def last_layers(model: torch.nn.Module, layers: Layers, example: Any) -> list[st
     """The last graph layer, or both halves of a last DirGNNConv."""
     last = next(reversed(layers)) if example is None else _last_to_run(model, example)
     for name, module in model.named_modules():
-        if not _is_within(last, name):
+        if not is_within(last, name):
             continue
         if _is_one_of(module, f"{_CONV}dir_gnn_conv.DirGNNConv"):
-            return [inner for inner in layers if _is_within(inner, name)]
+            return [inner for inner in layers if is_within(inner, name)]
         # to_hetero names a layer's copies source__relation__target.
         is_converted = isinstance(module, torch.fx.GraphModule) and last.count("__") >= 2
         if is_converted or _is_one_of(module, f"{_CONV}hetero_conv.HeteroConv"):

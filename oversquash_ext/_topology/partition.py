@@ -1,0 +1,59 @@
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+Integers = NDArray[np.int64]
+Floats = NDArray[np.float64]
+Flags = NDArray[np.bool_]
+
+DENSE_NODES = 1000  # No larger component becomes a dense matrix.
+BLOCK_ENTRIES = 2**23  # Bounds each dense scratch array.
+
+
+class Partition:
+    """Nodes in groups: the graphs of a batch, or the connected components."""
+
+    def __init__(self, group_of: Integers, count: int) -> None:
+        self.group_of = group_of
+        self.sizes = np.bincount(group_of, minlength=count)
+        self.starts = self.sizes.cumsum() - self.sizes
+        self.order = group_of.argsort(kind="stable")
+        self.position = np.empty_like(self.order)  # Of each node, within its group.
+        self.position[self.order] = np.arange(len(group_of)) - self.starts.repeat(self.sizes)
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    def members(self, group: int) -> Integers:
+        return self.order[self.starts[group] :][: self.sizes[group]]
+
+    def sum(self, values: NDArray[np.number] | Flags) -> Floats:
+        return np.bincount(self.group_of, values, len(self)).astype(np.float64, copy=False)
+
+    def max(self, values: Floats) -> Floats:
+        """Minus infinity for an empty group."""
+        highest = np.full(len(self), -np.inf)
+        np.maximum.at(highest, self.group_of, values)
+        return highest
+
+    def argmax(self, values: Floats) -> Integers:
+        """A node of each group that has a value above minus infinity."""
+        highest = self.max(values)[self.group_of]
+        winners = np.flatnonzero((values == highest) & (values > -np.inf))
+        return winners[np.unique(self.group_of[winners], return_index=True)[1]]
+
+    def draws(self, rounds: int, seed: int) -> Iterator[Integers]:
+        """In each round, a random node of every group that still has one undrawn."""
+        keys = np.random.default_rng(seed).random(len(self.group_of))
+        shuffled = np.lexsort((keys, self.group_of))
+        for number in range(min(rounds, self.sizes.max(initial=0))):
+            yield shuffled[self.starts[self.sizes > number] + number]
+
+    def stacks(self, wanted: Flags) -> Iterator[Integers]:
+        """The nodes [B, n] of the wanted groups, equal sizes together and large groups alone."""
+        for size in np.unique(self.sizes[wanted & (self.sizes > 0)]):
+            starts = self.starts[wanted & (self.sizes == size)]
+            step = BLOCK_ENTRIES // size**2 if size <= DENSE_NODES else 1
+            for first in range(0, len(starts), step):
+                yield self.order[starts[first : first + step, None] + np.arange(size)]

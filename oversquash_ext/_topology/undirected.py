@@ -1,0 +1,118 @@
+from functools import cached_property
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from scipy import sparse
+from scipy.sparse import csgraph
+from torch import Tensor
+
+from oversquash_ext._topology.partition import Floats, Integers, Partition
+from oversquash_ext.graph._checks import as_count, check_count, check_index_type, check_range
+
+Matrix: TypeAlias = Any  # A SciPy array in CSR form.
+
+
+class Undirected:
+    """A user's graph or batch, checked, without directions, self loops or repeated edges."""
+
+    def __init__(self, edge_index: Tensor, num_nodes: int, batch: Tensor | None = None) -> None:
+        self.num_nodes = count_of(num_nodes, "num_nodes")
+        self.listed = self.node_pairs(edge_index, "edge_index")
+        self.device = edge_index.device
+        self.graphs = _graphs(batch, self.num_nodes)
+        ends = self.graphs.group_of[self.listed]
+        if len(crossing := np.flatnonzero(ends[0] != ends[1])):
+            first, second = ends[:, crossing[0]]
+            raise ValueError(f"edge {crossing[0]} joins graphs {first} and {second} of the batch")
+        self.matrix = adjacency_matrix(self.listed, self.num_nodes)
+
+    @cached_property
+    def components(self) -> Partition:
+        count, labels = csgraph.connected_components(self.matrix, directed=False)
+        return Partition(labels.astype(np.int64), count)
+
+    def node_pairs(self, pairs: Tensor, name: str) -> Integers:
+        check_index_type(pairs, name)
+        if pairs.dim() != 2 or pairs.size(0) != 2:
+            raise ValueError(f"{name} must have shape [2, count], not {list(pairs.shape)}")
+        if hasattr(pairs, "as_tensor"):  # PyG's EdgeIndex wraps a plain tensor.
+            pairs = pairs.as_tensor()
+        check_range(pairs, name, self.num_nodes, "num_nodes")
+        return pairs.cpu().long().numpy()
+
+    def distances(self, sources: Integers) -> Floats:
+        """Hops from the nearest source to each node; infinite where there is no path."""
+        return csgraph.dijkstra(self.matrix, indices=sources, min_only=True)
+
+    def tensor(self, values: NDArray[Any]) -> Tensor:
+        return torch.from_numpy(np.ascontiguousarray(values)).to(self.device)
+
+
+def count_of(value: Any, name: str, least: int = 0) -> int:
+    count = as_count(value, name)
+    if count < least:
+        raise ValueError(f"{name} must be at least {least}, not {count}")
+    check_count(count, name)
+    return count
+
+
+def seed_of(seed: Any) -> int:
+    """NumPy takes no negative seed, and torch does."""
+    return as_count(seed, "seed") % 2**64
+
+
+def _graphs(batch: Tensor | None, num_nodes: int) -> Partition:
+    if batch is None:
+        return Partition(np.zeros(num_nodes, np.int64), 1)
+    check_index_type(batch, "batch")
+    if batch.shape != (num_nodes,):
+        raise ValueError(
+            f"batch must have shape [{num_nodes}], the graph of each node, not {list(batch.shape)}"
+        )
+    count = check_range(batch, "batch", None, "num_graphs")
+    return Partition(batch.cpu().long().numpy(), count)
+
+
+def adjacency_matrix(edges: Integers, num_nodes: int) -> Matrix:
+    first, second = edges[:, edges[0] != edges[1]].astype(np.int32)
+    one_way = sparse.csr_array((np.ones(len(first)), (first, second)), (num_nodes, num_nodes))
+    return (one_way + one_way.T).sign()
+
+
+def edges_once(matrix: Matrix) -> Integers:
+    """[2, E], the lower node first."""
+    upper = sparse.triu(matrix, format="coo")
+    return np.stack([upper.row, upper.col]).astype(np.int64)
+
+
+def are_joined(matrix: Matrix, pairs: Integers) -> NDArray[np.bool_]:
+    # Without a pair, SciPy would return a sparse array.
+    return matrix[pairs[0], pairs[1]] > 0 if pairs.size else np.zeros(0, bool)
+
+
+def degrees(matrix: Matrix) -> Integers:
+    return np.diff(matrix.indptr).astype(np.int64)
+
+
+def neighbours(matrix: Matrix, node: int) -> Integers:
+    return matrix.indices[matrix.indptr[node] : matrix.indptr[node + 1]]
+
+
+def normalised(matrix: Matrix) -> Matrix:
+    """D^-½ A D^-½, with a row of zeros for an isolated node."""
+    scale = sparse.diags_array(np.maximum(degrees(matrix), 1) ** -0.5)
+    return (scale @ matrix @ scale).tocsr()
+
+
+def among(matrix: Matrix, nodes: Integers) -> Matrix:
+    return matrix[nodes.ravel()][:, nodes.ravel()]
+
+
+def dense_stack(matrix: Matrix, nodes: Integers) -> Floats:
+    """[B, n, n] for the components whose nodes are [B, n]."""
+    (count, size), entries = nodes.shape, among(matrix, nodes).tocoo()
+    stack = np.zeros((count * size, size))
+    stack[entries.row, entries.col % size] = entries.data
+    return stack.reshape(count, size, size)

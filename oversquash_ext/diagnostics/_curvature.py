@@ -1,0 +1,31 @@
+import numpy as np
+from torch import Tensor
+
+from oversquash_ext._topology.curvature import curvatures
+from oversquash_ext._topology.undirected import Undirected, are_joined
+
+
+def balanced_forman_curvature(
+    edge_index: Tensor, num_nodes: int, *, edges: Tensor | None = None
+) -> Tensor:
+    """[E]: the exact curvature of each edge, as defined by Topping et al. (ICLR 2022).
+
+    It tends to −2 on a bridge between hubs, is 0 on a grid, and is above 1 in a clique. An edge
+    to a leaf, and a self loop, get 0.
+
+    Args:
+        edges: [2, count], the edges to measure in place of all. Each costs the sum of its ends'
+            neighbours' degrees, so measure a sample of a large dense graph.
+    """
+    graph = Undirected(edge_index, num_nodes)
+    asked = graph.listed if edges is None else graph.node_pairs(edges, "edges")
+    is_proper = asked[0] != asked[1]
+    if len(missing := np.flatnonzero(is_proper & ~are_joined(graph.matrix, asked))):
+        raise ValueError(f"edges holds {asked[:, missing[0]].tolist()}, which is not an edge")
+    keys = asked.min(0) * graph.num_nodes + asked.max(0)
+    distinct, numbers = np.unique(keys[is_proper], return_inverse=True)
+    result = np.zeros(len(keys))
+    result[is_proper] = curvatures(graph.matrix, np.stack(np.divmod(distinct, graph.num_nodes)))[
+        numbers
+    ]
+    return graph.tensor(result)

@@ -1,0 +1,80 @@
+"""Runs a copy of a user's model, and listens to its layers."""
+
+import copy
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from oversquash_ext._topology.undirected import Undirected
+from oversquash_ext.graph import Adjacency, Complete
+from oversquash_ext.nn import FullyAdjacent, GPSLayer
+from oversquash_ext.pyg._accelerated_gps import is_gps_conv
+from oversquash_ext.pyg._boundary import Boundary, ModelArgument
+from oversquash_ext.pyg._find_layers import check_model, find_graph_layers, is_within
+from oversquash_ext.pyg._scope import scopes_of
+
+
+class Probe:
+    """The copy is in evaluation mode. The user's weights, buffers and caches stay as they are."""
+
+    def __init__(
+        self, model: torch.nn.Module, inputs: tuple[Any, ...], keywords: dict[str, Any]
+    ) -> None:
+        check_model(model)
+        self.takes_data = bool(inputs) and hasattr(inputs[0], "edge_index")
+        if not self.takes_data and len(inputs) < 2:
+            raise TypeError("give the model's inputs: x and edge_index by position, or a PyG Data")
+        x, edges = (inputs[0].x, inputs[0].edge_index) if self.takes_data else inputs[:2]
+        if not isinstance(x, Tensor) or x.dim() == 0:
+            raise TypeError(f"x must be a tensor with a row for each node, not {x!r:.40}")
+        batch = ModelArgument(model, "batch").find(inputs, keywords)
+        edge_index = edges.edge_index if isinstance(edges, Adjacency) else edges
+        self.graph = Undirected(
+            edge_index, len(x), batch.batch if isinstance(batch, Complete) else batch
+        )
+        self.model = copy.deepcopy(model).eval()
+        self.x, self._inputs, self._keywords = x, inputs, keywords
+        if not any(isinstance(scope, Boundary) for scope in scopes_of(model, nested=False)):
+            self._keywords = ModelArgument(model, "batch").for_forward(keywords)
+
+    def layers(self, names: str | Sequence[str] | None = None) -> dict[str, torch.nn.Module]:
+        """The named modules, or else the graph layers, of which a GPS block counts as one."""
+        modules = dict(self.model.named_modules())
+        if names is not None:
+            names = [names] if isinstance(names, str) else names
+            if missing := [name for name in names if name not in modules]:
+                known = ", ".join(self.layers())
+                raise ValueError(f"The model has no module {missing[0]!r}. Its layers: {known}")
+            return {name: modules[name] for name in names}
+        inner, found = find_graph_layers(self.model), dict[str, torch.nn.Module]()
+        for name, module in modules.items():
+            is_block = isinstance(module, (FullyAdjacent, GPSLayer)) or is_gps_conv(module)
+            if (is_block or name in inner) and not any(is_within(name, one) for one in found):
+                found[name] = module
+        return found
+
+    def is_node_state(self, value: Any) -> bool:
+        is_floating = isinstance(value, Tensor) and value.is_floating_point()
+        return is_floating and value.dim() > 0 and len(value) == self.graph.num_nodes
+
+    def run(
+        self, x: Tensor, layers: dict[str, torch.nn.Module], listen: Callable[[str, Tensor], None]
+    ) -> Any:
+        """Calls `listen` on each output of the layers that has a row for each node."""
+
+        def hook(name: str, layer: Any, args: Any, output: Any) -> None:
+            state = output[0] if isinstance(output, tuple) else output
+            if self.is_node_state(state):
+                listen(name, state)
+
+        for name, layer in layers.items():
+            layer.register_forward_hook(partial(hook, name))
+        first: Any = x
+        if self.takes_data:
+            first = copy.copy(self._inputs[0])
+            first.x = x
+        with torch.random.fork_rng(devices=[x.get_device()] * x.is_cuda):
+            return self.model(first, *self._inputs[1:], **self._keywords)

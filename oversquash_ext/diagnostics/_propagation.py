@@ -1,0 +1,34 @@
+import numpy as np
+from scipy import sparse
+from torch import Tensor
+
+from oversquash_ext._topology.partition import BLOCK_ENTRIES, Partition
+from oversquash_ext._topology.undirected import Matrix, Undirected, count_of, normalised
+
+
+def source_share(edge_index: Tensor, num_nodes: int, pairs: Tensor, steps: int) -> Tensor:
+    """[P]: the weight of `pairs[0]` in `pairs[1]` after `steps` rounds of GCN's propagation.
+
+    That is an entry of Â^steps, with Â = D^-½ (A + I) D^-½. It is exact, and 0 for a pair that is
+    farther apart. The time is steps × edges for each distinct source within one component.
+    """
+    graph = Undirected(edge_index, num_nodes)
+    sources, targets = graph.node_pairs(pairs, "pairs")
+    steps, own = count_of(steps, "steps"), graph.components.group_of
+    # Components do not mix, so one column carries a source of each.
+    distinct, numbers = np.unique(sources, return_inverse=True)
+    columns = Partition(own[distinct], len(graph.components)).position[numbers]
+    matrix, shares = propagation_matrix(graph), np.zeros(len(sources))
+    count, width = columns.max(initial=-1) + 1, max(BLOCK_ENTRIES // max(graph.num_nodes, 1), 1)
+    for first in range(0, count, width):
+        now = np.flatnonzero(columns // width == first // width)
+        signal = np.zeros((graph.num_nodes, min(width, count - first)))
+        signal[sources[now], columns[now] - first] = 1
+        for _ in range(steps):
+            signal = matrix @ signal
+        shares[now] = signal[targets[now], columns[now] - first]
+    return graph.tensor(shares * (own[sources] == own[targets]))
+
+
+def propagation_matrix(graph: Undirected) -> Matrix:
+    return normalised(graph.matrix + sparse.eye_array(graph.num_nodes, format="csr"))

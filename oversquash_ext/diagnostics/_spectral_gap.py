@@ -1,0 +1,33 @@
+import numpy as np
+from torch import Tensor
+
+from oversquash_ext._topology.partition import Flags, Floats
+from oversquash_ext._topology.spectrum import lowest_modes
+from oversquash_ext._topology.undirected import Undirected
+from oversquash_ext.diagnostics._estimate import Estimate
+
+_TOLERANCE = 1e-3
+
+
+def spectral_gap(edge_index: Tensor, num_nodes: int, *, batch: Tensor | None = None) -> Estimate:
+    """[graphs]: the second eigenvalue of the normalised Laplacian. A small one means a thin cut.
+
+    It is 0 for a graph that is disconnected, if only by an isolated node, or has under two nodes.
+    Above 1,000 nodes it is found by iteration: `value` is then an upper bound, and `error` is the
+    residual, within which an eigenvalue lies. The iteration aims for a thousandth of `value`.
+    """
+    graph = Undirected(edge_index, num_nodes, batch)
+    components, graphs = graph.components, graph.graphs
+    is_whole = (
+        components.sizes == graphs.sizes[graphs.group_of[components.order[components.starts]]]
+    )
+    return Estimate(*map(graph.tensor, gaps(graph, is_whole)))
+
+
+def gaps(graph: Undirected, wanted: Flags) -> tuple[Floats, Floats]:
+    """For each graph, of its one wanted component."""
+    values, errors = np.zeros((2, len(graph.graphs)))
+    for modes in lowest_modes(graph, wanted, 1, _TOLERANCE):
+        owners = graph.graphs.group_of[modes.nodes[:, 0]]
+        values[owners], errors[owners] = modes.values[:, 0], modes.residuals[:, 0]
+    return values, errors

@@ -1,0 +1,48 @@
+import numpy as np
+from torch import Tensor
+
+from oversquash_ext._native import MAX_COUNT
+from oversquash_ext._topology.undirected import (
+    Undirected,
+    adjacency_matrix,
+    are_joined,
+    count_of,
+    edges_once,
+    seed_of,
+)
+from oversquash_ext.rewiring._rewired import Change, Original, Rewired
+
+
+def expander(
+    edge_index: Tensor,
+    num_nodes: int,
+    degree: int = 4,
+    *,
+    batch: Tensor | None = None,
+    edge_type: Tensor | None = None,
+    num_types: int | None = None,
+    seed: int = 0,
+) -> Rewired:
+    """Lays a random expander over each graph, which brings its diameter down to O(log n).
+
+    The expander is `degree` / 2 random cycles through all nodes, as in Exphormer (Shirzad et al.,
+    ICML 2023). Pairs that are edges already are not added again. The keywords are as in `fosr`.
+    """
+    original = Original(edge_index, num_nodes, batch, edge_type, num_types)
+    return original.after(expander_change(original.graph, degree, seed))
+
+
+def expander_change(graph: Undirected, degree: int, seed: int) -> Change:
+    degree, seed = count_of(degree, "degree", 2), seed_of(seed)
+    if degree % 2:
+        raise ValueError(f"degree must be even, since each cycle adds 2, not {degree}")
+    if degree * max(graph.num_nodes, 1) > MAX_COUNT:
+        raise ValueError(f"degree × num_nodes must be at most {MAX_COUNT:,}")
+    steps = [np.zeros((2, 0), np.int64)]
+    for nodes in graph.graphs.stacks(graph.graphs.sizes > 1):
+        size = nodes.shape[1]
+        places = np.tile(np.arange(size), (degree // 2, 1))
+        cycles = nodes[:, np.random.default_rng([seed, size]).permuted(places, axis=1)]
+        steps.append(np.stack([cycles.ravel(), np.roll(cycles, 1, axis=2).ravel()]))
+    edges = edges_once(adjacency_matrix(np.concatenate(steps, axis=1), graph.num_nodes))
+    return Change(edges[:, ~are_joined(graph.matrix, edges)])

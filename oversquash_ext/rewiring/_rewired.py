@@ -1,0 +1,64 @@
+"""What every rewiring returns, and how new edges join the user's."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from oversquash_ext._topology.partition import Integers
+from oversquash_ext._topology.undirected import Undirected, count_of
+from oversquash_ext.graph._checks import check_index_type, check_range, check_same_device
+
+
+class Rewired(NamedTuple):
+    """The given edges in their order, and then each new edge in both directions."""
+
+    edge_index: Tensor
+    edge_type: Tensor
+
+
+class Change(NamedTuple):
+    added: Integers  # [2, count], each edge once.
+    kept: Integers | None = None  # The listed edges that stay, if not all do.
+
+
+class Original:
+    """The graph to rewire and its relations, checked before any work is done."""
+
+    def __init__(
+        self,
+        edge_index: Tensor,
+        num_nodes: int,
+        batch: Tensor | None,
+        edge_type: Tensor | None,
+        num_types: int | None,
+    ) -> None:
+        self.graph, self.dtype = Undirected(edge_index, num_nodes, batch), edge_index.dtype
+        if edge_type is None:
+            edge_type = torch.zeros(edge_index.size(1), dtype=torch.int64, device=edge_index.device)
+        check_index_type(edge_type, "edge_type")
+        check_same_device(edge_type, "edge_type", edge_index.device, "edge_index")
+        if edge_type.shape != edge_index.shape[1:]:
+            raise ValueError(
+                f"edge_type must have shape [{edge_index.size(1)}], one entry for each edge, "
+                f"not {list(edge_type.shape)}"
+            )
+        bound = None if num_types is None else count_of(num_types, "num_types", 1)
+        self.new_type = max(check_range(edge_type, "edge_type", bound, "num_types"), 1)
+        self.edge_type = edge_type
+
+    def staying(self, values: Tensor, change: Change) -> Tensor:
+        """Of `values`, which has a row for each listed edge."""
+        return values if change.kept is None else values[torch.from_numpy(change.kept)]
+
+    def after(self, change: Change) -> Rewired:
+        listed = self.graph.listed if change.kept is None else self.graph.listed[:, change.kept]
+        edges = np.concatenate([listed, change.added, change.added[::-1]], axis=1)
+        new_types = self.edge_type.new_full((change.added.size,), self.new_type)
+        types = torch.cat([self.staying(self.edge_type, change), new_types])
+        return Rewired(self.graph.tensor(edges).to(self.dtype), types)
+
+
+def as_edges(pairs: list[tuple[int, int]]) -> Integers:
+    return np.array(pairs, np.int64).reshape(-1, 2).T

@@ -1,0 +1,170 @@
+import numpy as np
+from torch import Tensor
+
+from oversquash_ext._topology.curvature import curvatures, from_counts
+from oversquash_ext._topology.partition import Flags, Floats, Integers, Partition
+from oversquash_ext._topology.undirected import (
+    Matrix,
+    Undirected,
+    adjacency_matrix,
+    are_joined,
+    count_of,
+    edges_once,
+    neighbours,
+    seed_of,
+)
+from oversquash_ext.ops._attention import check_finite
+from oversquash_ext.rewiring._rewired import Change, Original, Rewired, as_edges
+
+MAX_CANDIDATES = 2**24
+
+
+def sdrf(
+    edge_index: Tensor,
+    num_nodes: int,
+    num_edges: int = 10,
+    *,
+    tau: float = 50.0,
+    remove_above: float | None = None,
+    batch: Tensor | None = None,
+    edge_type: Tensor | None = None,
+    num_types: int | None = None,
+    seed: int = 0,
+) -> Rewired:
+    """Stochastic discrete Ricci flow (Topping et al., ICLR 2022), which lifts the least curvature.
+
+    Each step takes a graph's most negatively curved edge, and adds a pair that closes a triangle
+    or a 4-cycle over it. The other keywords are as in `fosr`.
+
+    Args:
+        num_edges: steps for each graph, unless its components become complete first.
+        tau: a pair's chance is softmax(tau × the curvature that it gives that edge).
+        remove_above: each step also removes the most curved edge, if its curvature exceeds this.
+            It must be at least 0, so that no bridge is removed.
+    """
+    original = Original(edge_index, num_nodes, batch, edge_type, num_types)
+    return original.after(sdrf_change(original.graph, num_edges, tau, remove_above, seed))
+
+
+def sdrf_change(
+    graph: Undirected, num_edges: int, tau: float, remove_above: float | None, seed: int
+) -> Change:
+    num_edges, random = count_of(num_edges, "num_edges"), np.random.default_rng(seed_of(seed))
+    _check_not_negative(tau, "tau")
+    if remove_above is not None:
+        _check_not_negative(remove_above, "remove_above")
+    flow = _Flow(graph)
+    for _ in range(num_edges):
+        chance = random.random()  # One for all graphs, so that none depends on its batch.
+        chosen = flow.highest(np.where(flow.can_be_helped(), -flow.curvature, -np.inf))
+        if len(chosen) == 0:
+            break
+        ends = flow.edges[:, chosen].T
+        flow.add(as_edges([_draw_support(flow.matrix, i, j, tau, chance) for i, j in ends]))
+        if remove_above is not None:
+            flow.remove(
+                flow.highest(np.where(flow.curvature > remove_above, flow.curvature, -np.inf))
+            )
+    stays = are_joined(flow.matrix, graph.listed) | (graph.listed[0] == graph.listed[1])
+    added = flow.edges[:, ~are_joined(graph.matrix, flow.edges)]
+    return Change(added, None if stays.all() else np.flatnonzero(stays))
+
+
+def _check_not_negative(value: float, name: str) -> None:
+    check_finite(value, name)
+    if value < 0:
+        raise ValueError(f"{name} must be at least 0, not {value}")
+
+
+class _Flow:
+    """A changing graph and its curvatures, of which only those near a change are found again."""
+
+    def __init__(self, graph: Undirected) -> None:
+        self.graphs, self.matrix = graph.graphs, graph.matrix
+        self.edges = edges_once(self.matrix)
+        self.curvature = curvatures(self.matrix, self.edges)
+
+    def highest(self, values: Floats) -> Integers:
+        """An edge of each graph."""
+        return Partition(self.graphs.group_of[self.edges[0]], len(self.graphs)).argmax(values)
+
+    def can_be_helped(self) -> Flags:
+        """Not where both ends have the same d − 1 other neighbours: the curvature (d + 1) / d."""
+        degree = np.diff(self.matrix.indptr)[self.edges].max(0)
+        return (degree > 1) & (self.curvature < (degree + 1) / degree - 1e-12)
+
+    def add(self, edges: Integers) -> None:
+        self.edges = np.concatenate([self.edges, edges], axis=1)
+        self.curvature = np.concatenate([self.curvature, np.zeros(edges.shape[1])])
+        self._update(edges, 1)
+
+    def remove(self, numbers: Integers) -> None:
+        removed = self.edges[:, numbers]
+        self.edges = np.delete(self.edges, numbers, axis=1)
+        self.curvature = np.delete(self.curvature, numbers)
+        self._update(removed, -1)
+
+    def _update(self, changed: Integers, sign: int) -> None:
+        size = self.matrix.shape[0]
+        self.matrix = self.matrix + sign * adjacency_matrix(changed, size)
+        first, second = (np.bincount(end, minlength=size) for end in changed)
+        near_first, near_second = ((self.matrix @ end)[self.edges] > 0 for end in (first, second))
+        stale = (first + second)[self.edges].any(0) | (near_first & near_second[::-1]).any(0)
+        self.curvature[stale] = curvatures(self.matrix, self.edges[:, stale])
+
+
+def _draw_support(matrix: Matrix, i: int, j: int, tau: float, chance: float) -> tuple[int, int]:
+    of_i, of_j = set(neighbours(matrix, i).tolist()), set(neighbours(matrix, j).tolist())
+    rows, columns = (
+        np.array([*sorted(of_i - of_j - {j}), i]),
+        np.array([*sorted(of_j - of_i - {i}), j]),
+    )
+    if len(rows) * len(columns) > MAX_CANDIDATES:
+        raise ValueError(
+            f"the edge between nodes {i} and {j} has {len(rows) * len(columns):,} candidate pairs, "
+            f"and the limit is {MAX_CANDIDATES:,}. Use fosr or expander on graphs with such hubs."
+        )
+    links = _links(matrix, rows[:-1], columns[:-1])
+    outcomes = _curvature_after(links, len(of_i), len(of_j), len(of_i & of_j)).ravel()
+    open_pairs = np.flatnonzero(outcomes > -np.inf)
+    with np.errstate(over="ignore"):
+        running = np.exp(tau * (outcomes[open_pairs] - outcomes.max())).cumsum()
+    drawn = open_pairs[running.searchsorted(chance * running[-1], side="right")]
+    return rows[drawn // len(columns)], columns[drawn % len(columns)]
+
+
+def _links(matrix: Matrix, rows: Integers, columns: Integers) -> Integers:
+    """A dense block of the matrix. SciPy's indexing would take time in the size of the batch."""
+    links = np.zeros((len(rows), len(columns)), np.int64)
+    for row, node in zip(links, rows, strict=True):
+        others = neighbours(matrix, node)
+        row[:] = others[others.searchsorted(columns).clip(max=len(others) - 1)] == columns
+    return links
+
+
+def _curvature_after(links: Integers, of_i: int, of_j: int, triangles: int) -> Floats:
+    """The curvature of (i, j) with each pair added, or minus infinity where it is an edge already.
+
+    `links` joins the neighbours of i alone to those of j alone. The result has one more row, for
+    i, and one more column, for j.
+    """
+    rows, columns = links.sum(1)[:, None], links.sum(0)
+    corners = np.count_nonzero(rows) + np.count_nonzero(columns) + (rows == 0) + (columns == 0)
+    busiest = np.maximum(
+        np.maximum(rows, columns) + 1, max(rows.max(initial=0), columns.max(initial=0))
+    )
+    result = np.full((len(rows) + 1, len(columns) + 1), -np.inf)
+    result[:-1, :-1] = np.where(
+        links, -np.inf, from_counts(of_i, of_j, triangles, corners, busiest)
+    )
+    result[-1, :-1] = from_counts(of_i + 1, of_j, triangles + 1, *_without_each_column(links))
+    result[:-1, -1] = from_counts(of_i, of_j + 1, triangles + 1, *_without_each_column(links.T))
+    return result
+
+
+def _without_each_column(links: Integers) -> tuple[Integers, Integers]:
+    """The corners and the busiest one, once a column's node neighbours both ends."""
+    rows, columns = links.sum(1)[:, None] - links, links.sum(0)
+    corners = (rows > 0).sum(0) + np.count_nonzero(columns) - (columns > 0)
+    second, first = np.sort(np.append(columns, [0, 0]))[-2:]
+    return corners, np.maximum(rows.max(0, initial=0), np.where(columns == first, second, first))

@@ -1,0 +1,97 @@
+"""The rewirings as PyG transforms. They are plain callables, so PyG need not be imported."""
+
+import copy
+from abc import ABC, abstractmethod
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from oversquash_ext._topology.undirected import Undirected
+from oversquash_ext.rewiring._expander import expander_change
+from oversquash_ext.rewiring._fosr import fosr_change
+from oversquash_ext.rewiring._rewired import Change, Original
+from oversquash_ext.rewiring._sdrf import sdrf_change
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Transform(ABC):
+    num_types: int | None = None
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        # Wrong options fail here, and not later inside a loader's worker.
+        no_edges = torch.zeros(2, 0, dtype=torch.int64)
+        self._change(Original(no_edges, 0, None, None, self.num_types).graph)
+
+    @abstractmethod
+    def _change(self, graph: Undirected) -> Change: ...
+
+    def __call__(self, data: Any) -> Any:
+        self._check(data)
+        types = getattr(data, "edge_type", None)
+        original = Original(data.edge_index, data.num_nodes, None, types, self.num_types)
+        change, result = self._change(original.graph), copy.copy(data)
+        for name in data.edge_attrs():
+            if name in ("edge_index", "edge_type", "y") or name.startswith("edge_label"):
+                continue
+            if not isinstance(data[name], Tensor):
+                raise TypeError(f"data.{name} has a value for each edge, but is not a tensor")
+            axis = data.__cat_dim__(name, data[name])
+            old = original.staying(data[name].movedim(axis, 0), change)
+            new = old.new_full((change.added.size, *old.shape[1:]), int(name == "edge_weight"))
+            result[name] = torch.cat([old, new]).movedim(0, axis)
+        result.edge_index, result.edge_type = original.after(change)
+        return result
+
+    def _check(self, data: Any) -> None:
+        name = type(self).__name__
+        if hasattr(data, "to_data_list"):
+            raise TypeError(
+                f"{name} takes one graph, not a Batch. Give it to the data set, or call "
+                f"rewiring.{name.lower()}(..., batch=data.batch)."
+            )
+        is_homogeneous = hasattr(data, "edge_attrs") and not hasattr(data, "edge_types")
+        if not is_homogeneous or data.edge_index is None:
+            raise TypeError(f"{name} takes a PyG Data with an edge_index, not {data!r:.80}")
+        if "edge_type" in data and self.num_types is None:
+            raise ValueError(
+                f"The data has an edge_type, so give {name}(num_types=...). One graph may lack "
+                "some relations, and the new edges must have the same number in all."
+            )
+
+
+@dataclass(frozen=True)
+class FoSR(_Transform):
+    """`fosr` on a `Data`. Sets `edge_type`; new edges have weight 1 and other attributes of 0."""
+
+    num_edges: int = 10
+    _: KW_ONLY
+    power_steps: int = 50
+
+    def _change(self, graph: Undirected) -> Change:
+        return fosr_change(graph, self.num_edges, self.power_steps, self.seed)
+
+
+@dataclass(frozen=True)
+class SDRF(_Transform):
+    """`sdrf` on a `Data`, in the manner of `FoSR`."""
+
+    num_edges: int = 10
+    _: KW_ONLY
+    tau: float = 50.0
+    remove_above: float | None = None
+
+    def _change(self, graph: Undirected) -> Change:
+        return sdrf_change(graph, self.num_edges, self.tau, self.remove_above, self.seed)
+
+
+@dataclass(frozen=True)
+class Expander(_Transform):
+    """`expander` on a `Data`, in the manner of `FoSR`."""
+
+    degree: int = 4
+
+    def _change(self, graph: Undirected) -> Change:
+        return expander_change(graph, self.degree, self.seed)
