@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from oversquash_ext._native import __version__
-from oversquash_ext.cli import _demo, _doctor, _report, _sweep, _varmisuse_data
+from oversquash_ext.cli import _compare, _demo, _diagnose, _doctor, _report, _sweep, _varmisuse_data
 from oversquash_ext.training import _ranks as ranks
 from oversquash_ext.training._errors import UserError
 
@@ -14,6 +14,8 @@ from oversquash_ext.training._errors import UserError
 _COMMANDS = {
     "demo": _demo,
     "doctor": _doctor,
+    "diagnose": _diagnose,
+    "compare": _compare,
     **_sweep.EXPERIMENTS,
     "varmisuse-data": _varmisuse_data,
     "sweep": _sweep,

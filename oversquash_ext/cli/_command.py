@@ -1,12 +1,18 @@
 """What the commands share."""
 
+import io
 import sys
 from collections.abc import Sequence
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from oversquash_ext.training._errors import UserError
+from oversquash_ext.training._formats import write_atomically
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 Report = dict[str, Any]
 
@@ -31,3 +37,19 @@ def parse_device(name: str) -> torch.device:
 def table(rows: Sequence[Sequence[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.rjust, row, widths)) for row in rows)
+
+
+def as_png(figure: "Figure") -> bytes:
+    figure.savefig(image := io.BytesIO(), format="png", dpi=130)
+    return image.getvalue()
+
+
+def write_files(folder: Path, files: dict[str, bytes]) -> list[str]:
+    """Makes the folder if need be, and returns the files' paths."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(f"cannot write to {folder}: {error.strerror}") from error
+    for name, content in files.items():
+        write_atomically(folder / name, content)
+    return [str(folder / name) for name in files]

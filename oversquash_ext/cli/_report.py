@@ -6,7 +6,7 @@ import io
 import re
 from pathlib import Path
 
-from oversquash_ext.cli._command import Report
+from oversquash_ext.cli._command import Report, as_png, write_files
 from oversquash_ext.experiments._report import LEGEND, Cell, Section, StoredRun
 from oversquash_ext.experiments.qm9 import _report as qm9
 from oversquash_ext.experiments.tree import _report as tree
@@ -14,9 +14,9 @@ from oversquash_ext.experiments.tu import _report as tu
 from oversquash_ext.experiments.varmisuse import _report as varmisuse
 from oversquash_ext.training._errors import UserError
 from oversquash_ext.training._folder import RESULT, RUN
-from oversquash_ext.training._formats import read_json, write_atomically
+from oversquash_ext.training._formats import read_json
 
-# Other runs are parts of these.
+# Other runs are parts of these, or are not the paper's.
 _EXPERIMENTS = ("tree", "tree-least-width", "tu", "qm9", "varmisuse")
 
 
@@ -35,20 +35,12 @@ def run(options: argparse.Namespace) -> Report:
     for section in sections:
         files[f"{section.stem}.csv"] = _csv(section.records).encode()
         if section.figure is not None:
-            section.figure.savefig(image := io.BytesIO(), format="png", dpi=130)
-            files[f"{section.stem}.png"] = image.getvalue()
-    out = options.out or options.folder / "report"
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UserError(f"cannot write to {out}: {error.strerror}") from error
-    for name, content in files.items():
-        write_atomically(out / name, content)
+            files[f"{section.stem}.png"] = as_png(section.figure)
     return {
         "ok": True,
         "runs": len(runs),
         "left_out": left_out,
-        "files": [str(out / name) for name in files],
+        "files": write_files(options.out or options.folder / "report", files),
         "tables": {section.stem: section.records for section in sections},
     }
 

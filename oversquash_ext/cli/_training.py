@@ -16,10 +16,11 @@ from oversquash_ext.training._task import DIVERGED, OUT_OF_TIME, PRECISIONS, Set
 RUNS = Path("oversquash-runs")
 
 
-def add_arguments(parser: argparse.ArgumentParser, preset: str) -> None:
+def add_arguments(parser: argparse.ArgumentParser, preset: str | None) -> None:
     group = parser.add_argument_group("the run")
     add = group.add_argument
-    add("--preset", type=str.lower, choices=PRESETS, default=preset, help="default: %(default)s")
+    if preset is not None:
+        add("--preset", type=str.lower, choices=PRESETS, default=preset, help=f"default: {preset}")
     add("--seed", type=int)
     add("--precision", choices=PRECISIONS, help="16 bits mean mixed precision; default: float32")
     add("--out", type=Path, metavar="DIR", help=f"default: a folder in {RUNS}/")

@@ -7,7 +7,6 @@ import torch
 
 from oversquash_ext.experiments.tree._config import TYPES, preset
 from oversquash_ext.experiments.tree._data import generate
-from oversquash_ext.experiments.tree._least_width import width_bound
 from oversquash_ext.experiments.tree._task import TreeTask
 from oversquash_ext.training._stepper import Stepper
 
@@ -101,10 +100,6 @@ def test_steps_follow_the_authors_loop(type):
         (sum(losses) / 2).backward()
         optimizer.step()
         assert stepper.step(step)["loss"] / 32 == pytest.approx(sum(losses).item() / 2, rel=1e-6)
-
-
-def test_the_bound_has_the_papers_values():
-    assert list(map(width_bound, range(2, 12))) == [1, 1, 1, 3, 8, 19, 45, 106, 243, 548]
 
 
 def test_the_authors_flags(tmp_path):

@@ -11,7 +11,7 @@ def test_the_table_of_layers_is_what_the_adapters_say():
     assert written == layer_table.page(), "run python_tests/layer_table.py"
 
 
-@pytest.mark.parametrize("page", ["add-fa.md", "relational.md"])
+@pytest.mark.parametrize("page", ["add-fa.md", "relational.md", "diagnostics.md", "remedies.md"])
 def test_a_guides_examples_run_and_print_what_it_shows(capsys, page):
     guide = (ROOT / "docs" / page).read_text(encoding="utf-8")
     blocks = re.findall(r"```(python|text)\n(.*?)```", guide, re.DOTALL)

@@ -51,3 +51,13 @@ def test_the_tu_protocol_with_a_batch_too_small_to_split(tmp_path):
     assert torchrun(*flags, "--out", tmp_path / "two")["stopped"] == "last fold"
     for trial in ("fold-0/point-0", "fold-0/final-1"):
         assert_close_training(tmp_path / "two" / trial, tmp_path / "one" / trial)
+
+
+def test_compare(tmp_path):
+    data = write_tables(tmp_path / "data", toy_tables())
+    flags = ("compare", "--data", data, "--seeds", 1, "--epochs", 2, "--layers", 2, "--width", 8)
+    flags += ("--variants", "virtual-node", "fosr")
+    succeed(*flags, "--out", tmp_path / "one")
+    assert len(torchrun(*flags, "--out", tmp_path / "two")["files"]) == 1
+    for trial in ("seed-0/virtual-node", "seed-0/fosr"):
+        assert_close_training(tmp_path / "two" / trial, tmp_path / "one" / trial)

@@ -1,9 +1,9 @@
 """Figure 4: the least width that fits a depth, by experiment and by counting."""
 
-import math
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
+import oversquash_ext as ox
 from oversquash_ext.experiments._experiment import name_with_digest
 from oversquash_ext.experiments.tree._config import TreeConfig, preset
 from oversquash_ext.experiments.tree._run import TreeRun
@@ -16,13 +16,6 @@ from oversquash_ext.training._task import DIVERGED, OUT_OF_TIME, Settings
 WIDTHS = (4, 8, 16, 32, 64, 128, 256, 512)
 # The stopping rule records no gain smaller than this, so a closer fit could not be seen.
 FITS = 1 - LEAST_GAIN
-
-
-def width_bound(depth: int) -> int:
-    """The paper's Eq. 4: the least number of floats that can tell all binary trees apart."""
-    leaves = 2**depth
-    trees = math.factorial(leaves) // 2 ** (leaves - 1)
-    return math.ceil(trees.bit_length() / 32)
 
 
 @dataclass(frozen=True)
@@ -65,7 +58,7 @@ class LeastWidthRun:
             result = {
                 "least_width": tried[-1]["dim"] if stopped == "a width fits" else None,
                 "train_accuracy": tried[-1]["train_accuracy"],
-                "width_bound": width_bound(self.config.arities.count(2)),
+                "width_bound": ox.diagnostics.min_hidden_size(self.config.arities.count(2)),
                 "tried": tried,
                 "stopped": stopped,
                 "seconds": sum(result["seconds"] for result in tried),

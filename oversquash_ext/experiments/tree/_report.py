@@ -3,9 +3,9 @@
 from collections import defaultdict
 from typing import Any
 
+import oversquash_ext as ox
 from oversquash_ext.experiments._report import Cell, Section, StoredRun, new_figure, shown
 from oversquash_ext.experiments.tree._config import TYPES
-from oversquash_ext.experiments.tree._least_width import width_bound
 from oversquash_ext.experiments.tree._published import FIGURE_3, FIGURE_4
 
 _COLOURS = ("tab:blue", "tab:orange", "tab:green", "tab:red", "tab:purple", "tab:brown")
@@ -107,7 +107,8 @@ def _figure_4(runs: list[StoredRun]) -> Section:
 def _plot_widths(runs: list[StoredRun]) -> Any:
     figure = new_figure(6.5, 4)
     axes, depths = figure.subplots(), range(2, 12)
-    axes.plot(depths, list(map(width_bound, depths)), ":", color="grey", label="bound")
+    bounds = list(map(ox.diagnostics.min_hidden_size, depths))
+    axes.plot(depths, bounds, ":", color="grey", label="bound")
     axes.plot(list(FIGURE_4), list(FIGURE_4.values()), "k.", label="paper")
     labels = [f"{run.config['type'].upper()}, {_variant(run)}" for run in runs]
     for run, label in zip(runs, labels, strict=True):

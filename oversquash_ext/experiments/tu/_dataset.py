@@ -81,18 +81,32 @@ def read_dataset(source: Path, seed: int) -> Dataset:
     return Dataset(files.name, graphs, len(classes), has_attributes, folds, has_fold_file, notes)
 
 
-def _graph_of_nodes(indicator: Table, labels: Table, notes: list[str]) -> Integers:
+def read_structure(source: Path, notes: list[str]) -> tuple[str, Integers, Integers]:
+    """The name, the edges and the graph of each node. The set needs no labels."""
+    with opened(source) as files:
+        edge_table = Table(files.required("A.txt"), columns=2)
+        indicator = Table(files.required("graph_indicator.txt"), columns=1)
+        label_file = files.optional("graph_labels.txt")
+        graph_of = _graph_of_nodes(
+            indicator, None if label_file is None else Table(label_file), notes
+        )
+        return files.name, _edges(files, edge_table, indicator, graph_of, notes), graph_of
+
+
+def _graph_of_nodes(indicator: Table, labels: Table | None, notes: list[str]) -> Integers:
     for table in (indicator, labels):
-        if len(table) == 0:
+        if table is not None and len(table) == 0:
             raise UserError(f"{table.file} is empty")
     graph_of = indicator.integers()[:, 0] - 1
     indicator.check(graph_of >= 0, "graph ids start at 1")
-    if graph_of.max() + 1 != len(labels):
+    if labels is None:
+        indicator.check(graph_of < len(graph_of), "there are more graphs than nodes")
+    elif graph_of.max() + 1 != len(labels):
         raise UserError(
             f"{labels.file} has {len(labels):,} labels, but {indicator.file.name} counts "
             f"{graph_of.max() + 1:,} graphs; one of them is cut short or from another set"
         )
-    if empty := len(labels) - len(np.unique(graph_of)):
+    if empty := graph_of.max() + 1 - len(np.unique(graph_of)):
         notes.append(f"kept {empty:,} graphs that have no nodes")
     return graph_of
 
@@ -141,7 +155,7 @@ def _edges(
     for part in ("edge_labels.txt", "edge_attributes.txt"):
         if (file := files.optional(part)) is not None:
             _check_rows(Table(file), table)
-            notes.append(f"ignored {file.name}: these models take no edge features")
+            notes.append(f"ignored {file.name}: edge features are not used")
 
     is_loop = source == target
     codes = np.unique((source * nodes + target)[~is_loop])

@@ -1,12 +1,12 @@
 """Table 2, and what FA changes fold by fold."""
 
 import json
-import math
 import statistics
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
+from oversquash_ext.experiments._paired import paired_difference
 from oversquash_ext.experiments._report import (
     CUT_SHORT,
     OFF_PROTOCOL,
@@ -103,19 +103,6 @@ def _table_2(entries: list[_Entry]) -> Section:
         )
     caption = "Test accuracy in per cent: the mean and the standard deviation over the folds."
     return Section("table-2", "Table 2: TU data sets", caption, table, records, _plot(entries))
-
-
-def paired_difference(differences: list[float], test_share: float) -> tuple[float, float, float]:
-    """The mean, its standard error, and half its 95% interval.
-
-    Folds share training graphs, so the interval has the correction of Nadeau & Bengio (2003).
-    """
-    from scipy import stats  # Slow to import.
-
-    count, deviation = len(differences), statistics.stdev(differences)
-    corrected = deviation * math.sqrt(1 / count + test_share / (1 - test_share))
-    half_interval = float(stats.t.ppf(0.975, count - 1)) * corrected
-    return statistics.fmean(differences), deviation / math.sqrt(count), half_interval
 
 
 def _differences(pairs: list[tuple[_Entry, _Entry]]) -> Section:

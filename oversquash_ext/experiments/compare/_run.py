@@ -1,0 +1,145 @@
+"""Trains every variant on each seed in turn, so that a run cut short still has whole pairs."""
+
+import re
+from dataclasses import asdict, dataclass
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from oversquash_ext.experiments._experiment import departures, name_with_digest
+from oversquash_ext.experiments._measure import median_seconds, peak_bytes
+from oversquash_ext.experiments.compare._config import NAMES, CompareConfig
+from oversquash_ext.experiments.compare._inputs import prepare
+from oversquash_ext.experiments.compare._model import shape_of
+from oversquash_ext.experiments.compare._task import CompareTask
+from oversquash_ext.experiments.compare._verdicts import summarise
+from oversquash_ext.experiments.tu._dataset import Dataset
+from oversquash_ext.experiments.tu._folds import Fold
+from oversquash_ext.training import _ranks as ranks
+from oversquash_ext.training._display import say
+from oversquash_ext.training._folder import claim
+from oversquash_ext.training._formats import Record
+from oversquash_ext.training._loop import is_settled, train
+from oversquash_ext.training._task import (
+    DIVERGED,
+    OUT_OF_TIME,
+    PRECISIONS,
+    Settings,
+    seeded_generator,
+)
+
+_KEPT = ("test_accuracy", "validation_accuracy", "train_accuracy", "best_epoch", "seconds")
+
+
+@dataclass(frozen=True)
+class CompareRun:
+    config: CompareConfig
+    data: Dataset
+    experiment: str = "compare"
+
+    @property
+    def name(self) -> str:
+        name = re.sub(r"[^\w-]", "_", self.data.name)[:100]
+        changed = departures(asdict(self.config), asdict(CompareConfig()), free=["seed"])
+        stem = f"compare-{name}-seed{self.config.seed}"
+        return name_with_digest(stem, [self.data.summary()["sha256"], *changed])
+
+    @property
+    def record(self) -> Record:
+        variants = {"variants": list(self.config.variants)}
+        return {"data": self.data.summary()} | asdict(self.config) | variants
+
+    def execute(self, folder: Path, settings: Settings) -> Record:
+        with claim(folder, self.experiment, self.record) as claimed:
+            result = claimed.result()
+            if result is None or not is_settled(result, settings):
+                result = _Trials(self, folder, settings).run()
+                claimed.save_result(result)
+            return result
+
+
+class _Trials:
+    def __init__(self, run: CompareRun, folder: Path, settings: Settings) -> None:
+        self.config, self.data, self.record = run.config, run.data, run.record
+        self.folder, self.settings, self.seconds = folder, settings, 0.0
+        self.device, graphs = torch.device(settings.device), run.data.graphs
+        self.inputs, self.shapes = {}, {}
+        for variant in self.config.variants:
+            say(f"preparing {NAMES[variant]}", settings)
+            self.inputs[variant] = prepare(variant, graphs, self.config, self.device)
+            self.shapes[variant] = shape_of(
+                variant, self.config, graphs.x.size(1), run.data.classes
+            )
+
+    def run(self) -> Record:
+        seeds: list[dict[str, Record]] = []
+        stopped = "last seed"
+        for number in range(self.config.seeds):
+            found = self._run_seed(number)
+            if isinstance(found, str):
+                stopped = found
+                break
+            seeds.append(found)
+        test_share = len(self._fold(0).test) / len(self.data.graphs.sizes)
+        costs = ranks.from_first(self._costs) if seeds else {}
+        return {
+            "variants": [row | costs[row["variant"]] for row in summarise(seeds, test_share)],
+            "seeds": len(seeds),
+            "assumptions": self.data.assumptions,
+            "departures": [],
+            "stopped": stopped,
+            "seconds": self.seconds,
+        }
+
+    def _fold(self, number: int) -> Fold:
+        return self.data.folds[number % len(self.data.folds)]
+
+    def _task(self, variant: str, number: int) -> CompareTask:
+        shape, inputs = self.shapes[variant], self.inputs[variant]
+        return CompareTask(self.config, variant, shape, inputs, self._fold(number), number)
+
+    def _run_seed(self, number: int) -> dict[str, Record] | str:
+        """Each variant's figures, or the reason to stop."""
+        found = {}
+        for variant in self.config.variants:
+            record = self.record | {"variant": variant, "number": number}
+            with claim(self.folder / f"seed-{number}" / variant, "compare-training", record) as own:
+                make_task = partial(self._task, variant, number)
+                result = train(make_task, own, self.settings.after(self.seconds))
+            self.seconds += result["seconds"]
+            if result["stopped"] in (OUT_OF_TIME, DIVERGED):
+                return result["stopped"]
+            found[variant] = {key: result[key] for key in _KEPT}
+            say(f"seed {number}, {NAMES[variant]}: {result['test_accuracy']:.4f}", self.settings)
+        return found
+
+    def _costs(self) -> dict[str, Record]:
+        """Of a step on the same batch, one variant straight after the other."""
+        threads = torch.get_num_threads()
+        torch.set_num_threads(self.settings.threads or threads)
+        try:
+            return {variant: self._cost(variant) for variant in self.config.variants}
+        finally:
+            torch.set_num_threads(threads)
+
+    def _cost(self, variant: str) -> Record:
+        task, shape = self._task(variant, 0), self.shapes[variant]
+        examples = task.steps(0, seeded_generator(self.config.seed, "cost"))[0][0]
+        dtype = PRECISIONS[task.precision]
+
+        def step() -> None:
+            with torch.autocast(self.device.type, dtype, enabled=dtype is not None):
+                loss = task.measure(task.model, examples)["loss"]
+            loss.backward()
+            task.optimizer.step()
+            task.optimizer.zero_grad()
+
+        return {
+            "layers": shape.layers,
+            "width": shape.width,
+            "parameters": sum(weight.numel() for weight in task.model.parameters()),
+            "step_seconds": median_seconds(step, self.device, budget=0.2),
+            "peak_bytes": peak_bytes(step, self.device),
+            "preparation_seconds": self.inputs[variant].seconds,
+        }

@@ -1,0 +1,163 @@
+import json
+import shutil
+from pathlib import Path
+
+import networkx as nx
+import pytest
+import torch
+import torch_geometric.nn as pyg
+from scipy import stats
+
+from oversquash_ext.experiments.compare import _verdicts
+from oversquash_ext.experiments.compare._config import NAMES, CompareConfig
+from oversquash_ext.experiments.compare._inputs import prepare
+from oversquash_ext.experiments.compare._model import Network, Shape, shape_of
+from oversquash_ext.experiments.tu._dataset import read_dataset
+
+from run_support import command, log_of, refuse, succeed, toy_tables, write_tables
+from support import ROOT, complete_edges
+
+SMALL = ("--epochs", 2, "--layers", 2, "--width", 8, "--threads", 1)
+CPU = torch.device("cpu")
+
+
+@pytest.fixture
+def data(tmp_path):
+    return write_tables(tmp_path / "data", toy_tables(attributes=True))
+
+
+def accuracies(report):
+    return {
+        row["variant"]: [run["test_accuracy"] for run in row["runs"]] for row in report["variants"]
+    }
+
+
+def test_all_variants_at_an_equal_budget(data, tmp_path):
+    flags = ("compare", "--data", data, *SMALL, "--seeds", 3, "--out", tmp_path / "out")
+    report = succeed(*flags)
+    assert list(accuracies(report)) == list(NAMES)
+    for row in report["variants"]:
+        assert min(row["step_seconds"], row["peak_bytes"]) > 0
+        assert [len(log_of(tmp_path / "out" / f"seed-{s}" / row["variant"])) for s in range(3)] == [
+            2
+        ] * 3
+    assert Path(*report["files"]).read_bytes()[:4] == b"\x89PNG"
+    status, out, _ = command(*flags)
+    assert status == 0
+    assert "All differences are within noise" in out
+
+
+def test_variants_that_are_the_same_model_train_alike(data, tmp_path):
+    """So a pair shares its fold, its weights and its batches."""
+    flags = ("--variants", "fosr", "--added-edges", 0, "--seeds", 2, "--batch-size", 5)
+    succeed("compare", "--data", data, *SMALL, *flags, "--out", tmp_path)
+    assert log_of(tmp_path / "seed-0/fosr") == log_of(tmp_path / "seed-0/plain")
+    assert log_of(tmp_path / "seed-1/plain") != log_of(tmp_path / "seed-0/plain")
+
+
+def test_a_run_cut_short_resumes_to_the_same_end(data, tmp_path):
+    flags = ("compare", "--data", data, *SMALL, "--seeds", 1, "--variants", "GPS", "sdrf")
+    status, out, _ = command(*flags, "--out", tmp_path / "cut", "--minutes", 0)
+    assert (status, "No seed is finished" in out) == (0, True)
+    for name in ("cut", "whole"):
+        report = succeed(*flags, "--out", tmp_path / name)
+    assert report["variants"][1]["verdict"] == "too few seeds"
+    for variant in ("plain", "sdrf", "gps"):
+        assert log_of(tmp_path / "cut/seed-0" / variant) == log_of(
+            tmp_path / "whole/seed-0" / variant
+        )
+
+
+def test_finds_the_remedy_for_a_task_that_needs_distant_nodes(tmp_path):
+    """The class says whether the two ends of a path have the same label."""
+    tables = {"A": [], "graph_indicator": [], "graph_labels": [], "node_labels": []}
+    for graph in range(80):
+        ends = graph % 2, graph // 2 % 2
+        tables["A"] += [
+            [4 * graph + u + 1, 4 * graph + v + 1] for u, v in nx.path_graph(4).to_directed().edges
+        ]
+        tables["graph_indicator"] += [[graph + 1]] * 4
+        tables["node_labels"] += [[ends[0]], [2], [2], [3 + ends[1]]]
+        tables["graph_labels"].append([int(ends[0] == ends[1])])
+    flags = ("--layers", 1, "--width", 32, "--epochs", 25, "--seeds", 5, "--batch-size", 16)
+    flags += ("--learning-rate", 0.005)
+    data = write_tables(tmp_path / "data", tables)
+    report = succeed(
+        "compare", "--data", data, "--variants", "fa", *flags, "--out", tmp_path / "out"
+    )
+    assert accuracies(report)["fa"] == [1] * 5
+    assert report["variants"][1]["verdict"] == "better"
+
+
+@pytest.mark.parametrize("variant", ["plain", "fa", "virtual-node", "expander"])
+def test_each_variant_is_pygs_gin_on_the_graph_that_it_stands_for(data, variant):
+    inputs = prepare(variant, read_dataset(data, 0).graphs, CompareConfig(), CPU)
+    batch, model = inputs.batch(torch.tensor([9, 2, 7])), Network(variant, Shape(4, 6, 3, 2))
+    graph_of, edges = batch.graphs.pairs.batch, batch.graphs.edges.edge_index
+    h, nodes = model.embed(batch.graphs.x), len(graph_of)
+    if variant == "virtual-node":
+        spokes = torch.stack([torch.arange(nodes), nodes + graph_of])
+        h, edges = torch.cat([h, torch.zeros(3, 6)]), torch.cat([edges, spokes, spokes.flip(0)], 1)
+    elif variant == "expander":
+        assert batch.new_edges.num_edges > 0
+        edges = torch.cat([edges, batch.new_edges.edge_index], 1)
+    for mlp in model.layers:
+        is_fa = variant == "fa" and mlp is model.layers[-1]
+        h = h + pyg.GINConv(mlp.forward)(h, complete_edges(graph_of) if is_fa else edges)
+    expected = model.classify(pyg.global_mean_pool(model.norm(h[:nodes]), graph_of))
+    torch.testing.assert_close(model(batch), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_parameter_counts_match():
+    def count(variant):
+        model = Network(variant, shape_of(variant, CompareConfig(), 21, 6))
+        return sum(weight.numel() for weight in model.parameters())
+
+    assert count("wider") == pytest.approx(count("deeper"), rel=0.02)
+    for variant in set(NAMES) - {"wider", "deeper"}:
+        assert count(variant) == pytest.approx(count("plain"), rel=0.05)
+
+
+def test_attributes_are_scaled_by_the_training_graphs_alone(data):
+    inputs, train = (
+        prepare("plain", read_dataset(data, 0).graphs, CompareConfig(), CPU),
+        torch.arange(9),
+    )
+    before, after = (one.batch(train).graphs.x for one in (inputs, inputs.standardised(train)))
+    assert torch.equal(after[:, :3], before[:, :3])
+    assert torch.std_mean(after[:, 3], correction=0) == pytest.approx((1, 0), abs=1e-6)
+
+
+def test_verdicts_against_scipy():
+    tested = {
+        "plain": [0.5, 0.7, 0.6, 0.4],
+        "fa": [0.6, 0.81, 0.7, 0.49],
+        "gps": [0.3, 0.5, 0.41, 0.2],
+        "wider": [0.55, 0.68, 0.62, 0.41],
+        "deeper": [0.5, 0.7, 0.6, 0.4],
+    }
+    seeds = [
+        {name: {"test_accuracy": own[seed], "train_accuracy": 1} for name, own in tested.items()}
+        for seed in range(4)
+    ]
+    rows = _verdicts.summarise(seeds, test_share=0)
+    assert [row["verdict"] for row in rows] == [None, "better", "worse", *["within noise"] * 2]
+    low, high = stats.ttest_rel(tested["fa"], tested["plain"]).confidence_interval(1 - 0.05 / 4)
+    assert rows[1]["half_interval"] == pytest.approx((high - low) / 2)
+
+
+def test_a_stored_run_opens_and_resumes(data, tmp_path):
+    run = shutil.copytree(ROOT / "python_tests/training/stored/version-1/compare", tmp_path / "run")
+    assert json.loads((run / "result.json").read_text())["stopped"] == "time budget"
+    logged = log_of(run / "seed-0/plain")
+    flags = ("--epochs", 2, "--layers", 1, "--width", 4, "--seeds", 1, "--variants", "fa")
+    assert succeed("compare", "--data", data, *flags, "--out", run)["seeds"] == 1
+    assert log_of(run / "seed-0/plain")[:1] == logged
+
+
+def test_refusals(data, tmp_path):
+    flags = ("compare", "--data", data, "--out", tmp_path / "out")
+    assert "seeds must be between" in refuse(*flags, "--seeds", 0)
+    assert "invalid choice" in refuse(*flags, "--variants", "magic")
+    status, _, err = command(*flags, *SMALL, "--variants", "fa", "--learning-rate", 1e30)
+    assert (status, "not finite" in err) == (1, True)
