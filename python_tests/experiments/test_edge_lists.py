@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from oversquash_ext.experiments.diagnose import _edge_list
+from oversquash_ext.experiments.diagnose import _lines
 from oversquash_ext.experiments.diagnose._source import read_source
 from oversquash_ext.training._errors import UserError
 
@@ -35,6 +35,8 @@ def read(tmp_path):
         "7,\t20\n20,\t3\n",
         "7\t\t20\n20\t3\n",
         "7 20\n20,3\n",
+        "7 20 0,5\n\f\n20 3 1,5\n",
+        ",0,7\n0,7,20\n1,20,3\n",
         "\t7 20\n\t20 3\n",
         "# FromNodeId\tToNodeId\n% more\n// more\n7\t20 # first\n20\t3 #second\n",
         '"from","to"\n"7","20"\n"20","3"\n',
@@ -97,6 +99,7 @@ def test_each_assumption_is_noted(tmp_path):
         ("Lima Boston\nNew York Lima\n", "line 2 .*found 3"),
         ("1,2,5\n,2,5\n", "line 2 .*no name"),
         ('1,2\n"3,4\n', "line 2 .*quote"),
+        pytest.param("1 {" * 9999, "over 10,000 characters", id="long"),
         ("0 1 2 3 4\n1 2 3 4 5\n", "transpose"),
         ("0,1,1\n1,0,0\n1,0,0\n", "adjacency matrix"),
         ("1 2\n".encode("utf-16"), "not UTF-8"),
@@ -111,7 +114,7 @@ def test_refusals(read, content, message):
 def test_limits_and_a_cut_archive(read, monkeypatch):
     with pytest.raises(UserError, match="not a whole gzip"):
         read(gzip.compress(b"1 2\n" * 99)[:-9], name="cut.gz")
-    monkeypatch.setattr(_edge_list, "MAX_BYTES", 100)
+    monkeypatch.setattr(_lines, "MAX_CHARACTERS", 100)
     with pytest.raises(UserError, match="past the limit"):
         read(gzip.compress(b"1 2\n" * 99), name="long.gz")
 

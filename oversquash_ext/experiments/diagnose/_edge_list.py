@@ -1,25 +1,15 @@
 """Reads an edge list as people save it, and notes what had to be assumed."""
 
-import csv
-import gzip
 import re
-import zlib
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NoReturn
 
 import numpy as np
 
 from oversquash_ext._topology.partition import Integers
+from oversquash_ext.experiments.diagnose._lines import Lines
 from oversquash_ext.training._errors import UserError
 
-MAX_BYTES, MAX_LINES = 2**29, 10_000_000
-_COMMENTS = ("#", "%", "//")
-# NetworkX appends each edge's attributes as a dict. "Room #3" is a name, and no comment.
-_TAIL = re.compile(r'("[^"]*")|\s#(?!\d).*|\s\{.*\}$')
-_QUOTED = re.compile(r'"[^"]*"')
-_ANY_CELL = re.compile(r'"([^"]*)"|([^\s,;]+)')
-_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
+_NUMBER = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
 _SOURCE = re.compile(r"(source|src|from|start|head|citing)[ _.-]?(node)?[ _.-]?(id|name)?")
 _TARGET = re.compile(
     r"(target|dst|dest|destination|to|end|tail|cited)[ _.-]?(node)?[ _.-]?(id|name)?"
@@ -31,7 +21,7 @@ def read_edge_list(
     path: Path, has_header: bool | None, notes: list[str]
 ) -> tuple[Integers, list[str]]:
     """The edges as listed, [2, E], and each node's name. `has_header` overrides the guess."""
-    lines = _Lines(path)
+    lines = Lines(path)
     first = next(lines.rows())
     _check_not_a_matrix(first, lines)
     if has_header is None:
@@ -67,72 +57,7 @@ def read_edge_list(
     return merged[ends].reshape(-1, 2).T, list(names)
 
 
-class _Lines:
-    def __init__(self, path: Path) -> None:
-        self.path, self.texts, self.numbers = path, list[str](), list[int]()
-        text = _read_text(path)
-        for number, line in enumerate(text.split("\n"), 1):
-            if "#" in line or "{" in line:
-                line = line if line.lstrip().startswith(_COMMENTS) else _TAIL.sub(r"\1", line)
-            if line.strip(' \t,;"') and not line.lstrip().startswith(_COMMENTS):
-                self.texts.append(line.strip(" "))
-                self.numbers.append(number)
-        if text.startswith("%%MatrixMarket"):  # Its first line of numbers is the matrix's size.
-            del self.texts[:1], self.numbers[:1]
-        if not self.texts:
-            raise UserError(f"{path} holds no edges")
-        if all(line[0] == "\t" for line in self.texts):  # An indent, and no empty column.
-            self.texts = list(map(str.lstrip, self.texts))
-        self.separator = next(filter(self._is_in_every_line, "\t;,"), None)
-
-    def _is_in_every_line(self, mark: str) -> bool:
-        return all(mark in _QUOTED.sub("_", line).rstrip(" \t,;") for line in self.texts)
-
-    def rows(self, start: int = 0) -> Iterator[list[str]]:
-        for place, line in enumerate(self.texts[start:], start):
-            if line.count('"') % 2:
-                self.fail(place, "a quote is not closed")
-            if self.separator is None:
-                yield [quoted or bare for quoted, bare in _ANY_CELL.findall(line)]
-            elif '"' in line:
-                yield [cell.strip() for cell in self._unquoted(place, line)]
-            else:
-                # Several tabs in a row only align the columns.
-                line = re.sub("\t\t+", "\t", line) if "\t\t" in line else line
-                yield [cell.strip(" \t,;") for cell in line.split(self.separator)]
-
-    def _unquoted(self, place: int, line: str) -> list[str]:
-        try:
-            return next(csv.reader([line], delimiter=self.separator or ",", skipinitialspace=True))
-        except csv.Error as error:
-            self.fail(place, str(error))
-
-    def fail(self, place: int, cause: str) -> NoReturn:
-        line = f"line {self.numbers[place]} ({self.texts[place][:40]!r})"
-        raise UserError(f"{self.path}, {line}: {cause}")
-
-
-def _read_text(path: Path) -> str:
-    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
-    try:
-        with opener(path, "rt", encoding="utf-8-sig") as file:
-            text = file.read(MAX_BYTES + 1)
-    except UnicodeDecodeError as error:
-        raise UserError(f"{path} is not UTF-8 text; save it as UTF-8") from error
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise UserError(f"{path} is not a whole gzip file: {error}") from error
-    except OSError as error:
-        raise UserError(f"cannot read {path}: {error.strerror}") from error
-    if len(text) > MAX_BYTES or text.count("\n") > MAX_LINES:
-        raise UserError(
-            f"{path} is past the limit of {MAX_LINES:,} lines or {MAX_BYTES:,} characters"
-        )
-    if "\0" in text:
-        raise UserError(f"{path} is not UTF-8 text; save it as UTF-8")
-    return text
-
-
-def _check_not_a_matrix(first: list[str], lines: _Lines) -> None:
+def _check_not_a_matrix(first: list[str], lines: Lines) -> None:
     """Their first two columns would pass for edges."""
     if not all(map(_NUMBER.fullmatch, first)):
         return
@@ -159,10 +84,12 @@ def _named_columns(header: list[str]) -> tuple[int, int] | None:
     return None if source is None or target is None else (source, target)
 
 
-def _is_header(first: list[str], lines: _Lines, notes: list[str]) -> bool:
+def _is_header(first: list[str], lines: Lines, notes: list[str]) -> bool:
     """A header's words name no node, and are text above numbers, or usual names for columns."""
     if len(first) < 2 or all(map(_NUMBER.fullmatch, first[:2])):
         return False
+    if len(first) > 2 and not first[0]:
+        return True
     ends = _columns(first)
     numeric, names = [len(lines.texts) > 1] * len(first), set[str]()
     for row in lines.rows(1):

@@ -1,0 +1,93 @@
+"""Splits the lines of an edge list into cells, and skips what is not data."""
+
+import csv
+import gzip
+import re
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NoReturn
+
+from oversquash_ext.training._errors import UserError
+
+MAX_CHARACTERS, MAX_LINES, MAX_LINE_LENGTH = 2**29, 10_000_000, 10_000
+_COMMENTS = ("#", "%", "//")
+# NetworkX appends each edge's attributes as a dict. "Room #3" is a name, and no comment.
+_TAIL = re.compile(r'("[^"]*")|\s#(?!\d).*|\s\{.*\}$')
+_QUOTED = re.compile(r'"[^"]*"')
+_ANY_CELL = re.compile(r'"([^"]*)"|([^\s,;]+)')
+_SPACED_NUMBERS = re.compile(r"\d+ +\d+ ")
+
+
+class Lines:
+    def __init__(self, path: Path) -> None:
+        self.path, self.texts, self.numbers = path, list[str](), list[int]()
+        text = _read_text(path)
+        for number, line in enumerate(text.split("\n"), 1):
+            if line.lstrip().startswith(_COMMENTS):
+                continue
+            if len(line) > MAX_LINE_LENGTH:
+                raise UserError(
+                    f"{path}, line {number} has over {MAX_LINE_LENGTH:,} characters; each line "
+                    "must hold one edge"
+                )
+            if "#" in line or "{" in line:
+                line = _TAIL.sub(r"\1", line)
+            if line.strip().strip(' \t,;"'):
+                self.texts.append(line.strip(" "))
+                self.numbers.append(number)
+        if text.startswith("%%MatrixMarket"):  # Its first line of numbers is the matrix's size.
+            del self.texts[:1], self.numbers[:1]
+        if not self.texts:
+            raise UserError(f"{path} holds no edges")
+        if all(line[0] == "\t" for line in self.texts):  # An indent, and no empty column.
+            self.texts = list(map(str.lstrip, self.texts))
+        # In "1 2 0,5" the comma belongs to a weight. None stands for any of the separators.
+        marks = "" if _SPACED_NUMBERS.match(self.texts[-1]) else "\t;,"
+        self.separator = next(filter(self._is_in_every_line, marks), None)
+
+    def _is_in_every_line(self, mark: str) -> bool:
+        return all(mark in _QUOTED.sub("_", line).rstrip(" \t,;") for line in self.texts)
+
+    def rows(self, start: int = 0) -> Iterator[list[str]]:
+        for place, line in enumerate(self.texts[start:], start):
+            if line.count('"') % 2:
+                self.fail(place, "a quote is not closed")
+            if self.separator is None:
+                yield [quoted or bare for quoted, bare in _ANY_CELL.findall(line)]
+            elif '"' in line:
+                yield [cell.strip() for cell in self._unquoted(place, line)]
+            else:
+                # Several tabs in a row only align the columns.
+                line = re.sub("\t\t+", "\t", line) if "\t\t" in line else line
+                yield [cell.strip(" \t,;") for cell in line.split(self.separator)]
+
+    def _unquoted(self, place: int, line: str) -> list[str]:
+        try:
+            return next(csv.reader([line], delimiter=self.separator or ",", skipinitialspace=True))
+        except csv.Error as error:
+            self.fail(place, str(error))
+
+    def fail(self, place: int, cause: str) -> NoReturn:
+        line = f"line {self.numbers[place]} ({self.texts[place][:40]!r})"
+        raise UserError(f"{self.path}, {line}: {cause}")
+
+
+def _read_text(path: Path) -> str:
+    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
+    try:
+        with opener(path, "rt", encoding="utf-8-sig") as file:
+            text = file.read(MAX_CHARACTERS + 1)
+    except UnicodeDecodeError as error:
+        raise UserError(f"{path} is not UTF-8 text; save it as UTF-8") from error
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise UserError(f"{path} is not a whole gzip file: {error}") from error
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}") from error
+    if len(text) > MAX_CHARACTERS or text.count("\n") > MAX_LINES:
+        raise UserError(
+            f"{path} is past the limit of {MAX_LINES:,} lines or {MAX_CHARACTERS:,} characters"
+        )
+    if "\0" in text:
+        raise UserError(f"{path} is not UTF-8 text; save it as UTF-8")
+    return text
