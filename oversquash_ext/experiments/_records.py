@@ -1,13 +1,12 @@
 """Streams the records of a JSON file: one on each line, or all in a list. It may be gzipped."""
 
-import gzip
 import json
 import re
-import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TextIO, TypeVar
 
+from oversquash_ext.experiments._text import opened_text
 from oversquash_ext.training._errors import UserError
 
 Parsed = TypeVar("Parsed")
@@ -21,21 +20,14 @@ class BadRecord(Exception):
 
 
 def read_records(path: Path, parse: Callable[[dict[str, Any]], Parsed]) -> Iterator[Parsed]:
-    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
     cursor = _Cursor()
     try:
-        with opener(path, "rt", encoding="utf-8-sig") as cursor.file:
+        with opened_text(path) as cursor.file:
             for record in cursor.records():
                 yield parse(of_kind(record, dict, "a record"))
     except BadRecord as error:
         place = f"line {cursor.line}" + f", record {cursor.number}" * cursor.is_list
         raise UserError(f"{path}, {place}: {error}") from error
-    except UnicodeDecodeError as error:
-        raise UserError(f"{path} is not UTF-8 text. If it is gzipped, name it .gz") from error
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise UserError(f"{path} is not a whole gzip file: {error}") from error
-    except OSError as error:
-        raise UserError(f"cannot read {path}: {error.strerror}") from error
 
 
 def of_kind(value: Any, kind: type, name: str) -> Any:

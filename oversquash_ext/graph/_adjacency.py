@@ -4,7 +4,11 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from oversquash_ext.graph._checks import as_count, check_index_type, check_same_device
+from oversquash_ext.graph._checks import (
+    as_count,
+    check_edge_type,
+    check_index_type,
+)
 from oversquash_ext.graph._links import Groups, Links, group, sort_edges
 from oversquash_ext.graph._sorting import Keys, sort
 
@@ -152,12 +156,6 @@ def _group_types(
         if num_types is not None:
             raise ValueError("num_types was given without edge_type")
         return None
-    check_index_type(edge_type, "edge_type")
-    check_same_device(edge_type, "edge_type", edge_index.device, "edge_index")
-    if edge_type.shape != edge_index.shape[1:]:
-        raise ValueError(
-            f"edge_type must have shape [{edge_index.size(1)}], one entry for each edge, "
-            f"not {list(edge_type.shape)}"
-        )
+    check_edge_type(edge_type, edge_index)
     count = None if num_types is None else as_count(num_types, "num_types")
     return group(edge_type, count, "edge_type", "num_types")

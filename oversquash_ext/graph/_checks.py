@@ -27,6 +27,16 @@ def check_same_device(tensor: Tensor, name: str, device: torch.device, other: st
         raise ValueError(f"{name} is on {tensor.device}, but {other} is on {device}")
 
 
+def check_edge_type(edge_type: Tensor, edge_index: Tensor) -> None:
+    check_index_type(edge_type, "edge_type")
+    check_same_device(edge_type, "edge_type", edge_index.device, "edge_index")
+    if edge_type.shape != edge_index.shape[1:]:
+        raise ValueError(
+            f"edge_type must have shape [{edge_index.size(1)}], one entry for each edge, "
+            f"not {list(edge_type.shape)}"
+        )
+
+
 def as_count(value: Any, name: str) -> int:
     """Also takes NumPy integers and one-element tensors. The range is checked inside the ops."""
     if isinstance(value, (int, torch.SymInt)) and not isinstance(value, bool):

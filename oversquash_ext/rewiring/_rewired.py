@@ -8,7 +8,7 @@ from torch import Tensor
 
 from oversquash_ext._topology.partition import Integers
 from oversquash_ext._topology.undirected import Undirected, count_of
-from oversquash_ext.graph._checks import check_index_type, check_range, check_same_device
+from oversquash_ext.graph._checks import check_edge_type, check_range
 
 
 class Rewired(NamedTuple):
@@ -37,13 +37,7 @@ class Original:
         self.graph, self.dtype = Undirected(edge_index, num_nodes, batch), edge_index.dtype
         if edge_type is None:
             edge_type = torch.zeros(edge_index.size(1), dtype=torch.int64, device=edge_index.device)
-        check_index_type(edge_type, "edge_type")
-        check_same_device(edge_type, "edge_type", edge_index.device, "edge_index")
-        if edge_type.shape != edge_index.shape[1:]:
-            raise ValueError(
-                f"edge_type must have shape [{edge_index.size(1)}], one entry for each edge, "
-                f"not {list(edge_type.shape)}"
-            )
+        check_edge_type(edge_type, edge_index)
         bound = None if num_types is None else count_of(num_types, "num_types", 1)
         self.new_type = max(check_range(edge_type, "edge_type", bound, "num_types"), 1)
         self.edge_type = edge_type

@@ -47,6 +47,20 @@ def is_settled(result: Record, settings: Settings) -> bool:
     return not (result["stopped"] == OUT_OF_TIME and has_time)
 
 
+def settle(folder: RunFolder, settings: Settings, run: Callable[[], Record]) -> Record:
+    """The stored result if it is settled, and otherwise that of `run`, which is then stored."""
+    result = folder.result()
+    if result is not None and is_settled(result, settings):
+        return result
+    threads = torch.get_num_threads()
+    try:
+        result = run()
+    finally:
+        torch.set_num_threads(threads)
+    folder.save_result(result)
+    return result
+
+
 def train(
     make_task: Callable[[], Task],
     folder: RunFolder,
@@ -54,16 +68,9 @@ def train(
     notes: Record | None = None,
 ) -> Record:
     """Starts or resumes the run in `folder`. Saves and returns its result, with `notes`."""
-    result = folder.result()
-    if result is not None and is_settled(result, settings):
-        return result
-    threads = torch.get_num_threads()
-    try:
-        result = _Loop(make_task(), folder, settings).run() | (notes or {})
-    finally:
-        torch.set_num_threads(threads)
-    folder.save_result(result)
-    return result
+    return settle(
+        folder, settings, lambda: _Loop(make_task(), folder, settings).run() | (notes or {})
+    )
 
 
 class _Loop:

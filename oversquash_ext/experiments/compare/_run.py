@@ -20,7 +20,7 @@ from oversquash_ext.training import _ranks as ranks
 from oversquash_ext.training._display import say
 from oversquash_ext.training._folder import claim
 from oversquash_ext.training._formats import Record
-from oversquash_ext.training._loop import is_settled, train
+from oversquash_ext.training._loop import settle, train
 from oversquash_ext.training._task import (
     DIVERGED,
     OUT_OF_TIME,
@@ -52,11 +52,7 @@ class CompareRun:
 
     def execute(self, folder: Path, settings: Settings) -> Record:
         with claim(folder, self.experiment, self.record) as claimed:
-            result = claimed.result()
-            if result is None or not is_settled(result, settings):
-                result = _Trials(self, folder, settings).run()
-                claimed.save_result(result)
-            return result
+            return settle(claimed, settings, lambda: _Trials(self, folder, settings).run())
 
 
 class _Trials:
@@ -116,12 +112,9 @@ class _Trials:
 
     def _costs(self) -> dict[str, Record]:
         """Of a step on the same batch, one variant straight after the other."""
-        threads = torch.get_num_threads()
-        torch.set_num_threads(self.settings.threads or threads)
-        try:
-            return {variant: self._cost(variant) for variant in self.config.variants}
-        finally:
-            torch.set_num_threads(threads)
+        if self.settings.threads:
+            torch.set_num_threads(self.settings.threads)  # `settle` sets it back.
+        return {variant: self._cost(variant) for variant in self.config.variants}
 
     def _cost(self, variant: str) -> Record:
         task, shape = self._task(variant, 0), self.shapes[variant]

@@ -1,13 +1,12 @@
 """Splits the lines of an edge list into cells, and skips what is not data."""
 
 import csv
-import gzip
 import re
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
+from oversquash_ext.experiments._text import opened_text
 from oversquash_ext.training._errors import UserError
 
 MAX_CHARACTERS, MAX_LINES, MAX_LINE_LENGTH = 2**29, 10_000_000, 10_000
@@ -74,16 +73,8 @@ class Lines:
 
 
 def _read_text(path: Path) -> str:
-    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
-    try:
-        with opener(path, "rt", encoding="utf-8-sig") as file:
-            text = file.read(MAX_CHARACTERS + 1)
-    except UnicodeDecodeError as error:
-        raise UserError(f"{path} is not UTF-8 text; save it as UTF-8") from error
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise UserError(f"{path} is not a whole gzip file: {error}") from error
-    except OSError as error:
-        raise UserError(f"cannot read {path}: {error.strerror}") from error
+    with opened_text(path) as file:
+        text = file.read(MAX_CHARACTERS + 1)
     if len(text) > MAX_CHARACTERS or text.count("\n") > MAX_LINES:
         raise UserError(
             f"{path} is past the limit of {MAX_LINES:,} lines or {MAX_CHARACTERS:,} characters"

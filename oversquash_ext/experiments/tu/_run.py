@@ -16,7 +16,7 @@ from oversquash_ext.training._display import say
 from oversquash_ext.training._errors import UserError
 from oversquash_ext.training._folder import claim
 from oversquash_ext.training._formats import Record
-from oversquash_ext.training._loop import is_settled, train
+from oversquash_ext.training._loop import settle, train
 from oversquash_ext.training._task import DIVERGED, OUT_OF_TIME, Settings
 
 
@@ -57,11 +57,7 @@ class TURun:
 
     def execute(self, folder: Path, settings: Settings) -> Record:
         with claim(folder, self.experiment, self.record) as claimed:
-            result = claimed.result()
-            if result is None or not is_settled(result, settings):
-                result = _Protocol(self, folder, settings).run()
-                claimed.save_result(result)
-            return result
+            return settle(claimed, settings, lambda: _Protocol(self, folder, settings).run())
 
 
 def accuracy_over(folds: list[Record]) -> Record:

@@ -1,28 +1,26 @@
-from functools import cached_property
-
 import torch
 from torch import Tensor
 
-from oversquash_ext.experiments._best_epoch import BestEpochTask
-from oversquash_ext.experiments._classification import classification_sums, means
+from oversquash_ext.experiments._classification import classification_sums
 from oversquash_ext.experiments._packed import GraphBatch, PackedGraphs
 from oversquash_ext.experiments.tu._colours import ColouredBatch, Colours
 from oversquash_ext.experiments.tu._config import Point, TUConfig
 from oversquash_ext.experiments.tu._dataset import Dataset
-from oversquash_ext.experiments.tu._folds import Fold
+from oversquash_ext.experiments.tu._fold_task import FoldTask
 from oversquash_ext.experiments.tu._models import build_model
 from oversquash_ext.training._formats import Record
-from oversquash_ext.training._task import EvenSteps, derive_seed
+from oversquash_ext.training._task import derive_seed
 
 
-class TUTask(BestEpochTask):
-    """One training of one grid point on one fold. A period is an epoch."""
+class TUTask(FoldTask):
+    """One training of one grid point on one fold."""
 
     def __init__(
         self, config: TUConfig, point: Point, data: Dataset, fold: int, trial: str, tests: bool
     ) -> None:
         """Without `tests`, as in model selection, the test graphs are never touched."""
-        super().__init__(point.patience)
+        device = data.graphs.x.device
+        super().__init__(data.folds[fold], device, point.batch_size, point.patience)
         self.point, self.tests = point, tests
         self.graphs: PackedGraphs | Colours = data.graphs
         if config.model == "gin" and point.layers and not data.has_attributes:
@@ -31,8 +29,6 @@ class TUTask(BestEpochTask):
         self.label = f"fold {fold}, {trial}"
         # FA is no part of the seed, so a pair of runs shares its weights and batches.
         self.seed = derive_seed(config.seed, fold, trial)
-        device = data.graphs.x.device
-        self.fold = Fold(*(part.to(device) for part in data.folds[fold]))
         torch.manual_seed(derive_seed(self.seed, "weights"))
         self.model = build_model(config.model, config.fa, point, data).to(device)
         self.optimizer = torch.optim.Adam(
@@ -45,17 +41,16 @@ class TUTask(BestEpochTask):
             self.scheduler = torch.optim.lr_scheduler.StepLR(self.optimizer, 50, 0.5)
         self.max_gradient_norm = 2 if config.model == "diffpool" else None
 
-    def steps(self, period: int, generator: torch.Generator) -> EvenSteps:
-        train = self.fold.train
-        shuffled = train[torch.randperm(len(train), generator=generator).to(train.device)]
-        return EvenSteps(shuffled, self.point.batch_size)
+    def batch(self, graphs: Tensor) -> GraphBatch | ColouredBatch:
+        return self.graphs.batch(graphs)
 
-    def measure(self, model: torch.nn.Module, examples: Tensor) -> dict[str, Tensor]:
-        return _sums(model, self.graphs.batch(examples))
-
-    def evaluate(self) -> dict[str, float]:
-        sums = (_sums(self.model, batch) for batch in self._validation_batches)
-        return means("validation", sums, len(self.fold.validation))
+    def sums(self, model: torch.nn.Module, batch: GraphBatch | ColouredBatch) -> dict[str, Tensor]:
+        out = model(batch)
+        if isinstance(out, Tensor):
+            return classification_sums(out, batch.labels)
+        logits, own_loss = out
+        sums = classification_sums(logits, batch.labels)
+        return sums | {"loss": sums["loss"] + own_loss * len(logits)}
 
     def review(self, row: Record) -> str | None:
         if self.scheduler is not None:
@@ -69,30 +64,11 @@ class TUTask(BestEpochTask):
         best = self.memory["best"]
         if best is None:
             return dict.fromkeys(["best_epoch", "validation_accuracy", "test_accuracy"])
-        tested = None
-        if self.tests:
-            self.restore_best()
-            test = self.fold.test
-            sums = (self.measure(self.model, part) for part in test.split(self.point.batch_size))
-            tested = means("test", sums, len(test))["test_accuracy"]
         return {
             "best_epoch": best["period"],
             "validation_accuracy": best["validation_accuracy"],
-            "test_accuracy": tested,
+            "test_accuracy": self.test_best() if self.tests else None,
         }
 
     def _merit(self, row: Record) -> float:
         return -row["validation_loss"] if self.point.stop == "loss" else row["validation_accuracy"]
-
-    @cached_property
-    def _validation_batches(self) -> list[GraphBatch | ColouredBatch]:
-        return list(map(self.graphs.batch, self.fold.validation.split(self.point.batch_size)))
-
-
-def _sums(model: torch.nn.Module, batch: GraphBatch | ColouredBatch) -> dict[str, Tensor]:
-    out = model(batch)
-    if isinstance(out, Tensor):
-        return classification_sums(out, batch.labels)
-    logits, own_loss = out
-    sums = classification_sums(logits, batch.labels)
-    return sums | {"loss": sums["loss"] + own_loss * len(logits)}
