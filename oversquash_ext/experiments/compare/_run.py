@@ -1,6 +1,8 @@
 """Trains every variant on each seed in turn, so that a run cut short still has whole pairs."""
 
 import re
+import statistics
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
@@ -29,6 +31,7 @@ from oversquash_ext.training._task import (
     seeded_generator,
 )
 
+_TURNS = 9
 _KEPT = ("test_accuracy", "validation_accuracy", "train_accuracy", "best_epoch", "seconds")
 
 
@@ -111,13 +114,28 @@ class _Trials:
         return found
 
     def _costs(self) -> dict[str, Record]:
-        """Of a step on the same batch, one variant straight after the other."""
+        """Of a step on one batch. The variants take turns, so that a slow spell hits them all."""
         if self.settings.threads:
             torch.set_num_threads(self.settings.threads)  # `settle` sets it back.
-        return {variant: self._cost(variant) for variant in self.config.variants}
+        tasks = {variant: self._task(variant, 0) for variant in self.config.variants}
+        steps = {variant: self._step_of(task) for variant, task in tasks.items()}
+        turns = [
+            {variant: median_seconds(step, self.device, 0) for variant, step in steps.items()}
+            for _ in range(_TURNS)
+        ]
+        return {
+            variant: {
+                "layers": self.shapes[variant].layers,
+                "width": self.shapes[variant].width,
+                "parameters": sum(weight.numel() for weight in task.model.parameters()),
+                "step_seconds": statistics.median(turn[variant] for turn in turns),
+                "peak_bytes": peak_bytes(steps[variant], self.device),
+                "preparation_seconds": self.inputs[variant].seconds,
+            }
+            for variant, task in tasks.items()
+        }
 
-    def _cost(self, variant: str) -> Record:
-        task, shape = self._task(variant, 0), self.shapes[variant]
+    def _step_of(self, task: CompareTask) -> Callable[[], None]:
         examples = task.steps(0, seeded_generator(self.config.seed, "cost"))[0][0]
         dtype = PRECISIONS[task.precision]
 
@@ -128,11 +146,4 @@ class _Trials:
             task.optimizer.step()
             task.optimizer.zero_grad()
 
-        return {
-            "layers": shape.layers,
-            "width": shape.width,
-            "parameters": sum(weight.numel() for weight in task.model.parameters()),
-            "step_seconds": median_seconds(step, self.device, budget=0.2),
-            "peak_bytes": peak_bytes(step, self.device),
-            "preparation_seconds": self.inputs[variant].seconds,
-        }
+        return step
