@@ -62,9 +62,9 @@ def sdrf_change(
         ends = flow.edges[:, chosen].T
         flow.add(as_edges([_draw_support(flow.matrix, i, j, tau, chance) for i, j in ends]))
         if remove_above is not None:
-            flow.remove(
-                flow.highest(np.where(flow.curvature > remove_above, flow.curvature, -np.inf))
-            )
+            owners = graph.graphs.group_of[flow.edges[0]]
+            may_go = (flow.curvature > remove_above) & np.isin(owners, owners[chosen])
+            flow.remove(flow.highest(np.where(may_go, flow.curvature, -np.inf)))
     stays = are_joined(flow.matrix, graph.listed) | (graph.listed[0] == graph.listed[1])
     added = flow.edges[:, ~are_joined(graph.matrix, flow.edges)]
     return Change(added, None if stays.all() else np.flatnonzero(stays))

@@ -124,6 +124,15 @@ def test_sdrf_removes_the_most_curved_edges_with_their_attributes():
     assert torch.equal(result.edge_attr[is_old], result.edge_index.T[is_old] + 1.0)
 
 
+@given(small_batches)
+def test_sdrf_removes_the_same_edges_in_any_batch(graphs):
+    graphs = [nx.complete_graph(4), nx.path_graph(5), *graphs]
+    edge_index, nodes, batch = batched(graphs)
+    edges, _ = rewiring.sdrf(edge_index, nodes, 3, remove_above=0.5, batch=batch)
+    alone = nx.disjoint_union_all([rewired("sdrf", one, 3, remove_above=0.5) for one in graphs])
+    assert nx.utils.edges_equal(as_networkx(edges, nodes).edges, alone.edges)
+
+
 def test_an_expander_has_a_short_diameter_and_a_gap_that_does_not_shrink():
     for size in (100, 500):
         after = rewired("expander", nx.empty_graph(size))
