@@ -1,15 +1,14 @@
 """The whole `diagnose` command, from the start of Python to the saved plots."""
 
-import os
-import subprocess
-import sys
 import time
 
 import numpy as np
 import pytest
 
 import workloads
+from processes import linux_only, peak_gigabytes
 
+pytestmark = linux_only
 MILLION = 10**6
 
 
@@ -31,12 +30,8 @@ def diagnose(benchmark, note, tmp_path):
     def run(name, data, most_seconds, most_gigabytes=None):
         def once():
             start = time.perf_counter()
-            command = [sys.executable, "-m", "oversquash_ext.cli", "diagnose", data]
-            with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.DEVNULL) as process:
-                _, status, usage = os.wait4(process.pid, 0)
-            assert status == 0
-            unit = 1 if sys.platform == "darwin" else 1024
-            return time.perf_counter() - start, usage.ru_maxrss * unit / 1e9
+            gigabytes = peak_gigabytes("diagnose", data, "--out", tmp_path)
+            return time.perf_counter() - start, gigabytes
 
         seconds, gigabytes = benchmark.pedantic(once)
         is_met = seconds <= most_seconds and gigabytes <= (most_gigabytes or gigabytes)
@@ -50,7 +45,7 @@ def diagnose(benchmark, note, tmp_path):
 @pytest.mark.skipif(workloads.DATA is None, reason="OVERSQUASH_DATA is not set")
 @pytest.mark.parametrize("name", ["planetoid/pubmed_edges.txt", "NCI1"])
 def test_real_data(diagnose, name):
-    diagnose(name, workloads.DATA.resolve() / name, 60)
+    diagnose(name, workloads.DATA / name, 60)
 
 
 @pytest.mark.parametrize("edges", [hubs, mesh, path])

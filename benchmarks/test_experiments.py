@@ -1,8 +1,5 @@
 """The experiments' training beside the same models in plain PyG, from the same weights."""
 
-import os
-import subprocess
-import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -22,6 +19,7 @@ import racing
 import workloads
 from plain_tree import PlainTree
 from plain_tu import PlainGIN, as_pyg_graphs
+from processes import linux_only, peak_gigabytes
 from racing import Target
 
 
@@ -50,19 +48,11 @@ def test_a_tree_step(race, device, depth, batch_size):
     )
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@linux_only
 @pytest.mark.parametrize("type", ["gcn", "gat", "ggnn", "gin"])
 def test_the_memory_of_a_run_at_depth_eight(note, tmp_path, type):
-    # A child's ru_maxrss would start from this process's size.
-    program = (
-        "import sys; from oversquash_ext.cli import main; main(sys.argv[1:]);"
-        "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
-    )
     flags = f"tree --type {type} --depth 8 --minutes 0.1 --quiet --out".split()
-    out = subprocess.check_output(
-        [sys.executable, "-P", "-c", program, *flags, os.fspath(tmp_path)]
-    )
-    peak = int(out.split()[-1]) * 1024 / 1e9
+    peak = peak_gigabytes(*flags, tmp_path)
     verdict = "met" if peak <= 2 else "MISSED"
     note(f"tree, {type} at depth 8: the process peaks at {peak:.2f} GB (at most 2: {verdict}).")
 
