@@ -108,14 +108,28 @@ def test_each_variant_is_pygs_gin_on_the_graph_that_it_stands_for(data, variant)
     torch.testing.assert_close(model(batch), expected, atol=1e-4, rtol=1e-4)
 
 
+def parameters(variant, shape):
+    return sum(weight.numel() for weight in Network(variant, shape).parameters())
+
+
 def test_parameter_counts_match():
     def count(variant):
-        model = Network(variant, shape_of(variant, CompareConfig(), 21, 6))
-        return sum(weight.numel() for weight in model.parameters())
+        return parameters(variant, shape_of(variant, CompareConfig(), 21, 6))
 
     assert count("wider") == pytest.approx(count("deeper"), rel=0.02)
     for variant in set(NAMES) - {"wider", "deeper"}:
         assert count(variant) == pytest.approx(count("plain"), rel=0.05)
+
+
+@pytest.mark.parametrize(("width", "layers", "features"), [(4, 1, 1), (9, 3, 500), (40, 2, 7)])
+def test_no_width_matches_better(width, layers, features):
+    config = CompareConfig(width=width, layers=layers)
+    for variant, peer, step in (("wider", "deeper", 1), ("gps", "plain", 4)):
+        goal = parameters("plain", shape_of(peer, config, features, 2))
+        chosen = shape_of(variant, config, features, 2)
+        others = (chosen._replace(width=other) for other in range(step, 2 * width, step))
+        least = min(abs(parameters(variant, other) - goal) for other in others)
+        assert abs(parameters(variant, chosen) - goal) == least
 
 
 def test_attributes_are_scaled_by_the_training_graphs_alone(data):

@@ -1,5 +1,6 @@
 """One residual GIN, and the least change to it that makes each variant."""
 
+from bisect import bisect_left
 from typing import NamedTuple
 
 import torch
@@ -41,8 +42,12 @@ def shape_of(variant: str, config: CompareConfig, features: int, classes: int) -
 
 
 def _nearest(variant: str, shape: Shape, widths: range, parameters: int) -> Shape:
-    shapes = (shape._replace(width=width) for width in widths)
-    return min(shapes, key=lambda one: abs(_count_parameters(variant, one) - parameters))
+    def excess(width: int) -> int:
+        return _count_parameters(variant, shape._replace(width=width)) - parameters
+
+    above = bisect_left(widths, 0, key=excess)
+    either_side = widths[max(above - 1, 0) : above + 1]
+    return shape._replace(width=min(either_side, key=lambda width: abs(excess(width))))
 
 
 def _count_parameters(variant: str, shape: Shape) -> int:
