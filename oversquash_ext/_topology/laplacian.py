@@ -61,8 +61,7 @@ def _centred(x: Floats) -> Floats:
 def _eliminate(weights: Matrix) -> tuple[Integers, list[int], Floats, Matrix]:
     """The nodes in order, where each round starts, the pivots, and the upper factor."""
     random, size = np.random.default_rng(0), weights.shape[0]
-    alive, order, pivots = np.arange(size), [], []
-    factor = [sparse.csr_array((0, size))]
+    alive, order, pivots, factor = np.arange(size), [], [], []
     while len(alive) > 1 and len(chosen := _apart_and_light(weights, random)):
         rows = weights[chosen]
         totals = rows.sum(1)

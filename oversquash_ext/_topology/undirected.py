@@ -33,6 +33,9 @@ class Undirected:
         count, labels = csgraph.connected_components(self.matrix, directed=False)
         return Partition(labels.astype(np.int64), count)
 
+    def graph_of_components(self) -> Integers:
+        return self.graphs.group_of[self.components.order[self.components.starts]]
+
     def node_pairs(self, pairs: Tensor, name: str) -> Integers:
         check_index_type(pairs, name)
         if pairs.dim() != 2 or pairs.size(0) != 2:
@@ -85,6 +88,12 @@ def edges_once(matrix: Matrix) -> Integers:
     """[2, E], the lower node first."""
     upper = sparse.triu(matrix, format="coo")
     return np.stack([upper.row, upper.col]).astype(np.int64)
+
+
+def distinct_pairs(pairs: Integers, num_nodes: int) -> tuple[Integers, Integers]:
+    """Each unordered pair once, and where among those each given pair is."""
+    keys, places = np.unique(pairs.min(0) * num_nodes + pairs.max(0), return_inverse=True)
+    return np.stack(np.divmod(keys, num_nodes)), places
 
 
 def are_joined(matrix: Matrix, pairs: Integers) -> NDArray[np.bool_]:

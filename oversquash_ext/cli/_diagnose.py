@@ -2,12 +2,12 @@
 
 import argparse
 import os
-import re
 import textwrap
 from pathlib import Path
 
 import oversquash_ext as ox
 from oversquash_ext.cli._command import Report, as_png, progress, write_files
+from oversquash_ext.experiments._experiment import safe_name
 from oversquash_ext.training._errors import check_range
 from oversquash_ext.training._formats import Record
 
@@ -34,8 +34,8 @@ def run(options: argparse.Namespace) -> Report:
 
     check_range("--layers", options.layers, 1, MAX_LAYERS)
     source = _source.read_source(Path(os.path.expanduser(options.path)), options.header)
-    stem = re.sub(r"[^\w-]", "_", source.name)[:100]
-    out = options.out or Path("oversquash-diagnose", f"{stem}-layers{options.layers}")
+    stem = f"{safe_name(source.name)}-layers{options.layers}"
+    out = options.out or Path("oversquash-diagnose", stem)
     write_files(out, {})  # A folder that cannot be made should not cost minutes first.
     found = _survey.survey(source, options.layers, options.seed, progress)
     pictures = {

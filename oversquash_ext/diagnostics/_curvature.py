@@ -2,7 +2,7 @@ import numpy as np
 from torch import Tensor
 
 from oversquash_ext._topology.curvature import curvatures
-from oversquash_ext._topology.undirected import Undirected, are_joined
+from oversquash_ext._topology.undirected import Undirected, are_joined, distinct_pairs
 
 
 def balanced_forman_curvature(
@@ -22,10 +22,7 @@ def balanced_forman_curvature(
     is_proper = asked[0] != asked[1]
     if len(missing := np.flatnonzero(is_proper & ~are_joined(graph.matrix, asked))):
         raise ValueError(f"edges holds {asked[:, missing[0]].tolist()}, which is not an edge")
-    keys = asked.min(0) * graph.num_nodes + asked.max(0)
-    distinct, numbers = np.unique(keys[is_proper], return_inverse=True)
-    result = np.zeros(len(keys))
-    result[is_proper] = curvatures(graph.matrix, np.stack(np.divmod(distinct, graph.num_nodes)))[
-        numbers
-    ]
+    distinct, places = distinct_pairs(asked[:, is_proper], graph.num_nodes)
+    result = np.zeros(asked.shape[1])
+    result[is_proper] = curvatures(graph.matrix, distinct)[places]
     return graph.tensor(result)

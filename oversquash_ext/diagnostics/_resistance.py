@@ -12,6 +12,7 @@ from oversquash_ext._topology.undirected import (
     among,
     degrees,
     dense_stack,
+    distinct_pairs,
     edges_once,
     seed_of,
 )
@@ -82,13 +83,13 @@ def resistances(graph: Undirected, pairs: Integers, relative_error: float, seed:
             rows = stacked.searchsorted(own[asked])
             result[asked] = _by_inverse(dense_stack(graph.matrix, nodes), rows, *ends)
             continue
-        ends, numbers = np.unique(np.sort(ends, 0), axis=1, return_inverse=True)
+        ends, places = distinct_pairs(ends, nodes.size)
         if ends.shape[1] * relative_error**2 <= 2 + 1e-9:
             found = _by_solving(among(graph.matrix, nodes), ends)
         else:
             projections = math.ceil(2 / relative_error**2)
             found = _by_projecting(among(graph.matrix, nodes), ends, projections, random)
-        result[asked] = found[numbers.ravel()]
+        result[asked] = found[places]
     return result
 
 

@@ -17,10 +17,7 @@ def spectral_gap(edge_index: Tensor, num_nodes: int, *, batch: Tensor | None = N
     residual, within which an eigenvalue lies. The iteration aims for a thousandth of `value`.
     """
     graph = Undirected(edge_index, num_nodes, batch)
-    components, graphs = graph.components, graph.graphs
-    is_whole = (
-        components.sizes == graphs.sizes[graphs.group_of[components.order[components.starts]]]
-    )
+    is_whole = graph.components.sizes == graph.graphs.sizes[graph.graph_of_components()]
     return Estimate(*map(graph.tensor, gaps(graph, is_whole)))
 
 

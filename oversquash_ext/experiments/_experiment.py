@@ -1,6 +1,7 @@
 """What the command, the sweep and the report need from every experiment."""
 
 import hashlib
+import re
 from collections.abc import Collection
 from pathlib import Path
 from typing import Protocol
@@ -36,6 +37,11 @@ def departures(ours: Record, paper: Record, *, free: Collection[str] = ()) -> li
         for key, value in ours.items()
         if key not in free and value != paper[key]
     ]
+
+
+def safe_name(name: str) -> str:
+    """A data set's name, fit to be part of a folder's."""
+    return re.sub(r"[^\w-]", "_", name)[:100]
 
 
 def name_with_digest(stem: str, distinctions: list[str]) -> str:

@@ -9,6 +9,7 @@ from oversquash_ext._topology.undirected import (
     adjacency_matrix,
     are_joined,
     count_of,
+    degrees,
     edges_once,
     neighbours,
     seed_of,
@@ -90,7 +91,7 @@ class _Flow:
 
     def can_be_helped(self) -> Flags:
         """Not where both ends have the same d − 1 other neighbours: the curvature (d + 1) / d."""
-        degree = np.diff(self.matrix.indptr)[self.edges].max(0)
+        degree = degrees(self.matrix)[self.edges].max(0)
         return (degree > 1) & (self.curvature < (degree + 1) / degree - 1e-12)
 
     def add(self, edges: Integers) -> None:

@@ -1,6 +1,5 @@
 """Trains every variant on each seed in turn, so that a run cut short still has whole pairs."""
 
-import re
 import statistics
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
@@ -9,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from oversquash_ext.experiments._experiment import departures, name_with_digest
+from oversquash_ext.experiments._experiment import departures, name_with_digest, safe_name
 from oversquash_ext.experiments._measure import median_seconds, peak_bytes
 from oversquash_ext.experiments.compare._config import NAMES, CompareConfig
 from oversquash_ext.experiments.compare._inputs import prepare
@@ -43,9 +42,8 @@ class CompareRun:
 
     @property
     def name(self) -> str:
-        name = re.sub(r"[^\w-]", "_", self.data.name)[:100]
         changed = departures(asdict(self.config), asdict(CompareConfig()), free=["seed"])
-        stem = f"compare-{name}-seed{self.config.seed}"
+        stem = f"compare-{safe_name(self.data.name)}-seed{self.config.seed}"
         return name_with_digest(stem, [self.data.summary()["sha256"], *changed])
 
     @property

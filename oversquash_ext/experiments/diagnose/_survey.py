@@ -128,8 +128,7 @@ def _source_share(graph: Undirected, hops: int, searches: int, seed: int) -> Rec
 
 def _spectral_gap(graph: Undirected) -> Record:
     """Of each graph's largest component, since a disconnected graph's own gap is always 0."""
-    components = graph.components
-    owners = graph.graphs.group_of[components.order[components.starts]]
+    components, owners = graph.components, graph.graph_of_components()
     largest = Partition(owners, len(graph.graphs)).argmax(components.sizes.astype(float))
     values, errors = gaps(graph, np.isin(np.arange(len(components)), largest))
     return {

@@ -1,13 +1,12 @@
 """Errica et al.'s protocol: in each fold, choose on validation, then train afresh and test."""
 
-import re
 import statistics
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import torch
 
-from oversquash_ext.experiments._experiment import name_with_digest
+from oversquash_ext.experiments._experiment import name_with_digest, safe_name
 from oversquash_ext.experiments.tu._config import Point, TUConfig
 from oversquash_ext.experiments.tu._dataset import Dataset, read_dataset
 from oversquash_ext.experiments.tu._published import SIZES
@@ -34,7 +33,7 @@ class TURun:
 
     @property
     def name(self) -> str:
-        config, name = self.config, re.sub(r"[^\w-]", "_", self.data["name"])[:100]
+        config, name = self.config, safe_name(self.data["name"])
         folds = "_".join(map(str, config.folds))
         folds = "" if len(config.folds) == self.data["folds"] else f"-fold{folds}"
         stem = f"tu-{name}-{config.model}{'-fa' * config.fa}{folds}-seed{config.seed}"
