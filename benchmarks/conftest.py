@@ -18,19 +18,28 @@ def device(request):
 
 @pytest.fixture
 def race(benchmark, device):
-    """Races `ours` against named peers. The targets are for the CPU and for a GPU."""
+    """Races `ours` against named peers, and against the limit that a `cost` sets.
 
-    def run(work, workload, ours, peers, *, cpu=None, cuda=None, same_result=True):
+    The targets are for the CPU and for a GPU.
+    """
+
+    def run(work, workload, ours, peers, *, cost=None, cpu=None, cuda=None, same_result=True):
         if same_result:
             for peer in peers.values():
                 racing.assert_agree(ours(), peer())
         if benchmark.disabled:
             return benchmark(ours)
         benchmark.group = work
-        seconds, medians = racing.run_in_turns(benchmark, ours, peers, device)
-        peer = min(medians, key=medians.get)
+        yardsticks = cost.yardsticks(device) if cost else {}
+        seconds, medians = racing.run_in_turns(benchmark, ours, peers | yardsticks, device)
+        peer = min(peers, key=medians.get)
         target = (cuda if device == "cuda" else cpu) or racing.Target()
-        RESULTS.append(racing.Result(work, workload, device, seconds, peer, medians[peer], target))
+        limit = cost and racing.Limit(
+            *cost.limit(medians, device), cost.target if device == "cpu" else None
+        )
+        RESULTS.append(
+            racing.Result(work, workload, device, seconds, peer, medians[peer], target, limit)
+        )
 
     return run
 

@@ -8,6 +8,10 @@ import torch
 
 TURNS = 7
 TURN_SECONDS = 0.1
+COLUMNS = [
+    *("work", "device", "workload", "ours ms", "fastest peer", "peer ms", "ratio", "target"),
+    *("limit ms", "set by", "share", "target"),
+]
 
 
 @dataclass(frozen=True)
@@ -20,6 +24,13 @@ class Target:
 
 
 @dataclass(frozen=True)
+class Limit:
+    seconds: float
+    set_by: str
+    least_share: float | None
+
+
+@dataclass(frozen=True)
 class Result:
     work: str
     workload: str
@@ -28,6 +39,7 @@ class Result:
     peer: str
     peer_seconds: float
     target: Target
+    limit: Limit | None
 
     @property
     def ratio(self):
@@ -98,30 +110,29 @@ def _one_turn(work):
 
 def summary(results):
     """The rows of the table of ratios."""
-    rows = [["work", "device", "workload", "ours ms", "fastest peer", "peer ms", "ratio", "target"]]
+    rows = [COLUMNS]
     for work, device in dict.fromkeys((result.work, result.device) for result in results):
         group = [result for result in results if (result.work, result.device) == (work, device)]
-        target = group[0].target
-        for result in group:
-            least = target.named.get(result.workload, target.each)
-            ours, peer = (f"{1e3 * value:.3f}" for value in (result.seconds, result.peer_seconds))
-            rows.append(
-                [
-                    work,
-                    device,
-                    result.workload,
-                    ours,
-                    result.peer,
-                    peer,
-                    *_judge(result.ratio, least),
-                ]
-            )
-        if target.mean is not None:
+        rows += map(_row, group)
+        if (least := group[0].target.mean) is not None:
             mean = statistics.geometric_mean(result.ratio for result in group)
-            rows.append(
-                [work, device, f"mean of {len(group)}", "", "", "", *_judge(mean, target.mean)]
-            )
-    return rows
+            rows.append([work, device, f"mean of {len(group)}", "", "", "", *_judge(mean, least)])
+    return [row + [""] * (len(COLUMNS) - len(row)) for row in rows]
+
+
+def _row(result):
+    target, limit = result.target, result.limit
+    row = [result.work, result.device, result.workload, _ms(result.seconds)]
+    row += result.peer, _ms(result.peer_seconds)
+    row += _judge(result.ratio, target.named.get(result.workload, target.each))
+    if limit:
+        row += _ms(limit.seconds), limit.set_by
+        row += _judge(limit.seconds / result.seconds, limit.least_share)
+    return row
+
+
+def _ms(seconds):
+    return f"{1e3 * seconds:.3f}"
 
 
 def _judge(ratio, least):

@@ -5,6 +5,7 @@ from torch_geometric.utils import scatter as pyg_scatter
 import oversquash_ext as ox
 
 import workloads
+from limits import Cost, traffic
 from racing import Target, forward_and_backward
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse (CSR tensor support|invariant checks)")
@@ -38,7 +39,8 @@ def test_forward(race, device, name):
         name,
         lambda: ox.ops.aggregate(x, graph),
         peers,
-        cpu=Target(mean=1),
+        cost=Cost(traffic([x], x, data.csr_size)),
+        cpu=Target(mean=1.2),
         cuda=Target(mean=1),
     )
 
@@ -57,6 +59,7 @@ def test_forward_and_backward(race, device, name):
         name,
         forward_and_backward(lambda x: ox.ops.aggregate(x, graph), [x]),
         {peer: forward_and_backward(function, [x]) for peer, function in peers.items()},
+        cost=Cost(traffic([x], x, data.csr_size, backward=True, linear=True)),
         cpu=Target(mean=3.5, each=1.5),
         cuda=Target(mean=1),
     )
@@ -68,8 +71,51 @@ def test_complete_sum_beside_a_copy(race, device, name):
     data = workloads.load(name, device)
     x, graph = data.features(), ox.Complete(data.batch)
     ours, copy = (replayed(work, device) for work in (lambda: ox.ops.aggregate(x, graph), x.clone))
+    cost = Cost(traffic([x], x, 0), target=0.8) if device == "cpu" else None
     race(
-        "Complete sum forward", name, ours, {"copy": copy}, cuda=Target(mean=0.7), same_result=False
+        "Complete sum forward",
+        name,
+        ours,
+        {"copy of x": copy},
+        cost=cost,
+        cuda=Target(mean=0.7),
+        same_result=False,
+    )
+
+
+@pytest.mark.parametrize("name", workloads.SPARSE)
+def test_complete_sum_without_self_pairs(race, device, name):
+    data = workloads.load(name, device)
+    x, graph = data.features(), ox.Complete(data.batch, self_pairs=False)
+    peers = {"PyG": lambda: pyg_scatter(x, data.batch, 0).index_select(0, data.batch) - x}
+    cost = Cost(traffic([x], x, 0))
+    race("sum of others forward", name, lambda: ox.ops.aggregate(x, graph), peers, cost=cost)
+
+
+@pytest.mark.parametrize("name", workloads.SPARSE)
+@pytest.mark.parametrize("kind", ["weighted", "max"])
+def test_weights_and_maxima(race, device, kind, name):
+    """The weights' gradient is the kernel `edge_dot`."""
+    data = workloads.load(name, device)
+    graph, (source, target) = ox.Adjacency(data.edge_index, data.nodes), data.edge_index
+    reduce, inputs = "max", [data.features()]
+    if kind == "weighted":
+        reduce, inputs = "sum", [*inputs, data.features(len(source))]
+
+    def ours(x, weight=None):
+        return ox.ops.aggregate(x, graph, reduce, weight)
+
+    def as_pyg_does(x, weight=None):
+        messages = x.index_select(0, source)
+        messages = messages if weight is None else messages * weight.unsqueeze(1)
+        return pyg_scatter(messages, target, 0, data.nodes, reduce)
+
+    race(
+        f"aggregate, {kind}",
+        name,
+        forward_and_backward(ours, inputs),
+        {"PyG": forward_and_backward(as_pyg_does, inputs)},
+        cost=Cost(traffic(inputs, inputs[0], data.csr_size, backward=True)),
     )
 
 
@@ -97,5 +143,6 @@ def test_building_an_adjacency(race, device, name):
         name,
         lambda: ox.Adjacency(data.edge_index, data.nodes),
         {"torch.sort": sort_both_ways},
+        cost=Cost(data.edge_index.nbytes + 4 * (2 * data.nodes + 6 * data.edge_index.size(1))),
         same_result=False,
     )

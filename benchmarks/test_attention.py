@@ -1,5 +1,7 @@
 """The attention ops, forward and backward."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from torch.nn.functional import leaky_relu, scaled_dot_product_attention
@@ -9,6 +11,7 @@ import oversquash_ext as ox
 from oversquash_ext.ops._attend_kernels import SORT_FROM
 
 import workloads
+from limits import Cost, traffic
 from racing import Target, forward_and_backward
 from workloads import HEADS
 
@@ -22,6 +25,13 @@ def inputs_for(score, data):
 def ours(score, graph, inputs):
     op = getattr(ox.ops, f"{score}_attention")
     return forward_and_backward(lambda *inputs: op(*inputs, graph), inputs)
+
+
+def cost_of(score, inputs, pairs, indices, target=None):
+    """Counts the products of attention that keeps its weights, though ours computes them twice."""
+    products = {"gat": 3, "gatv2": 6, "dot": 6}[score]
+    operations = 2 * products * pairs * inputs[0][0].numel()
+    return Cost(traffic(inputs, inputs[0], indices, backward=True), operations, target)
 
 
 def as_pyg_does(score, data):
@@ -53,6 +63,7 @@ def test_over_edges(race, device, score, least, name):
         name,
         ours(score, ox.Adjacency(data.edge_index, data.nodes), inputs),
         {"PyG": forward_and_backward(as_pyg_does(score, data), inputs)},
+        cost=cost_of(score, inputs, data.edge_index.size(1), data.csr_size),
         cpu=Target(mean=least),
         cuda=Target(mean=3),
     )
@@ -94,6 +105,7 @@ def test_gat_over_all_pairs(race, device, name):
         name,
         ours("gat", ox.Complete(data.batch), inputs),
         {"padded dense": forward_and_backward(dense, inputs)},
+        cost=cost_of("gat", inputs, 0, data.nodes),  # Sorting visits no pair.
         cpu=Target(named={"molecules": 4, "peptides-32": 50, "cora": 500}),
         cuda=Target(named={"peptides-32": 10}),
     )
@@ -116,10 +128,21 @@ def test_sorting_beside_tiles(race, monkeypatch, device, size):
     race("sorting / tiles", f"{size} nodes", sorting_from(0), {"tiles": sorting_from(size + 1)})
 
 
-@pytest.mark.parametrize("name", workloads.ALL_PAIRS)
-def test_dot_over_all_pairs(race, device, name):
+@pytest.mark.parametrize("name", workloads.ALL_PAIRS[:2])
+def test_gatv2_over_all_pairs(race, device, name):
     data = workloads.load(name, device)
-    inputs, padding, sizes = inputs_for("dot", data), Padding(data), data.batch.bincount().tolist()
+    inputs, listed = inputs_for("gatv2", data), replace(data, edge_index=data.complete_edges())
+    race(
+        "gatv2_attention, all pairs",
+        name,
+        ours("gatv2", ox.Complete(data.batch), inputs),
+        {"PyG": forward_and_backward(as_pyg_does("gatv2", listed), inputs)},
+        cost=cost_of("gatv2", inputs, data.pairs, data.nodes),
+    )
+
+
+def sdpa_peers(data, inputs):
+    padding, sizes = Padding(data), data.batch.bincount().tolist()
 
     def padded(*inputs):
         out = scaled_dot_product_attention(*map(padding.pad, inputs), attn_mask=padding.mask)
@@ -131,11 +154,32 @@ def test_dot_over_all_pairs(race, device, name):
         return torch.cat(outs)
 
     peers = {"padded SDPA": padded, "SDPA by graph": graph_by_graph}
+    return {peer: forward_and_backward(function, inputs) for peer, function in peers.items()}
+
+
+@pytest.mark.parametrize("name", workloads.ALL_PAIRS)
+def test_dot_over_all_pairs(race, device, name):
+    data = workloads.load(name, device)
+    inputs = inputs_for("dot", data)
     race(
         "dot_attention, all pairs",
         name,
         ours("dot", ox.Complete(data.batch), inputs),
-        {peer: forward_and_backward(function, inputs) for peer, function in peers.items()},
+        sdpa_peers(data, inputs),
+        cost=cost_of("dot", inputs, data.pairs, data.nodes),
         cpu=Target(named={"molecules": 3.5, "peptides-32": 1.6, "cora": 2.5}),
         cuda=Target(named={"peptides-32": 1.5}),
+    )
+
+
+@pytest.mark.parametrize("name", ["peptides-32", "cora"])
+def test_dot_with_heads_of_width_64(race, device, name):
+    data = replace(workloads.load(name, device), width=64 * HEADS)
+    inputs = inputs_for("dot", data)
+    race(
+        "dot_attention, width 64",
+        name,
+        ours("dot", ox.Complete(data.batch), inputs),
+        sdpa_peers(data, inputs),
+        cost=cost_of("dot", inputs, data.pairs, data.nodes, target=0.6),
     )

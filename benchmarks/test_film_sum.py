@@ -6,10 +6,11 @@ from torch_geometric.utils import scatter
 import oversquash_ext as ox
 
 import workloads
+from limits import Cost, traffic
 from racing import forward_and_backward
 
 
-def entrants(data, graph, edge_index):
+def run_race(race, work, name, data, graph, edge_index, indices):
     inputs = [data.features() for _ in range(3)]
     source, target = edge_index
 
@@ -18,18 +19,21 @@ def entrants(data, graph, edge_index):
         return scatter((gate * x.index_select(0, source) + shift).relu(), target, 0, data.nodes)
 
     ours = forward_and_backward(lambda *inputs: ox.ops.film_sum(*inputs, graph), inputs)
-    return ours, {"PyG": forward_and_backward(as_pyg_does, inputs)}
+    # A multiply-add and a sum going forward, and three gradients' terms going back.
+    operations = 8 * len(source) * data.width
+    cost = Cost(traffic(inputs, inputs[0], indices, backward=True), operations)
+    race(work, name, ours, {"PyG": forward_and_backward(as_pyg_does, inputs)}, cost=cost)
 
 
 @pytest.mark.parametrize("name", workloads.SPARSE)
 def test_over_edges(race, device, name):
     data = workloads.load(name, device)
     graph = ox.Adjacency(data.edge_index, data.nodes)
-    race("film_sum, edges", name, *entrants(data, graph, data.edge_index))
+    run_race(race, "film_sum, edges", name, data, graph, data.edge_index, data.csr_size)
 
 
 @pytest.mark.parametrize("name", workloads.ALL_PAIRS)
 def test_over_all_pairs(race, device, name):
     data = workloads.load(name, device)
     graph = ox.Complete(data.batch)
-    race("film_sum, all pairs", name, *entrants(data, graph, data.complete_edges()))
+    run_race(race, "film_sum, all pairs", name, data, graph, data.complete_edges(), data.nodes)

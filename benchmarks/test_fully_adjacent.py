@@ -2,23 +2,15 @@
 
 import pytest
 import torch
-import torch_geometric.nn as pyg
 
 import oversquash_ext as ox
 from oversquash_ext.experiments._measure import peak_bytes
 
 import workloads
+from layers import LAYERS
 from racing import Target, forward_and_backward
-from workloads import HEADS
 
-LAYERS = {
-    "GCNConv": lambda width: pyg.GCNConv(width, width),
-    "GINConv": lambda width: pyg.GINConv(pyg.MLP([width, width, width])),
-    "SAGEConv": lambda width: pyg.SAGEConv(width, width),
-    "GraphConv": lambda width: pyg.GraphConv(width, width),
-    "GatedGraphConv": lambda width: pyg.GatedGraphConv(width, 1),
-    "GATConv": lambda width: pyg.GATConv(width, width // HEADS, HEADS),
-}
+COMMON = ["GCNConv", "GINConv", "SAGEConv", "GraphConv", "GatedGraphConv", "GATConv"]
 
 
 def steps(layer, data, edge_index):
@@ -41,7 +33,7 @@ def test_beside_complete_edges(race, device, layer, least, name):
 
 
 @pytest.mark.parametrize("name", workloads.ALL_PAIRS)
-@pytest.mark.parametrize("layer", LAYERS)
+@pytest.mark.parametrize("layer", COMMON)
 def test_beside_the_sparse_layer_it_replaces(race, device, layer, name):
     data = workloads.load(name, device)
     entrants = steps(layer, data, data.edge_index)

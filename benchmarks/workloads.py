@@ -28,6 +28,14 @@ class Workload:
     def nodes(self):
         return len(self.batch)
 
+    @property
+    def csr_size(self):
+        return self.nodes + self.edge_index.size(1)
+
+    @property
+    def pairs(self):
+        return int(self.batch.bincount().square().sum())
+
     def features(self, *shape):
         return torch.randn(shape or (self.nodes, self.width), device=self.batch.device)
 
@@ -50,6 +58,9 @@ def _on_cpu(name):
     if name == "molecules":
         graphs = _read_graphs("qm9/valid.jsonl.gz", 1660, "node_features")
         return _pack(graphs or _chains(random, 1660, 30_169, 31_239, spread=0.16), 128)
+    if name == "molecules-32":
+        graphs = _read_graphs("qm9/valid.jsonl.gz", 32, "node_features")
+        return _pack(graphs or _chains(random, 32, 580, 600, spread=0.16), 128)
     if name == "peptides":
         graphs = _read_graphs("peptides-func/graphs.jsonl.gz", 128, "atoms")
         return _pack(graphs or _chains(random, 128, 20_025, 20_389, spread=0.5), 128)
