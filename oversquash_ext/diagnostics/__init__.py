@@ -1,7 +1,8 @@
 """Measures over-squashing in a graph, in a model, and in the paper's trees.
 
-Graphs are read as undirected and unweighted, without self loops or repeated edges. Results are
-float64, on the device of `edge_index`.
+Graphs are read as undirected and unweighted, without self loops or repeated edges. `edge_index` is
+[2, E], `batch` is [N], the graph of each node, and `pairs` is [2, P]. Results are float64, on the
+device of `edge_index`.
 """
 
 from oversquash_ext.diagnostics._curvature import balanced_forman_curvature

@@ -29,6 +29,7 @@ class _Transform(ABC):
     def _change(self, graph: Undirected) -> Change: ...
 
     def __call__(self, data: Any) -> Any:
+        """A rewired copy of one PyG `Data`. If that has an `edge_type`, `num_types` is needed."""
         self._check(data)
         types = getattr(data, "edge_type", None)
         original = Original(data.edge_index, data.num_nodes, None, types, self.num_types)
