@@ -6,7 +6,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 NATIVE := $(shell find csrc python_tests -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
 
-.PHONY: demo test bench lint format gpu-check wheelhouse FORCE
+.PHONY: demo test bench lint format dist check-wheel check-bare gpu-check wheelhouse FORCE
 
 demo: $(VENV)/.installed
 	$(BIN)/oversquash demo
@@ -28,6 +28,17 @@ format: $(VENV)/.installed
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
 	@$(BIN)/clang-format -i $(NATIVE)
+
+# Each of TORCHES is a version, or a virtual environment that has one. See docs/install.md.
+TORCHES ?= 2.11.0 2.13.0 2.14.1
+dist:
+	$(PYTHON) scripts/check_install.py dist
+
+check-wheel:
+	$(PYTHON) scripts/check_install.py wheel $(TORCHES)
+
+check-bare:
+	$(PYTHON) scripts/check_install.py bare $(lastword $(TORCHES))
 
 # Offline, with the torch that $(PYTHON) already has. See docs/cuda.md.
 gpu-check:
