@@ -1,6 +1,5 @@
 """The only importer of the compiled module."""
 
-import importlib
 import importlib.metadata
 import os
 import warnings
@@ -9,7 +8,7 @@ import warnings
 import torch
 
 try:
-    binary = importlib.import_module("oversquash_ext._C")
+    import oversquash_ext._C as binary
 except ModuleNotFoundError as error:
     raise ImportError(
         f"oversquash_ext was imported from {os.path.dirname(__file__)}, which holds no compiled "
@@ -17,10 +16,11 @@ except ModuleNotFoundError as error:
         "copy: start Python in another folder, or install with `pip install -e .`."
     ) from error
 
+__all__ = ["HEAD_MULTIPLE", "MAX_COUNT", "__version__", "binary", "has_kernels", "needs_reference"]
 __version__ = importlib.metadata.version("oversquash-ext")
 
-MAX_COUNT: int = binary.MAX_COUNT
-HEAD_MULTIPLE: int = binary.HEAD_MULTIPLE
+MAX_COUNT = binary.MAX_COUNT
+HEAD_MULTIPLE = binary.HEAD_MULTIPLE
 # ROCm builds of torch also call their devices "cuda".
 _SERVES_CUDA = binary.build_info()["cuda"] is not None and torch.version.hip is None
 _warned_devices: set[str] = set()

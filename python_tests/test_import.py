@@ -1,6 +1,28 @@
+import ast
+import re
 import shutil
+from pathlib import Path
 
-from support import ROOT, run_python
+from oversquash_ext import _native
+
+from support import run_python
+
+PACKAGE = Path(_native.__file__).parent
+
+
+def test_the_stub_has_the_names_and_argument_counts_of_the_binary():
+    stub = {}
+    for node in ast.parse((PACKAGE / "_C.pyi").read_text(encoding="utf-8")).body:
+        if isinstance(node, ast.FunctionDef):
+            stub[node.name] = len(node.args.posonlyargs)
+        elif isinstance(node, ast.AnnAssign) and not node.target.id.startswith("_"):
+            stub[node.target.id] = node.annotation.id
+    # pybind11 puts the signature in the docstring, as name(arg0: type, arg1: type).
+    assert stub == {
+        name: len(re.findall(r"\barg\d+:", one.__doc__)) if callable(one) else type(one).__name__
+        for name, one in vars(_native.binary).items()
+        if not name.startswith("_")
+    }
 
 
 def test_import_loads_no_optional_library_and_takes_an_instruction_set():
@@ -18,9 +40,7 @@ def test_unknown_instruction_set():
 
 
 def test_a_source_folder_that_hides_the_installed_copy(tmp_path):
-    shutil.copytree(
-        ROOT / "oversquash_ext", tmp_path / "oversquash_ext", ignore=shutil.ignore_patterns("*.so")
-    )
+    shutil.copytree(PACKAGE, tmp_path / "oversquash_ext", ignore=shutil.ignore_patterns("*.so"))
     # An editable install finds the binary through a finder of its own, which a plain one lacks.
     program = (
         "import sys;"

@@ -19,7 +19,7 @@ DIST = ROOT / "dist"
 PACKAGE = "oversquash_ext"
 NOT_IN_SDIST = (".ci/",)
 TEST_TOOLS = ["torch-geometric", "pytest", "hypothesis"]
-TESTS = ["python_tests/ops", "python_tests/graph", "python_tests/docs/test_generated.py"]
+TESTS = ["python_tests/ops", "python_tests/graph", "python_tests/test_import.py"]
 
 
 def run(
@@ -76,8 +76,8 @@ def check_contents(tracked: list[str]) -> None:
         names = [name for name in binaries.namelist() if not name.endswith("/")]
     found = [name for name in names if ".dist-info/" not in name]
     wanted = [name for name in tracked if name.startswith(f"{PACKAGE}/")]
-    binary = f"{PACKAGE}/_C{EXTENSION_SUFFIXES[0]}"
-    expect_files(wheel, found, [*wanted, f"{PACKAGE}/py.typed", binary])
+    wanted += [f"{PACKAGE}/{name}" for name in ("py.typed", "_C.pyi", f"_C{EXTENSION_SUFFIXES[0]}")]
+    expect_files(wheel, found, wanted)
 
 
 def dist(work: Path) -> None:

@@ -1,0 +1,148 @@
+"""The compiled module, from csrc/bindings. Kernels write into tensors that the caller allocates."""
+
+from collections.abc import Callable
+from typing import TypeAlias, TypedDict, type_check_only
+
+from torch import Tensor
+
+_Tensors: TypeAlias = tuple[Tensor | None, ...]
+_Csr: TypeAlias = _Tensors  # ptr, index, edge
+_Ties: TypeAlias = _Tensors  # x, weight, best
+
+_Settings: TypeAlias = tuple[str, int, float, float, float]  # score, heads, scale, slope, dropout
+_Inputs: TypeAlias = tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None]
+_Results: TypeAlias = tuple[Tensor, Tensor]  # out, stats
+
+@type_check_only
+class _BuildInfo(TypedDict):
+    compiler: str
+    instruction_sets: list[str]
+    openmp: bool
+    cuda: str | None
+    cuda_architectures: str | None
+
+MAX_COUNT: int
+HEAD_MULTIPLE: int
+
+# module.cpp
+def build_info() -> _BuildInfo: ...
+def instruction_set() -> str: ...
+def set_instruction_set(name: str, /) -> None: ...
+def aggregate(
+    out: Tensor,
+    x: Tensor,
+    weight: Tensor | None,
+    csr: _Csr,
+    reduce: str,
+    transposed: bool,
+    column_ptr: Tensor | None,
+    ties: _Ties,
+    /,
+) -> None: ...
+def aggregate_complete(
+    out: Tensor, x: Tensor, members: _Csr, batch: _Csr, reduce: str, self_pairs: bool, /
+) -> None: ...
+def edge_dot(
+    out: Tensor, at_targets: Tensor, at_sources: Tensor, csr: _Csr, reduce: str, ties: _Ties, /
+) -> None: ...
+
+# attention.cpp
+def attend_edges(
+    settings: _Settings,
+    inputs: _Inputs,
+    results: _Results,
+    grads: _Tensors,
+    by_target: _Csr,
+    by_source: _Csr,
+    loops: int,
+    /,
+) -> None: ...
+def attend_pairs(
+    settings: _Settings,
+    inputs: _Inputs,
+    results: _Results,
+    grads: _Tensors,
+    members: _Csr,
+    batch: _Csr,
+    self_pairs: bool,
+    stats_per_head: int,
+    /,
+) -> None: ...
+def attend_sorted(
+    settings: _Settings,
+    inputs: _Inputs,
+    results: _Results,
+    grads: _Tensors,
+    members: _Csr,
+    batch: _Csr,
+    events: Tensor,
+    fill_events: Callable[[], None],
+    /,
+) -> None: ...
+
+# film_sum.cpp
+def film_sum(
+    out: Tensor,
+    grad_gate: Tensor | None,
+    x: Tensor,
+    gate: Tensor,
+    shift: Tensor,
+    grad: Tensor | None,
+    by_source: bool,
+    activation: str,
+    slope: float,
+    csr: _Csr,
+    batch: _Csr,
+    self_pairs: bool,
+    /,
+) -> None: ...
+
+# index_keys.cpp
+def counting_sort(
+    ptr: Tensor,
+    order: Tensor,
+    sorted_payload: Tensor | None,
+    keys: Tensor,
+    payload: Tensor | None,
+    /,
+) -> int: ...
+def sort_edges(links: tuple[Tensor, ...], edges: Tensor, /) -> None: ...
+def narrow_keys(copy: Tensor, keys: Tensor, /) -> list[tuple[int, int]]: ...
+def place_keys(
+    ptr: Tensor,
+    order: Tensor,
+    sorted_payload: Tensor | None,
+    sorted_keys: Tensor,
+    payload: Tensor | None,
+    permutation: Tensor | None,
+    /,
+) -> None: ...
+def survey_keys(findings: Tensor, copy: Tensor, keys: Tensor, counts_squares: bool, /) -> None: ...
+
+# norm_relu.cpp
+def norm_relu(
+    out: Tensor,
+    statistics: Tensor,
+    x: Tensor,
+    counts: Tensor | None,
+    offset: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    running_mean: Tensor,
+    running_var: Tensor,
+    momentum: float,
+    eps: float,
+    /,
+) -> None: ...
+def norm_relu_backward(
+    grad_x: Tensor,
+    grad_weight: Tensor,
+    grad_bias: Tensor,
+    grad: Tensor,
+    out: Tensor,
+    statistics: Tensor,
+    x: Tensor,
+    counts: Tensor | None,
+    weight: Tensor,
+    /,
+) -> None: ...
