@@ -1,21 +1,22 @@
-"""Writes docs/api.md from signatures, docstrings and flags. Run it after changing one."""
+"""Writes docs/api.md from signatures and docstrings. Run it after changing one."""
 
-import argparse
-import functools
 import inspect
 import re
 import types
 import typing
 
 import oversquash_ext as ox
-from oversquash_ext import cli
 
-from docs_support import anchor
+from docs_support import link, table
 from support import ROOT
 
 PAGE = ROOT / "docs" / "api.md"
 MODULES = (ox, ox.ops, ox.nn, ox.diagnostics, ox.rewiring)
 TORCH_METHODS = ("extra_repr", "reset_parameters", "train")  # They mean what torch says.
+SHORT_TYPES = {
+    "AnyGraph": "Adjacency | Complete | EdgesAndPairs | Tensor",
+    "Features": "Tensor | tuple[Tensor, Tensor | None]",
+}
 WIDTH = 100
 
 
@@ -34,7 +35,8 @@ def _type(hint):
     if isinstance(hint, list):
         return f"[{', '.join(map(_type, hint))}]"
     if origin in (typing.Union, types.UnionType):
-        return " | ".join(map(_type, parts))
+        union = " | ".join(map(_type, parts))
+        return {long: short for short, long in SHORT_TYPES.items()}.get(union, union)
     if origin is not None:
         return origin.__name__ + _type(list(parts))
     if isinstance(hint, str):
@@ -58,7 +60,9 @@ def _signature(name, target):
     end = ")" if inspect.isclass(target) else f") -> {_type(signature.return_annotation)}"
     text = f"{name}({', '.join(parts)}{end}"
     if len(text) > WIDTH:
-        text = "\n".join([f"{name}(", *(f"    {part}," for part in parts), end])
+        packed = f"    {', '.join(parts)}"
+        lines = [packed] if len(packed) <= WIDTH else [f"    {part}," for part in parts]
+        text = "\n".join([f"{name}(", *lines, end])
     return f"```text\n{text}\n```"
 
 
@@ -79,31 +83,23 @@ def _prose(target):
             yield paragraph
 
 
-def _table(header, rows):
-    lines = [header, ["---"] * len(header), *rows]
-    return "\n".join("| " + " | ".join(c.replace("|", r"\|") for c in row) + " |" for row in lines)
-
-
 def _members(kind):
     ours = [base for base in reversed(kind.__mro__) if base.__module__.startswith(ox.__name__)]
     names = dict.fromkeys(name for base in ours for name in vars(base))
     shown = [name for name in names if name == "__call__" or not name.startswith("_")]
     members = {name: getattr(kind, name) for name in shown if name not in TORCH_METHODS}
     attributes = [
-        [f"`{name}`", f"`{_type(one.fget.__annotations__['return'])}`", " ".join(_prose(one))]
+        ": ".join([f"- `{name}` (`{_type(one.fget.__annotations__['return'])}`)", *_prose(one)])
         for name, one in members.items()
         if isinstance(one, property)
     ]
     if attributes:
-        yield _table(["attribute", "type", "note"], attributes)
+        yield "Attributes:"
+        yield "\n".join(attributes)
     for name, one in members.items():
         if inspect.isfunction(one) or inspect.ismethod(one):
             yield _signature(f"{kind.__name__}.{name}", one)
             yield from _prose(one)
-
-
-def _link(text, heading):
-    return f"[{text}](#{anchor(heading)})"
 
 
 def _module(module):
@@ -111,7 +107,7 @@ def _module(module):
     yield from _prose(module)
     # The word keeps the anchors of `FoSR` and `fosr` apart.
     headed = {f"{'class ' * inspect.isclass(one)}`{n}`": one for n, one in public_names(module)}
-    yield ", ".join(_link(f"`{one.__name__}`", heading) for heading, one in headed.items())
+    yield ", ".join(link(f"`{one.__name__}`", heading) for heading, one in headed.items())
     for heading, target in headed.items():
         yield f"### {heading}"
         yield _signature(target.__name__, target)
@@ -120,61 +116,16 @@ def _module(module):
             yield from _members(target)
 
 
-def _flags(parser):
-    for action in parser._actions:
-        names = action.option_strings or [action.metavar or action.dest.upper()]
-        if action.nargs == argparse.PARSER:
-            yield from _sweep_flags(action.choices)
-        elif action.help != argparse.SUPPRESS and not {"--help", "--json"} & {*names}:
-            kind = "text" if action.type is None else action.type.__name__
-            value = ", ".join(map(str, action.choices or [kind]))
-            value = "" if action.nargs == 0 else value + " ..." * (action.nargs in ("+", "*"))
-            yield ", ".join(f"`{n}`" for n in names), value, (action.help or "") % vars(action)
-
-
-def _sweep_flags(parsers):
-    yield "`EXPERIMENT`", ", ".join(parsers), "followed by any of its own flags"
-    owners = {}
-    for name, parser in parsers.items():
-        for row in _flags(parser):
-            if row not in _command_flags(name):
-                owners.setdefault(row, []).append(name)
-    for (flag, value, note), names in owners.items():
-        yield flag, value, note if names == [*parsers] else f"for {', '.join(names)}: {note}"
-
-
-@functools.cache
-def _command_flags(name):
-    cli._COMMANDS[name].add_arguments(parser := argparse.ArgumentParser())
-    return list(_flags(parser))
-
-
-def _commands():
-    header = ["flag", "value", "note"]
-    flags = {name: _command_flags(name) for name in cli._COMMANDS}
-    training = [name for name, rows in flags.items() if any("--minutes" in r[0] for r in rows)]
-    shared = [row for row in flags[training[0]] if all(row in flags[name] for name in training)]
-    yield "## `oversquash`"
-    yield "Every command takes `--help` and `--json`."
-    for name, rows in flags.items():
-        yield f"### `oversquash {name}`"
-        yield from _prose(cli._COMMANDS[name])
-        yield _table(header, [row for row in rows if name not in training or row not in shared])
-    yield "### Flags of every training"
-    yield f"These commands also take the flags below: {', '.join(f'`{n}`' for n in training)}."
-    yield _table(header, shared)
-
-
 def page():
-    names = [*map(short_name, MODULES), "oversquash"]
     parts = [
         "# API reference",
         "`python python_tests/api_page.py` writes this page from the signatures and docstrings. "
         "`ox` is\n`oversquash_ext`, and `ox.__version__` its version. "
-        "[Installing](install.md#environment-variables) has the\nenvironment variables.",
-        " · ".join(_link(f"`{name}`", name) for name in names),
+        "[Commands](commands.md) has the flags of `oversquash`.",
+        " · ".join(link(f"`{name}`", name) for name in map(short_name, MODULES)),
+        "The signatures shorten two types:",
+        table(["name", "stands for"], [[f"`{k}`", f"`{v}`"] for k, v in SHORT_TYPES.items()]),
         *(part for module in MODULES for part in _module(module)),
-        *_commands(),
     ]
     return "\n\n".join(parts) + "\n"
 

@@ -1,4 +1,4 @@
-"""Finds the pages of the manual, and takes them apart."""
+"""Finds the pages of the manual, and reads and writes their Markdown."""
 
 import re
 from typing import NamedTuple
@@ -32,6 +32,15 @@ def prose(page):
 def anchor(heading):
     """As GitHub makes it."""
     return re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-")
+
+
+def link(text, heading):
+    return f"[{text}](#{anchor(heading)})"
+
+
+def table(header, rows):
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join("| " + " | ".join(c.replace("|", r"\|") for c in row) + " |" for row in lines)
 
 
 def each_page(language=None):

@@ -46,7 +46,7 @@ def write_packages(folder):
 @pytest.fixture
 def readers_folder(served, monkeypatch, set_threads):
     """Is the working directory. `set_threads` undoes a `--threads`."""
-    for name in ("ENZYMES", "FOLDER", "PATH", "path/to/NCI1", "path/to/ENZYMES"):
+    for name in ("ENZYMES", "NCI1", "FOLDER", "PATH", "path/to/NCI1", "path/to/ENZYMES"):
         write_tables(Path(name), toy_tables())
     for folder in (served, Path("FOLDER"), Path("path/to/qm9")):
         write_molecules(folder)
