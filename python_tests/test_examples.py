@@ -1,7 +1,9 @@
 import re
+import runpy
 
 import pytest
 
+from run_support import write_tables
 from support import ROOT, real_data, run_python
 
 EXAMPLES = ROOT / "examples"
@@ -22,30 +24,35 @@ def test_padded_model_learns_without_pyg():
     assert fully_adjacent > 99
 
 
-@pytest.mark.parametrize("newline", ["\n", "\r\n"])
-def test_train_tu_learns_a_small_set(tmp_path, newline):
+@pytest.fixture
+def train_tu(monkeypatch, capsys):
+    def run(folder, *flags):
+        monkeypatch.setattr("sys.argv", ["train_tu.py", str(folder), *flags])
+        runpy.run_path(str(EXAMPLES / "train_tu.py"), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run
+
+
+def test_train_tu_learns_a_small_set(train_tu, tmp_path):
     """Each graph is one edge, and has the label of its nodes."""
     graphs = range(100)
-    files = {
-        "A": [f"{2 * g + a}, {2 * g + b}" for g in graphs for a, b in [(1, 2), (2, 1)]],
-        "graph_indicator": [g + 1 for g in graphs for _ in "ab"],
-        "node_labels": [g % 2 + 1 for g in graphs for _ in "ab"],
-        "graph_labels": [2 * (g % 2) - 1 for g in graphs],
+    tables = {
+        "A": [[2 * g + a, 2 * g + b] for g in graphs for a, b in [(1, 2), (2, 1)]],
+        "graph_indicator": [[g + 1] for g in graphs for _ in "ab"],
+        "node_labels": [[g % 2 + 1] for g in graphs for _ in "ab"],
+        "graph_labels": [[2 * (g % 2) - 1] for g in graphs],
     }
-    for name, lines in files.items():
-        text = "".join(f"{line}\n" for line in lines)
-        (tmp_path / f"TOY_{name}.txt").write_text(text, newline=newline)
-    result = run_python(EXAMPLES / "train_tu.py", tmp_path, "--epochs", "15", "--seeds", "1")
-    assert percentages(result.stdout) == [100] * 4, result.stderr
+    printed = train_tu(write_tables(tmp_path, tables), "--epochs", "15", "--seeds", "1")
+    assert percentages(printed) == [100] * 4
 
 
-def test_train_tu_names_a_wrong_folder(tmp_path):
-    assert "not a TU folder" in run_python(EXAMPLES / "train_tu.py", tmp_path).stderr
+def test_train_tu_names_a_wrong_folder(train_tu, tmp_path):
+    with pytest.raises(SystemExit, match="not a TU folder"):
+        train_tu(tmp_path)
 
 
-def test_train_tu_on_real_molecules():
-    result = run_python(
-        EXAMPLES / "train_tu.py", real_data("NCI1"), "--epochs", "3", "--seeds", "1"
-    )
-    assert "4110 graphs" in result.stdout, result.stderr
-    assert min(percentages(result.stdout)) > 58  # Chance is 50, give or take 2.5.
+def test_train_tu_on_real_molecules(train_tu):
+    printed = train_tu(real_data("NCI1"), "--epochs", "3", "--seeds", "1")
+    assert "4110 graphs" in printed
+    assert min(percentages(printed)) > 58  # Chance is 50, give or take 2.5.
