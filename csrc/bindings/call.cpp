@@ -13,6 +13,11 @@
 namespace ox::bindings {
 namespace {
 
+// Python's attribute cache finds only interned names.
+py::str interned(const char* name) {
+  return py::reinterpret_steal<py::str>(PyUnicode_InternFromString(name));
+}
+
 // Looked up once: a call reads some thirty attributes.
 struct Torch {
   py::module_ module = py::module_::import("torch");
@@ -22,8 +27,9 @@ struct Torch {
   // In the order of Dtype.
   py::object dtypes[6] = {module.attr("float32"),  module.attr("float64"), module.attr("float16"),
                           module.attr("bfloat16"), module.attr("int32"),   module.attr("int64")};
-  py::str data_ptr{"data_ptr"}, dtype{"dtype"}, get_device{"get_device"}, is_cpu{"is_cpu"},
-      is_cuda{"is_cuda"}, shape{"shape"}, stride{"stride"};
+  py::str data_ptr = interned("data_ptr"), dtype = interned("dtype"),
+          get_device = interned("get_device"), is_cpu = interned("is_cpu"),
+          is_cuda = interned("is_cuda"), shape = interned("shape"), stride = interned("stride");
 };
 
 const Torch& torch() {
@@ -39,6 +45,13 @@ const std::vector<cpu::Variant>& variants() {
 std::atomic<const cpu::Variant*>& current_variant() {
   static std::atomic<const cpu::Variant*> variant{&variants().back()};
   return variant;
+}
+
+// Without the bound method and the tuple that pybind11 would build.
+py::object call_method(py::handle tensor, const py::str& name) {
+  PyObject* const result = PyObject_CallMethodNoArgs(tensor.ptr(), name.ptr());
+  if (!result) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(result);
 }
 
 // -1 for the CPU.
@@ -104,12 +117,12 @@ Call::Call(py::handle out) : out_(out), device_index_(device_index_of(out, "out"
 
 Call::View Call::view(py::handle tensor, const char* name, size_t dimensions) const {
   require(device_index_of(tensor, name) == device_index_, name, "is on another device");
-  const py::tuple shape = tensor.attr(torch().shape), strides = tensor.attr(torch().stride)();
+  const py::tuple shape = tensor.attr(torch().shape), strides = call_method(tensor, torch().stride);
   require(shape.size() == dimensions, name, "has the wrong number of dimensions");
   const auto rows = shape[0].cast<int64_t>(), last = shape[dimensions - 1].cast<int64_t>();
   require(rows <= kMaxCount && last <= kMaxCount, name, "exceeds 2^31 - 2 along one dimension");
 
-  const auto address = tensor.attr(torch().data_ptr)().cast<uintptr_t>();
+  const auto address = call_method(tensor, torch().data_ptr).cast<uintptr_t>();
   const Dtype dtype = dtype_of(tensor);
   require(dtype != Dtype::kOther, name,
           "has an unsupported dtype: use int32 indices, float values");
@@ -176,6 +189,14 @@ IntegerArray Call::integers(py::handle tensor, const char* name) const {
   const View array = view(tensor, name, 1);
   require(array.dtype >= Dtype::kInt32, name, "must be int32 or int64");
   return {array.data, array.dtype, array.rows};
+}
+
+IntegerRows Call::integer_rows(py::handle tensor, const char* name) const {
+  if (py::len(tensor.attr(torch().shape)) != 2) return {integers(tensor, name), 1, 0};
+  const View matrix = view(tensor, name, 2);
+  require(matrix.dtype >= Dtype::kInt32, name, "must be int32 or int64");
+  const Index size = matrix.width;
+  return {{matrix.data, matrix.dtype, size}, matrix.rows, size > 0 ? matrix.stride : 0};
 }
 
 void* Call::per_edge(py::handle tensor, const char* name, const Csr& csr) const {

@@ -33,6 +33,13 @@ struct IntegerArray {
   Index size;
 };
 
+struct IntegerRows : IntegerArray {
+  Index rows;
+  int64_t stride;
+
+  void* row(Index i) const { return static_cast<char*>(data) + i * stride * size_of(dtype); }
+};
+
 class Call final : public Context {
  public:
   // `out` is freshly allocated by the caller. Every other tensor must be on its device.
@@ -51,6 +58,7 @@ class Call final : public Context {
   void* vector(py::handle tensor, const char* name, int64_t size) const;  // of accumulators
   IndexArray indices(py::handle tensor, const char* name) const;
   IntegerArray integers(py::handle tensor, const char* name) const;
+  IntegerRows integer_rows(py::handle tensor, const char* name) const;  // A vector is one row.
   // One accumulator for each entry of `csr`; null for None.
   void* per_edge(py::handle tensor, const char* name, const Csr& csr) const;
   // From a tuple (ptr or None, index, edge or None).

@@ -21,15 +21,56 @@ PlaceKeysArgs sorting(const Call& call, py::handle ptr, py::handle order, py::ha
           from.data,      offsets.data,     places.data,    to.data};
 }
 
-void counting_sort(py::handle ptr, py::handle order, py::handle sorted_payload, py::handle keys,
-                   py::handle payload) {
+int64_t counting_sort(py::handle ptr, py::handle order, py::handle sorted_payload, py::handle keys,
+                      py::handle payload) {
   Call call(ptr);
   require(call.on_cpu(), "ptr", "must be on the CPU");
   const PlaceKeysArgs args = sorting(call, ptr, order, sorted_payload, keys, payload);
   const py::gil_scoped_release unlocked;
-  cpu::counting_sort({args.count, args.buckets, args.keys, args.payload, args.ptr, args.order,
-                      args.sorted_payload},
-                     call);
+  return cpu::counting_sort({args.count, args.buckets, args.keys, args.payload, args.ptr,
+                             args.order, args.sorted_payload},
+                            call);
+}
+
+// Sorts int32 `edges` [2, E] both ways. `links` are the six arrays of a Links.
+void sort_edges(const py::tuple& links, py::handle edges) {
+  Call call(edges);
+  require(call.on_cpu(), "edges", "must be on the CPU");
+  require(links.size() == 6, "links", "must be six arrays");
+  const IntegerRows ends = call.integer_rows(edges, "edges");
+  require(ends.dtype == Dtype::kInt32 && ends.rows == 2, "edges", "must be int32 [2, E]");
+  cpu::CountingSortArgs both[2];
+  for (int side = 0; side < 2; ++side) {
+    const IndexArray ptr = call.indices(links[3 * side], "ptr"),
+                     others = call.indices(links[3 * side + 1], "index"),
+                     order = call.indices(links[3 * side + 2], "edge");
+    require(ptr.size > 0 && others.size == ends.size && order.size == ends.size, "links",
+            "do not fit the edges");
+    const auto row = [&](Index end) { return static_cast<const Index*>(ends.row(end)); };
+    both[side] = {ends.size, ptr.size - 1, row(1 - side), row(side),
+                  ptr.data,  order.data,   others.data};
+  }
+  const py::gil_scoped_release unlocked;
+  cpu::counting_sort_both(both, call);
+}
+
+// Copies one row of keys, or several, to 32 bits. Returns each row's least and greatest.
+py::list narrow_keys(py::handle copy, py::handle keys) {
+  const Call call(copy);
+  require(call.on_cpu(), "copy", "must be on the CPU");
+  const IntegerRows from = call.integer_rows(keys, "keys"), to = call.integer_rows(copy, "copy");
+  require(to.dtype == Dtype::kInt32 && to.rows == from.rows && to.size == from.size, "copy",
+          "must be int32, and shaped like keys");
+  py::list extremes;
+  for (Index row = 0; row < from.rows; ++row) {
+    const auto [low, high] = [&] {
+      const py::gil_scoped_release unlocked;
+      return cpu::narrow_keys(from.dtype, from.row(row), static_cast<Index*>(to.row(row)),
+                              from.size, call.threads);
+    }();
+    extremes.append(py::make_tuple(low, high));
+  }
+  return extremes;
 }
 
 void place_keys(py::handle ptr, py::handle order, py::handle sorted_payload, py::handle sorted_keys,
@@ -64,6 +105,8 @@ void survey_keys(py::handle findings, py::handle copy, py::handle keys, bool cou
 
 void define_index_keys(py::module_& module) {
   module.def("counting_sort", counting_sort);
+  module.def("sort_edges", sort_edges);
+  module.def("narrow_keys", narrow_keys);
   module.def("place_keys", place_keys);
   module.def("survey_keys", survey_keys);
 }

@@ -13,6 +13,17 @@ struct CountingSortArgs {
   Index* sorted_payload;
 };
 
-void counting_sort(const CountingSortArgs& args, Context& context);
+// Returns the sum of the squared lengths of the runs.
+int64_t counting_sort(const CountingSortArgs& args, Context& context);
+
+// Two sorts of one length, each on a thread of its own where that is quicker.
+void counting_sort_both(const CountingSortArgs (&both)[2], Context& context);
+
+struct Extremes {
+  int64_t low, high;
+};
+
+// Copies int32 or int64 keys to 32 bits. Without keys, the extremes are 0 and -1.
+Extremes narrow_keys(Dtype dtype, const void* keys, Index* copy, Index count, int threads);
 
 }  // namespace ox::cpu

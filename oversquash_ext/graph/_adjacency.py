@@ -4,11 +4,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from oversquash_ext.graph._checks import (
-    as_count,
-    check_edge_type,
-    check_index_type,
-)
+from oversquash_ext.graph._checks import as_count, check_edge_type, check_index_type
 from oversquash_ext.graph._links import Groups, Links, group, sort_edges
 from oversquash_ext.graph._sorting import Keys, sort
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from oversquash_ext import _library
 from oversquash_ext.graph._checks import check_count, check_range
-from oversquash_ext.graph._sorting import Limit, read_keys, sort
+from oversquash_ext.graph._sorting import Limit, sort_both_ways, sort_into_groups
 
 
 class Links(NamedTuple):
@@ -55,8 +55,7 @@ def _int32(like: Tensor, *shape: int) -> Tensor:
 
 
 def _group(index: Tensor, size: int | None, name: str, size_name: str) -> tuple[Tensor, ...]:
-    group_of, (keys,) = read_keys(index, [Limit(name, size, size_name)])
-    return *sort(keys), group_of
+    return sort_into_groups(index, Limit(name, size, size_name))[:3]
 
 
 def _group_fake(index: Tensor, size: int | None, name: str, size_name: str) -> tuple[Tensor, ...]:
@@ -65,11 +64,8 @@ def _group_fake(index: Tensor, size: int | None, name: str, size_name: str) -> t
 
 
 def _group_nodes(batch: Tensor, size: int | None) -> tuple[Tensor, ...]:
-    group_of, (keys,) = read_keys(batch, [Limit("batch", size, "num_graphs")], counts_squares=True)
-    ptr, members = sort(keys)
-    pairs = keys.squared_runs
-    if pairs is None:
-        pairs = int(ptr.diff().long().square().sum())
+    limit = Limit("batch", size, "num_graphs")
+    ptr, members, group_of, pairs = sort_into_groups(batch, limit, counts_squares=True)
     return ptr, members, group_of, ptr.new_empty(round(pairs / max(batch.size(0), 1)), 0)
 
 
@@ -85,8 +81,7 @@ def _sort_edges(edge_index: Tensor, num_sources: int, num_targets: int) -> tuple
         Limit("edge_index[0]", num_sources, names[0]),
         Limit("edge_index[1]", num_targets, names[1]),
     ]
-    edges, (source, target) = read_keys(edge_index, limits)
-    return edges, *sort(target, source.values), *sort(source, target.values)
+    return sort_both_ways(edge_index, limits)
 
 
 def _sort_edges_fake(edge_index: Tensor, num_sources: int, num_targets: int) -> tuple[Tensor, ...]:

@@ -34,12 +34,57 @@ def _has_cuda_kernels(index: Tensor) -> bool:
     return index.is_cuda and _native.has_kernels(index.device)
 
 
-def read_keys(
+def _has_cpu_kernels(index: Tensor) -> bool:
+    return index.is_cpu and not _has_cuda_kernels(index)  # The simulator's tensors are both.
+
+
+def sort_into_groups(
+    index: Tensor, limit: Limit, counts_squares: bool = False
+) -> tuple[Tensor, Tensor, Tensor, int]:
+    """Checks a 1-D index. Returns the arrays of a `Groups`, and if asked Σ (group size)²."""
+    if _has_cpu_kernels(index):
+        copy, (size,) = _narrow(index, [limit])
+        ptr, order = copy.new_empty(size + 1), torch.empty_like(copy)
+        return ptr, order, copy, _native.binary.counting_sort(ptr, order, None, copy, None)
+    copy, (keys,) = _read_keys(index, [limit], counts_squares)
+    ptr, order = sort(keys)
+    squares = keys.squared_runs
+    if counts_squares and squares is None:
+        squares = int(ptr.diff().long().square().sum())
+    return ptr, order, copy, squares or 0
+
+
+def sort_both_ways(edge_index: Tensor, limits: Sequence[Limit]) -> tuple[Tensor, ...]:
+    """Checks [2, E]. Returns an int32 copy of it, and then the arrays of a `Links`."""
+    if _has_cpu_kernels(edge_index):
+        edges, (sources, targets) = _narrow(edge_index, limits)
+        first, like = edges.new_empty(edges.size(1)), torch.empty_like
+        by_target = edges.new_empty(targets + 1), first, like(first)
+        links = *by_target, edges.new_empty(sources + 1), like(first), like(first)
+        _native.binary.sort_edges(links, edges)
+        return edges, *links
+    edges, (source, target) = _read_keys(edge_index, limits)
+    return edges, *sort(target, source.values), *sort(source, target.values)
+
+
+def _empty_copy(index: Tensor, name: str) -> Tensor:
+    check_count(index.size(-1), f"the number of entries in {name}")
+    return torch.empty_like(index, dtype=torch.int32, memory_format=torch.contiguous_format)
+
+
+def _narrow(index: Tensor, limits: Sequence[Limit]) -> tuple[Tensor, list[int]]:
+    """An int32 copy of an index with a row for each limit, and the bound of each row."""
+    copy = _empty_copy(index, limits[0].name)
+    extremes = _native.binary.narrow_keys(copy, index.contiguous())
+    rows = zip(extremes, limits, strict=True)
+    return copy, [check_extremes(low, high, *limit) for (low, high), limit in rows]
+
+
+def _read_keys(
     index: Tensor, limits: Sequence[Limit], counts_squares: bool = False
 ) -> tuple[Tensor, list[Keys]]:
-    """Copies a 1-D index, or one with a row for each limit. Synchronises a GPU once."""
-    check_count(index.size(-1), f"the number of entries in {limits[0].name}")
-    copy = index.new_empty(index.shape, dtype=torch.int32)
+    """`_narrow` for other devices. Synchronises a GPU once."""
+    copy = _empty_copy(index, limits[0].name)
     rows, copies = ((part,) if part.dim() == 1 else part.unbind() for part in (index, copy))
     if index.numel() == 0 or not _has_cuda_kernels(index):
         sizes = [check_range(row, *limit) for row, limit in zip(rows, limits, strict=True)]
