@@ -1,22 +1,63 @@
 """Registers ops with torch, so that autograd, torch.compile and torch.func all see them."""
 
+import operator
 from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch._C._autograd import _profiler_enabled
 from torch.autograd import forward_ad
+from torch.overrides import has_torch_function
+
+from oversquash_ext._vmap import vmap_rule
 
 _LIBRARY = torch.library.Library("oversquash_ext", "DEF")
 Result = TypeVar("Result", bound=Tensor | tuple[Tensor, ...])
 
+# The dispatch keys that would only pass a call on to our kernel.
+_PLAIN_KEYS = reduce(
+    operator.or_,
+    (
+        torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, name)).raw_repr()
+        for name in (
+            *("CPU", "AutogradCPU", "AutocastCPU", "CUDA", "AutogradCUDA", "AutocastCUDA"),
+            *("ADInplaceOrView", "BackendSelect"),
+        )
+    ),
+)
 
-def define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    """Registers an op. `fake` gives its output shapes without reading any data."""
+
+def _is_plain(args: tuple[Any, ...]) -> bool:
+    """Whether no mode, tracer, transform, profiler or special tensor would see this call.
+
+    It can then skip the dispatcher, which takes longer than a kernel on a small batch.
+    """
+    if torch.compiler.is_compiling() or has_torch_function(args) or _profiler_enabled():
+        return False
+    keys = torch._C._dispatch_tls_local_include_set().raw_repr()
+    for arg in args:
+        if isinstance(arg, Tensor):
+            keys |= torch._C._dispatch_keys(arg).raw_repr()
+    return not keys & ~_PLAIN_KEYS
+
+
+def _register(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
     name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
     torch.library.register_fake(f"oversquash_ext::{name}", fake, lib=_LIBRARY)
     return getattr(torch.ops.oversquash_ext, name).default
+
+
+def define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Callable[..., Any]:
+    """Registers an op, and returns the function to call it by.
+
+    `fake` gives its output shapes without reading any data.
+    """
+    op = _register(schema, kernel, fake)
+    torch.library.register_vmap(op, vmap_rule(op, ()), lib=_LIBRARY)
+    return lambda *args: kernel(*args) if _is_plain(args) else op(*args)
 
 
 def define_differentiable(
@@ -25,45 +66,60 @@ def define_differentiable(
     fake: Callable[..., Result],
     save: Callable[[Any, tuple[Any, ...], Result], None],
     backward: Callable[..., tuple[Tensor | None, ...]],
+    by_channel: Sequence[str] = (),
 ) -> Callable[..., Result]:
-    """Registers an op with its gradient, and returns the function to call it by.
+    """Like `define`, for an op with a gradient.
 
-    `save` and `backward` are an autograd.Function's `setup_context` and `backward`.
+    `save` and `backward` are an autograd.Function's `setup_context` and `backward`. If the op
+    treats each channel on its own, `by_channel` names its [rows, channels] arguments.
     """
-    op = define(schema, kernel, fake)
+    op = _register(schema, kernel, fake)
+    places = [i for i, argument in enumerate(op._schema.arguments) if argument.name in by_channel]
 
     def below_autograd(*args: Any) -> Result:
         with torch._C._AutoDispatchBelowAutograd():
             return op(*args)
 
-    def forward_and_save(ctx: Any, *args: Any) -> Result:
-        out = below_autograd(*args)
-        save(ctx, args, out)
-        return out
+    def with_autograd(run: Callable[..., Result]) -> Callable[..., Result]:
+        def forward(ctx: Any, *args: Any) -> Result:
+            out = run(*args)
+            save(ctx, args, out)
+            return out
+
+        recorded = _function(op, forward=forward, backward=backward)
+        # Plain tensors need none of the unwrapping that Function.apply adds to its base class's.
+        apply = super(torch.autograd.Function, recorded).apply if run is kernel else recorded.apply
+
+        def differentiable(*args: Any) -> Result:
+            # In forward mode the Function raises, where the bare op would drop the tangent.
+            if (
+                torch.is_grad_enabled() and torch._C._any_requires_grad(*args)
+            ) or forward_ad._current_level >= 0:
+                return apply(*args)
+            return run(*args)
+
+        return differentiable
+
+    direct, dispatched = with_autograd(kernel), with_autograd(below_autograd)
+
+    def call(*args: Any) -> Result:
+        if _is_plain(args):
+            return direct(*args)
+        if torch._C._are_functorch_transforms_active():
+            return transformable.apply(*args)
+        return op(*args) if torch.compiler.is_compiling() else dispatched(*args)
 
     # torch.func needs a Function that wraps the op from outside and has `setup_context`. That kind
     # inspects its signature on every call, so plain autograd gets the cheaper kind.
-    recorded = _function(op, forward=forward_and_save, backward=backward)
     transformable = _function(
-        op, forward=lambda *args: op(*args), setup_context=save, backward=backward
+        op,
+        forward=lambda *args: op(*args),
+        setup_context=save,
+        backward=backward,
+        vmap=vmap_rule(call, places),
     )
-
-    def autograd_kernel(*args: Any) -> Result:
-        # In forward mode the Function raises, where the bare op would drop the tangent silently.
-        if (
-            torch.is_grad_enabled() and torch._C._any_requires_grad(*args)
-        ) or forward_ad._current_level >= 0:
-            return recorded.apply(*args)
-        return below_autograd(*args)
-
-    _LIBRARY.impl(op, autograd_kernel, "Autograd")
-
-    def call(*args: Any) -> Result:
-        if torch._C._are_functorch_transforms_active():
-            return transformable.apply(*args)
-        # Entering at the autograd step saves one trip through the dispatcher.
-        return op(*args) if torch.compiler.is_compiling() else autograd_kernel(*args)
-
+    _LIBRARY.impl(op, dispatched, "Autograd")
+    torch.library.register_vmap(op, vmap_rule(op, places), lib=_LIBRARY)
     return call
 
 

@@ -16,7 +16,7 @@ from oversquash_ext._topology.undirected import (
     edges_once,
     seed_of,
 )
-from oversquash_ext.ops._attention import check_finite
+from oversquash_ext.ops._checks import check_finite
 
 # The error of a resistance is quadratic in the solver's residual.
 _EXACT, _ROUGH = 1e-7, 1e-4

@@ -12,7 +12,7 @@ from oversquash_ext.graph._pairs import DEFAULT_MAX_PAIRS, all_pairs
 from oversquash_ext.nn._layer import GraphLayer, reset
 from oversquash_ext.nn._neighbours import Graph, degrees, scaled
 from oversquash_ext.ops import aggregate, scatter
-from oversquash_ext.ops._attention import check_dropout
+from oversquash_ext.ops._checks import check_dropout
 
 
 class AttentionLayer(GraphLayer):

@@ -11,9 +11,8 @@ from oversquash_ext.nn._gat_scores import scores, value_and_scores
 from oversquash_ext.nn._layer import Features, as_bipartite, widths
 from oversquash_ext.nn._linear import linear
 from oversquash_ext.nn._neighbours import Graph
-from oversquash_ext.ops._aggregate import count_targets
 from oversquash_ext.ops._attend import attend
-from oversquash_ext.ops._attention import check_finite
+from oversquash_ext.ops._checks import check_finite, count_targets
 
 
 class GATConv(shared.AttentionLayer):

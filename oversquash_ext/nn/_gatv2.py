@@ -9,7 +9,8 @@ from oversquash_ext.nn._layer import Features, both_ends, widths
 from oversquash_ext.nn._linear import linear
 from oversquash_ext.nn._neighbours import Graph
 from oversquash_ext.ops._attend import attend
-from oversquash_ext.ops._attention import check_finite, promoted
+from oversquash_ext.ops._checks import check_finite
+from oversquash_ext.ops._rows import promoted
 
 
 class GATv2Conv(shared.AttentionLayer):

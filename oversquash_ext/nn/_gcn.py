@@ -9,7 +9,7 @@ from oversquash_ext.nn._linear import linear
 from oversquash_ext.nn._neighbours import Graph, Reduce, Weight, aggregate_then, is_linear
 from oversquash_ext.nn._normalised import even_hop, loops_weigh_as_pairs, normalised_hop
 from oversquash_ext.nn._row_maps import commutes_with_sums
-from oversquash_ext.ops._aggregate import check_edge_weight
+from oversquash_ext.ops._checks import check_edge_weight
 
 
 class GCNConv(GraphLayer):

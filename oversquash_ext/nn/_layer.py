@@ -13,7 +13,7 @@ from torch import Tensor
 from oversquash_ext.graph import Adjacency, Complete, EdgesAndPairs
 from oversquash_ext.graph._checks import check_dense
 from oversquash_ext.nn._neighbours import Graph
-from oversquash_ext.ops._aggregate import check_features, count_targets, parse_reduce
+from oversquash_ext.ops._checks import check_features, count_targets, parse_reduce
 
 # Node features, or those of (sources, targets).
 Features = Tensor | tuple[Tensor, Tensor | None]

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from oversquash_ext.graph import Adjacency, Complete, EdgesAndPairs
 from oversquash_ext.graph._links import Groups
-from oversquash_ext.ops._aggregate import aggregate, check_features, parse_reduce
+from oversquash_ext.ops._aggregate import aggregate
+from oversquash_ext.ops._checks import check_features, parse_reduce
 from oversquash_ext.ops._pool import broadcast, pool
 from oversquash_ext.ops._rows import as_matrix, shaped_like_rows_of
 

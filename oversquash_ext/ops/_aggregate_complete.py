@@ -41,7 +41,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     def share(given: Tensor, takers: Tensor) -> Tensor:
         """Each node divides what it is given among those of its sources that are takers."""
         marks = takers.to(accumulator(grad.dtype))
-        counts = aggregate_complete(marks, graphs, "sum", ctx.self_pairs).clamp_(min=1)
+        counts = aggregate_complete(marks, graphs, "sum", ctx.self_pairs).clamp_min_(1)
         return aggregate_complete(given / counts, graphs, "sum", ctx.self_pairs).where(takers, 0)
 
     x, out = (tensor.detach() for tensor in saved[3:])
@@ -64,4 +64,5 @@ _op = _library.define_differentiable(
     _fake,
     _save,
     _backward,
+    by_channel=("x",),
 )

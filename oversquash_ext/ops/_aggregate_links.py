@@ -108,7 +108,7 @@ def _find_ties(x: Tensor, weight: Tensor | None, best: Tensor, links: Links, red
 
 def _count_ties(x: Tensor, links: Links, ties: Ties) -> Tensor:
     ones = x.new_ones(1, x.size(1)).expand(x.shape)
-    return aggregate_links(ones, links, "tied", ties=ties).clamp_(min=1)
+    return aggregate_links(ones, links, "tied", ties=ties).clamp_min_(1)
 
 
 def _edge_dot(at_targets: Tensor, at_sources: Tensor, reduce: str, *shared: Any) -> Tensor:
@@ -147,6 +147,7 @@ _aggregate_op = _library.define_differentiable(
     _aggregate_fake,
     _aggregate_save,
     _aggregate_backward,
+    by_channel=("x", "tie_x", "tie_best"),
 )
 _edge_dot_op = _library.define_differentiable(
     f"edge_dot(Tensor at_targets, Tensor at_sources, str reduce, {_SHARED_SCHEMA}) -> Tensor",

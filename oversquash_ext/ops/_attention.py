@@ -1,16 +1,17 @@
 """The public attention ops: outᵢ = Σⱼ softmaxⱼ(scoreᵢⱼ) valueⱼ over each target's sources."""
 
-import numbers
-import sys
-
-import torch
 from torch import Tensor
 
 from oversquash_ext.graph import Adjacency, Complete
-from oversquash_ext.graph._checks import check_same_device
-from oversquash_ext.ops._aggregate import check_features, check_floats, count_targets
 from oversquash_ext.ops._attend import attend
-from oversquash_ext.ops._rows import as_dtype
+from oversquash_ext.ops._checks import (
+    check_dropout,
+    check_features,
+    check_finite,
+    check_shape,
+    count_targets,
+)
+from oversquash_ext.ops._rows import promoted
 
 
 def gat_attention(
@@ -116,27 +117,6 @@ def dot_attention(
     return attend("dot", query, key, value, graph, bias=edge_bias, scale=scale, dropout=dropout)
 
 
-def promoted(*tensors: Tensor) -> list[Tensor]:
-    dtype = tensors[0].dtype
-    for tensor in tensors[1:]:
-        if tensor.dtype != dtype:
-            dtype = torch.promote_types(dtype, tensor.dtype)
-    return [as_dtype(tensor, dtype) for tensor in tensors]
-
-
-def check_finite(number: float, name: str) -> None:
-    if not isinstance(number, (numbers.Real, torch.SymFloat)):
-        raise TypeError(f"{name} must be a number, not {type(number).__name__}")
-    if not -sys.float_info.max <= number <= sys.float_info.max:
-        raise ValueError(f"{name} must be finite, not {number}")
-
-
-def check_dropout(dropout: float) -> None:
-    check_finite(dropout, "dropout")
-    if not 0 <= dropout <= 1:
-        raise ValueError(f"dropout must lie between 0 and 1, not {dropout}")
-
-
 def _check_shared(
     value: Tensor, name: str, graph: Adjacency | Complete, edge_bias: Tensor | None, dropout: float
 ) -> int:
@@ -153,15 +133,3 @@ def _check_shared(
             raise ValueError("edge_bias cannot be used with a Complete, which lists no edges")
         check_shape(edge_bias, "edge_bias", (graph.num_edges, value.size(1)), graph)
     return count_targets(graph)
-
-
-def check_shape(
-    tensor: Tensor, name: str, shape: tuple[int, ...], graph: Adjacency | Complete
-) -> None:
-    check_floats(tensor, name)
-    check_same_device(tensor, name, graph.device, "the graph")
-    if torch.compiler.is_compiling() and tensor.dim() == len(shape):
-        for found, wanted in zip(tensor.shape, shape, strict=True):
-            torch._check(found == wanted)  # The count of nodes may be unknown until run time.
-    elif tensor.shape != shape:
-        raise ValueError(f"{name} must have shape {list(shape)}, not {list(tensor.shape)}")

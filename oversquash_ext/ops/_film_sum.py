@@ -8,9 +8,8 @@ from torch import Tensor
 from oversquash_ext import _library, _native, reference
 from oversquash_ext.graph import Adjacency, Complete
 from oversquash_ext.graph._links import Groups, Links
-from oversquash_ext.ops._aggregate import check_features, count_targets
-from oversquash_ext.ops._attention import check_finite, check_shape, promoted
-from oversquash_ext.ops._rows import as_dtype, dense_rows
+from oversquash_ext.ops._checks import check_features, check_finite, check_shape, count_targets
+from oversquash_ext.ops._rows import as_dtype, dense_rows, promoted
 
 ACTIVATIONS = ("identity", "leaky_relu", *reference.ACTIVATIONS)
 
@@ -80,9 +79,9 @@ def _run_pass(
         csr, batch = (*arrays[:2], None), (None, arrays[2], None)
     else:
         csr = (*(arrays[3:5] if by_source else arrays[:2]), None)
-    inputs = map(dense_rows, (x, gate, shift))
+    x, gate, shift = map(dense_rows, (x, gate, shift))
     _native.binary.film_sum(
-        out, grad_gate, *inputs, grad, by_source, activation, slope, csr, batch, self_pairs
+        out, grad_gate, x, gate, shift, grad, by_source, activation, slope, csr, batch, self_pairs
     )
 
 
@@ -131,7 +130,12 @@ def _second_derivatives(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...
 
 
 _forward_op = _library.define_differentiable(
-    f"film_sum({_SHARED_SCHEMA}) -> Tensor", _forward, _empty_output, _save, _first_derivatives
+    f"film_sum({_SHARED_SCHEMA}) -> Tensor",
+    _forward,
+    _empty_output,
+    _save,
+    _first_derivatives,
+    by_channel=("x", "gate", "shift"),
 )
 _backward_op = _library.define_differentiable(
     f"film_sum_backward(Tensor grad, {_SHARED_SCHEMA}) -> (Tensor, Tensor, Tensor)",
@@ -139,4 +143,5 @@ _backward_op = _library.define_differentiable(
     _empty_grads,
     _save,
     _second_derivatives,
+    by_channel=("grad", "x", "gate", "shift"),
 )

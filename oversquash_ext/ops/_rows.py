@@ -40,5 +40,13 @@ def as_dtype(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x if x.dtype == dtype else x.to(dtype)
 
 
+def promoted(*tensors: Tensor) -> list[Tensor]:
+    dtype = tensors[0].dtype
+    for tensor in tensors[1:]:
+        if tensor.dtype != dtype:
+            dtype = torch.promote_types(dtype, tensor.dtype)
+    return [as_dtype(tensor, dtype) for tensor in tensors]
+
+
 def dense_vector(values: Tensor | None) -> Tensor | None:
     return None if values is None else values.contiguous()

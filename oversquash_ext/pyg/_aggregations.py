@@ -11,7 +11,7 @@ from oversquash_ext.graph._links import Groups
 from oversquash_ext.nn._adapters import Case
 from oversquash_ext.nn._layer import GraphLayer
 from oversquash_ext.nn._neighbours import Graph, Reduce, degrees, per_row, reduce_sources
-from oversquash_ext.ops._aggregate import parse_reduce
+from oversquash_ext.ops._checks import parse_reduce
 from oversquash_ext.reference import accumulator
 
 # Where an aggregation can be computed. Each level includes those before it.
