@@ -23,7 +23,7 @@ struct Math {
 
 // A team for each node, in the order of `members`: those of a block read the same far ends.
 template <class Job>
-__global__ void __launch_bounds__(kBlock)
+__global__ void __launch_bounds__(kBlock, kLeastBlocks<Job>)
     sum_pairs(const Job job, const Groups plan, const int team_bits) {
   const FilmArgs& args = job.args;
   const Index position = plan.row(plan.item(), team_bits), team_size = 1 << team_bits;

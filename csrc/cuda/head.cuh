@@ -58,7 +58,8 @@ struct HeadLayout {
     });
   }
 
-  // These two move accumulators, in the channel order of a head of T.
+  // These two move accumulators, in the channel order of a head of T. What is loaded is the
+  // caller's, and need not start on 16 bytes.
   template <class T>
   __device__ __forceinline__ Slice<T> load_beside(const Accumulator<T>* head, Index stripe) const {
     Slice<T> slice{};
@@ -72,9 +73,15 @@ struct HeadLayout {
   template <class T>
   __device__ __forceinline__ void store_beside(Accumulator<T>* head, Index stripe,
                                                const Slice<T>& slice) const {
+    using Part = Tile<Accumulator<T>, true>;
     each_tile<T>(stripe, [&](int slot, Index channel) {
       OX_UNROLL
-      for (int i = 0; i < Tile<T, true>::kWidth; ++i) head[channel + i] = slice.at[slot + i];
+      for (int first = 0; first < Tile<T, true>::kWidth; first += Part::kWidth) {
+        Values<Part> part;
+        OX_UNROLL
+        for (int i = 0; i < Part::kWidth; ++i) part.at[i] = slice.at[slot + first + i];
+        Part::store(head + channel + first, part);
+      }
     });
   }
 };

@@ -20,7 +20,7 @@ struct RowPlan : Groups {
 };
 
 template <class Job>
-__global__ void __launch_bounds__(kBlock)
+__global__ void __launch_bounds__(kBlock, kLeastBlocks<Job>)
     reduce_light_rows_and_pieces(const Job job, const RowPlan<typename Job::State> plan) {
   const Index item = plan.item();
   const int64_t tile = plan.tile();
@@ -59,7 +59,7 @@ __global__ void __launch_bounds__(kBlock)
 }
 
 template <class Job>
-__global__ void __launch_bounds__(kBlock)
+__global__ void __launch_bounds__(kBlock, kLeastBlocks<Job>)
     finish_heavy_rows(const Job job, const RowPlan<typename Job::State> plan) {
   const Index row = plan.first_for[plan.item()];
   if (row == kNoRow) return;

@@ -10,6 +10,11 @@ namespace ox::cuda {
 
 constexpr int kLoadsInFlight = 4;
 
+// Blocks that must fit on a multiprocessor. Zero lets the compiler choose, which in float64 spills
+// to fit more.
+template <class Job>
+constexpr int kLeastBlocks = sizeof(typename Job::Tile::Scalar) > 4 ? 2 : 0;
+
 struct Groups {
   int64_t tiles;
   int lane_bits;  // log2 of the lanes in a group
