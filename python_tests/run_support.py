@@ -3,11 +3,14 @@
 import contextlib
 import io
 import json
+import resource
+import tracemalloc
+from unittest import mock
 
 import torch
 
 from oversquash_ext.cli import main
-from oversquash_ext.training._formats import read_checkpoint, read_metrics
+from oversquash_ext.training._formats import read_checkpoint
 
 
 def command(*arguments):
@@ -35,6 +38,12 @@ def refuse(*arguments):
 
 def timeless(record):
     return {key: value for key, value in record.items() if key not in ("seconds", "folder")}
+
+
+def read_metrics(path):
+    header, *rows = map(json.loads, path.read_bytes().splitlines())
+    assert header == {"format": "oversquash-metrics", "version": 1}
+    return rows
 
 
 def log_of(folder):
@@ -74,3 +83,31 @@ def write_tables(folder, tables, name="TOY", separator=", ", end="\n"):
         text = "".join(separator.join(map(str, row)) + end for row in rows)
         (folder / f"{name}_{part}.txt").write_bytes(text.encode())
     return folder
+
+
+@contextlib.contextmanager
+def disk_with_room_for(file_bytes):
+    """The kernel cuts a longer write short and fails the next, as on a full disk."""
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (file_bytes, before[1]))
+    try:
+        # An import would leave its bytecode cut short.
+        with mock.patch("sys.dont_write_bytecode", True):
+            yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+@contextlib.contextmanager
+def allocating_less_than(limit):
+    """Python's objects and NumPy's arrays count."""
+    tracemalloc.start()
+    try:
+        yield
+        assert tracemalloc.get_traced_memory()[1] < limit
+    finally:
+        tracemalloc.stop()
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("[!.]*") if path.is_file()}

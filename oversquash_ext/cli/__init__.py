@@ -4,11 +4,15 @@ import argparse
 import json
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
+
+import torch
 
 from oversquash_ext._native import __version__
 from oversquash_ext.cli import _compare, _demo, _diagnose, _doctor, _report, _sweep, _varmisuse_data
 from oversquash_ext.training import _ranks as ranks
 from oversquash_ext.training._errors import UserError
+from oversquash_ext.training._files import printable
 
 # Each has `add_arguments(parser)`, `run(options) -> report` and `describe(report) -> text`.
 _COMMANDS = {
@@ -41,15 +45,27 @@ def main(arguments: Sequence[str] | None = None) -> int:
     command = _COMMANDS[options.command]
     try:
         report = command.run(options)
-    except UserError as error:
+        if ranks.is_first():
+            text = json.dumps(report, allow_nan=False) if options.json else command.describe(report)
+            _print_result(text)
+    except (UserError, OSError) as error:
         return _fail(options.command, str(error), 2)
+    except (MemoryError, torch.OutOfMemoryError) as error:
+        return _fail(options.command, f"out of memory. {error}", 2)
     except KeyboardInterrupt:
         return _fail(options.command, "interrupted", 130)
-    if ranks.is_first():
-        print(json.dumps(report, allow_nan=False) if options.json else command.describe(report))
     if "error" in report:
         return _fail(options.command, report["error"], 1)
     return 0 if report["ok"] else 1
+
+
+def _print_result(text: str) -> None:
+    try:
+        print(printable(text), flush=True)
+    except OSError as error:
+        with suppress(OSError):
+            sys.stdout.close()  # Or Python tries again as it exits.
+        raise UserError(f"cannot write to standard output: {error.strerror}") from error
 
 
 def _fail(command: str, message: str, status: int) -> int:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from oversquash_ext.training._errors import UserError
-from oversquash_ext.training._formats import write_atomically
+from oversquash_ext.training._files import explained, write_atomically
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -46,10 +46,8 @@ def as_png(figure: "Figure") -> bytes:
 
 def write_files(folder: Path, files: dict[str, bytes]) -> list[str]:
     """Makes the folder if need be, and returns the files' paths."""
-    try:
+    with explained("write to", folder):
         folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UserError(f"cannot write to {folder}: {error.strerror}") from error
     for name, content in files.items():
         write_atomically(folder / name, content)
     return [str(folder / name) for name in files]

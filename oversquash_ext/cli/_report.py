@@ -13,11 +13,14 @@ from oversquash_ext.experiments.tree import _report as tree
 from oversquash_ext.experiments.tu import _report as tu
 from oversquash_ext.experiments.varmisuse import _report as varmisuse
 from oversquash_ext.training._errors import UserError
+from oversquash_ext.training._files import printable
 from oversquash_ext.training._folder import RESULT, RUN
 from oversquash_ext.training._formats import read_json
+from oversquash_ext.training._shapes import check_shape
 
+_EXPERIMENTS = (tree, tu, qm9, varmisuse)
 # Other runs are parts of these, or are not the paper's.
-_EXPERIMENTS = ("tree", "tree-least-width", "tu", "qm9", "varmisuse")
+_SHAPES = {name: shapes for own in _EXPERIMENTS for name, shapes in own.SHAPES.items()}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,11 +32,11 @@ def run(options: argparse.Namespace) -> Report:
     runs, left_out = _gather(options.folder)
     if not runs and not left_out:
         raise UserError(f"there are no runs in {options.folder}")
-    sections = [one for own in (tree, tu, qm9, varmisuse) for one in own.sections(runs)]
+    sections = [one for own in _EXPERIMENTS for one in own.sections(runs)]
     sections.append(_list_runs(runs, left_out))
-    files = {"report.md": _markdown(sections).encode()}
+    files = {"report.md": printable(_markdown(sections)).encode()}
     for section in sections:
-        files[f"{section.stem}.csv"] = _csv(section.records).encode()
+        files[f"{section.stem}.csv"] = printable(_csv(section.records)).encode()
         if section.figure is not None:
             files[f"{section.stem}.png"] = as_png(section.figure)
     return {
@@ -53,10 +56,13 @@ def _gather(root: Path) -> tuple[list[StoredRun], dict[str, str]]:
         name = folder.resolve().name if folder == root else str(folder.relative_to(root))
         try:
             stored = read_json(path, "run")
-            if stored["experiment"] not in _EXPERIMENTS:
+            if stored["experiment"] not in _SHAPES:
                 continue
+            config, figures = _SHAPES[stored["experiment"]]
+            check_shape(path, stored["config"], config, "config")
             if (folder / RESULT).exists():
                 result = read_json(folder / RESULT, "result")
+                check_shape(folder / RESULT, result, figures)
                 runs.append(StoredRun(name, stored["experiment"], stored["config"], result))
             else:
                 left_out[name] = "unfinished: still running, or killed"

@@ -9,8 +9,11 @@ from typing import Any
 from oversquash_ext.cli._command import Report, parse_device
 from oversquash_ext.experiments._experiment import PRESETS, Run
 from oversquash_ext.training import _ranks as ranks
-from oversquash_ext.training._display import check_tensorboard, say
+from oversquash_ext.training import _tensorboard as tensorboard
+from oversquash_ext.training._display import say
 from oversquash_ext.training._errors import UserError
+from oversquash_ext.training._folder import RESULT
+from oversquash_ext.training._shapes import check_shape
 from oversquash_ext.training._task import DIVERGED, OUT_OF_TIME, PRECISIONS, Settings
 
 RUNS = Path("oversquash-runs")
@@ -42,11 +45,13 @@ def settings_of(options: argparse.Namespace) -> Settings:
 
 
 def execute(run: Run, folder: Path, settings: Settings) -> Report:
-    check_tensorboard(settings)
+    if settings.tensorboard:
+        tensorboard.check_installed()
     with ranks.joined(parse_device(settings.device)) as device:
         settings = replace(settings, device=str(device))
         say(f"training in {folder}", settings)
         result = run.execute(folder, settings)
+    check_shape(folder / RESULT, result, run.figures)
     identity = {"experiment": run.experiment, "folder": str(folder), "config": run.record}
     return {"ok": result["stopped"] != DIVERGED} | identity | result
 

@@ -1,11 +1,12 @@
 """Classify the graphs of a TU data set, such as NCI1 or ENZYMES, by cross-validation."""
 
 import argparse
-from dataclasses import fields
+from dataclasses import fields, replace
 
 from oversquash_ext.cli import _training
 from oversquash_ext.cli._command import Report, table
 from oversquash_ext.experiments._experiment import Run
+from oversquash_ext.experiments._report import shown
 from oversquash_ext.experiments.tu._config import (
     CHOICES,
     FINAL_RUNS,
@@ -48,6 +49,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def configure(options: argparse.Namespace) -> Run:
+    return replace(_with_data(options), dataset=None)
+
+
+def _with_data(options: argparse.Namespace) -> TURun:
     _training.require(options, "data")
     source, seed = locate(options.data), options.seed or 0
     data = read_dataset(source, seed)
@@ -65,11 +70,11 @@ def configure(options: argparse.Namespace) -> Run:
     if config.model == "diffpool":
         sizes = data.graphs.sizes
         check_fits(min(config.grid[0].batch_size, len(sizes)), int(sizes.max()))
-    return TURun(config, source, data.summary())
+    return TURun(config, source, data.summary(), data)
 
 
 def run(options: argparse.Namespace) -> Report:
-    return _training.run_once(configure(options), options)
+    return _training.run_once(_with_data(options), options)
 
 
 def describe(report: Report) -> str:
@@ -85,11 +90,11 @@ def describe(report: Report) -> str:
             [str(fold["fold"]), str(fold["chosen"]), f"{fold['test_accuracy']:.4f}"]
             for fold in report["folds"]
         ]
+        mean, deviation = (shown(report[key], 3) for key in ("test_accuracy", "test_accuracy_std"))
         published = TABLE_2.get((data["name"].upper(), config["model"], config["fa"]))
         lines += [
             table([["fold", "grid point", "test accuracy"], *rows]),
-            f"test accuracy {report['test_accuracy']:.3f} ± {report['test_accuracy_std']:.3f} "
-            f"over {len(rows)} of {data['folds']} folds"
+            f"test accuracy {mean} ± {deviation} over {len(rows)} of {data['folds']} folds"
             + (f" (the paper has {published[0] / 100:.3f})" if published else ""),
         ]
     else:

@@ -12,9 +12,7 @@ from pathlib import Path
 import filelock
 
 from oversquash_ext.training._errors import UserError
-from oversquash_ext.training._formats import write_atomically
-
-DOWNLOAD_ERRORS = (OSError, ValueError, http.client.HTTPException)
+from oversquash_ext.training._files import explained, file_size, write_atomically
 
 
 def cache_folder(name: str) -> Path:
@@ -46,8 +44,14 @@ def make_once(path: Path, make: Callable[[], object]) -> Path:
     return path
 
 
-def download(url: str, path: Path, max_bytes: int, check: Callable[[bytes], None]) -> None:
-    """Unless `path` exists. `check` raises a ValueError for content that must not be kept."""
+def download(
+    site: str, path: Path, max_bytes: int, check: Callable[[bytes], None], why: str
+) -> Path:
+    """Fetches the file of that name, unless `path` exists. `why` starts the error's message.
+
+    `check` raises a ValueError for content that must not be kept.
+    """
+    url = f"{site.rstrip('/')}/{path.name}"
 
     def fetch() -> None:
         with urllib.request.urlopen(url, timeout=30) as response:
@@ -58,15 +62,19 @@ def download(url: str, path: Path, max_bytes: int, check: Callable[[bytes], None
         check(content)
         write_atomically(path, content)
 
-    make_once(path, fetch)
+    try:
+        return make_once(path, fetch)
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        raise UserError(
+            f"{why}, and {path.name} could not be downloaded ({error}). To work offline, fetch "
+            f"{url} and save it as {path}"
+        ) from error
 
 
 def file_digest(path: Path) -> str:
-    try:
+    with explained("read", path):
         status = path.stat()
-        return _digest(path.resolve(), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-    except OSError as error:
-        raise UserError(f"cannot read {path}: {error.strerror}") from error
+        return _digest(path.resolve(), file_size(path), status.st_mtime_ns, status.st_ctime_ns)
 
 
 @cache

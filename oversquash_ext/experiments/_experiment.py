@@ -7,6 +7,9 @@ from pathlib import Path
 from typing import Protocol
 
 from oversquash_ext.training._formats import Record
+from oversquash_ext.training._shapes import (
+    Shape,
+)
 from oversquash_ext.training._task import Settings
 
 PRESETS = ("paper", "quick", "smoke")
@@ -25,6 +28,10 @@ class Run(Protocol):
     @property
     def record(self) -> Record:
         """Its full configuration."""
+
+    @property
+    def figures(self) -> Shape:
+        """What the command and the report need of its result, which may come from a file."""
 
     def execute(self, folder: Path, settings: Settings) -> Record:
         """Starts or resumes it, and returns its result."""

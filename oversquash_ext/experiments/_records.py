@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, TextIO, TypeVar
 
 from oversquash_ext.experiments._text import opened_text
-from oversquash_ext.training._errors import UserError
+from oversquash_ext.training._errors import UserError, brief
 
 Parsed = TypeVar("Parsed")
 MAX_RECORD_CHARACTERS = 2**24
@@ -40,11 +40,6 @@ def field(record: dict[str, Any], name: str, kind: type) -> Any:
     if name not in record:
         raise BadRecord(f"{name} is missing")
     return of_kind(record[name], kind, name)
-
-
-def brief(value: Any) -> str:
-    text = json.dumps(value)
-    return text if len(text) <= 40 else f"{text[:37]}..."
 
 
 class _Cursor:

@@ -4,6 +4,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 from oversquash_ext.training._formats import Record
+from oversquash_ext.training._shapes import (
+    Shape,
+)
 from oversquash_ext.training._task import DIVERGED, OUT_OF_TIME
 
 if TYPE_CHECKING:
@@ -12,6 +15,8 @@ if TYPE_CHECKING:
 CUT_SHORT, OFF_PROTOCOL = "†", "‡"
 LEGEND = f"{CUT_SHORT} cut short. {OFF_PROTOCOL} left the paper's protocol."
 Cell = str | int | float | None
+# For each kind of run that a report takes, what it needs of the configuration and of the result.
+Shapes = dict[str, tuple[Shape, Shape]]
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """Progress on standard error, and TensorBoard logs."""
 
-import importlib.util
 import sys
 from pathlib import Path
 from typing import Any
@@ -8,9 +7,9 @@ from typing import Any
 from tqdm import tqdm
 
 from oversquash_ext.training import _ranks as ranks
-from oversquash_ext.training._errors import UserError
 from oversquash_ext.training._formats import Record
 from oversquash_ext.training._task import Settings
+from oversquash_ext.training._tensorboard import EventLog
 
 
 def say(message: str, settings: Settings) -> None:
@@ -18,21 +17,13 @@ def say(message: str, settings: Settings) -> None:
         tqdm.write(message, file=sys.stderr)
 
 
-def check_tensorboard(settings: Settings) -> None:
-    if settings.tensorboard and importlib.util.find_spec("tensorboard") is None:
-        raise UserError("--tensorboard needs: pip install 'oversquash-ext[tensorboard]'")
-
-
 class Display:
     def __init__(self, label: str, folder: Path, history: list[Record], settings: Settings) -> None:
-        self._label, self._writer = label, None
+        self._label, self._is_logged = label, settings.tensorboard
         self._bar: Any = None
         self._is_quiet = settings.quiet or not ranks.is_first()
-        if settings.tensorboard and ranks.is_first():
-            from torch.utils.tensorboard import SummaryWriter
-
-            # Hides what a killed start logged after its last checkpoint.
-            self._writer = SummaryWriter(str(folder / "tensorboard"), purge_step=0)
+        if self._is_logged:
+            ranks.from_first(lambda: self._start_log(folder))
         for row in history:
             self.period_ended(row)
 
@@ -54,13 +45,12 @@ class Display:
         if self._bar is not None:
             shown = {key: f"{row[key]:.3f}" for key in row if key.endswith(("accuracy", "error"))}
             self._bar.set_postfix(shown, refresh=False)
-        if self._writer is not None:
-            for key, value in row.items():
-                if key != "period":
-                    self._writer.add_scalar(key, value, row["period"])
+        if self._is_logged:
+            ranks.from_first(lambda: self._log.add(row))
 
     def close(self) -> None:
         if self._bar is not None:
             self._bar.close()
-        if self._writer is not None:
-            self._writer.close()
+
+    def _start_log(self, folder: Path) -> None:
+        self._log = EventLog(folder / "tensorboard")

@@ -12,13 +12,14 @@ from oversquash_ext._native import __version__
 from oversquash_ext.training import _formats as formats
 from oversquash_ext.training import _ranks as ranks
 from oversquash_ext.training._errors import UserError
+from oversquash_ext.training._files import explained
 from oversquash_ext.training._formats import Record
 
 RUN, METRICS, CHECKPOINT, RESULT = "run.json", "metrics.jsonl", "checkpoint.pt", "result.json"
 
 
 class RunFolder:
-    """Under torchrun the first rank alone touches the disk, and tells the others what it read."""
+    """Under torchrun the first rank alone touches the disk, and tells the others how it went."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -34,18 +35,15 @@ class RunFolder:
         return ranks.from_first(lambda: formats.read_checkpoint(path) if path.exists() else None)
 
     def save_result(self, result: Record) -> None:
-        if ranks.is_first():
-            formats.write_json(self.path / RESULT, "result", result)
+        ranks.from_first(lambda: formats.write_json(self.path / RESULT, "result", result))
 
     def save_checkpoint(self, checkpoint: Record) -> None:
+        ranks.from_first(lambda: formats.write_checkpoint(self.path / CHECKPOINT, checkpoint))
         # The log is a copy of the checkpoint's rows, so a kill cannot double or lose a row.
-        if ranks.is_first():
-            formats.write_checkpoint(self.path / CHECKPOINT, checkpoint)
-            self.save_metrics(checkpoint["progress"]["history"])
+        self.save_metrics(checkpoint["progress"]["history"])
 
     def save_metrics(self, rows: list[Record]) -> None:
-        if ranks.is_first():
-            formats.write_metrics(self.path / METRICS, rows)
+        ranks.from_first(lambda: formats.write_metrics(self.path / METRICS, rows))
 
 
 @contextmanager
@@ -76,13 +74,12 @@ def versions() -> Record:
 
 
 def _take(path: Path, wanted: Record, held: ExitStack) -> None:
-    try:
+    with explained("write to", path):
         path.mkdir(parents=True, exist_ok=True)
-        held.enter_context(filelock.FileLock(path / ".lock", timeout=1))
-    except filelock.Timeout as error:
-        raise UserError(f"another process is training in {path}") from error
-    except OSError as error:
-        raise UserError(f"cannot write to {path}: {error.strerror}") from error
+        try:
+            held.enter_context(filelock.FileLock(path / ".lock", timeout=1))
+        except filelock.Timeout as error:
+            raise UserError(f"another process is training in {path}") from error
 
     if (path / RUN).exists():
         _check_same(formats.read_json(path / RUN, "run"), wanted, path)

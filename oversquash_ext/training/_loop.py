@@ -185,6 +185,6 @@ class _Loop:
                 part.load_state_dict(checkpoint[name])
             self.task.memory = checkpoint["memory"]
             self.progress = Progress(**checkpoint["progress"])
-        except (KeyError, RuntimeError, TypeError, ValueError) as error:
+        except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
             path = self.folder.path / CHECKPOINT
             raise UserError(f"{path} does not belong to this run: {error}") from error

@@ -25,6 +25,10 @@ SMOKE = ("qm9", "--preset", "smoke", "--layers", 1, "--epochs", 1)
         ({"graph": [[-1, 1, 0]]}, "names an atom outside"),
         ({"graph": [[0.5, 1, 0]]}, "names an atom outside"),
         ({"graph": [[0, 0, 1]]}, "a bond's type must be 1 to 4, not 0"),
+        ({"graph": [[0, 1, 1], [1, 1, 0]]}, "the bond [1, 1, 0] is a loop or a repeat"),
+        ({"graph": [[2, 1, 2]]}, "is a loop or a repeat"),
+        ({"targets": [[-(2**63)]] * 13}, "beyond ±1,000,000,000"),
+        ({"targets": [[10**400]] * 13}, "beyond ±1,000,000,000"),
         ({"graph": [[0, 1]]}, "graph must be a list of lists of 3 numbers"),
         ({"graph": None}, "graph must be a list, not null"),
         ({"node_features": []}, "must have 1 to 1,000 atoms"),
@@ -35,7 +39,7 @@ SMOKE = ("qm9", "--preset", "smoke", "--layers", 1, "--epochs", 1)
         ({"targets": [[-1e38]] * 13}, "beyond ±1,000,000,000"),
         ({"targets": [[0]] * 12}, "13 targets, not 12"),
     ],
-    ids=range(13),
+    ids=range(17),
 )
 def test_a_bad_molecule(tmp_path, change, message):
     molecules = toy_molecules(4)

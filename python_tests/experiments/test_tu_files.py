@@ -1,5 +1,7 @@
 import json
+import os
 import shutil
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -8,12 +10,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch_geometric.io import read_tu_data
 
-from oversquash_ext.experiments.tu import _download, _files
+from oversquash_ext.experiments.tu import _download, _files, _run
 from oversquash_ext.experiments.tu._dataset import read_dataset
 from oversquash_ext.experiments.tu._folds import stratified_folds
 from oversquash_ext.training._errors import UserError
 
-from run_support import refuse, succeed, toy_tables, write_tables
+from run_support import command, refuse, succeed, toy_tables, write_tables
 from support import real_data
 
 TABLES = toy_tables(attributes=True)
@@ -174,6 +176,31 @@ def test_line_numbers_count_blank_lines(tmp_path):
         read(tmp_path, changed("A", 2, [0, 1]), end="\r\n\r\n")
 
 
+@pytest.mark.parametrize("damage", ["name", "length of a comment"])
+def test_an_archive_does_not_lose_an_optional_file(tmp_path, damage):
+    with zipfile.ZipFile(path := tmp_path / "TOY.zip", "w") as archive:
+        for file in sorted(write_tables(tmp_path / "TOY", TABLES).iterdir()):
+            archive.write(file, file.name)
+    content = bytearray(path.read_bytes())
+    content[content.rindex(b"TOY_node_attributes") - (0 if damage == "name" else 13)] ^= 1
+    path.write_bytes(content)
+    assert "nor a sound zip archive" in refuse("tu", "--data", path)
+
+
+def test_a_name_that_is_not_utf_8(tmp_path):
+    data = write_tables(tmp_path / "data", TABLES, name=os.fsdecode(b"gr\xf6sse"))
+    flags = ("--preset", "smoke", "--model", "nostruct", "--out", tmp_path / "run")
+    assert command("tu", "--data", data, *flags)[1].startswith(r"No Struct on gr\udcf6sse")
+    assert succeed("report", tmp_path)["runs"] == 1
+    assert succeed("diagnose", data, "--out", tmp_path)["graphs"] == 30
+
+
+def test_the_command_reads_its_data_once(tmp_path, monkeypatch):
+    monkeypatch.delattr(_run, "read_dataset")
+    flags = ("--data", write_tables(tmp_path, TABLES), "--out", tmp_path / "run", "--minutes", 0)
+    assert succeed("tu", *flags)["graphs"] == 30
+
+
 def test_files_that_cannot_be_read(tmp_path, monkeypatch):
     edges = write_tables(tmp_path, TABLES) / "TOY_A.txt"
     assert "neither a folder nor a sound zip" in refuse("tu", "--data", edges)
@@ -224,7 +251,7 @@ def test_a_fold_file(tmp_path):
         ("{}", "a list of folds"),
         ('[{"test": [1]}]', "fold 0 must be"),
         (fold_file(test=[28, 29, 30]), "test lists 30, but graphs are 0 to 29"),
-        (fold_file(test=[27, 28, "29"]), "test lists '29'"),
+        (fold_file(test=[27, 28, "29"]), 'test lists "29"'),
         (fold_file(test=[0, 27, 28, 29]), "graph 0 is in train and again in test"),
         (fold_file(test=[27]), "28 of the set's 30"),
         (fold_file(validation=[]), "validation is empty"),

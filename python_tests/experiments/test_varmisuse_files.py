@@ -1,7 +1,8 @@
 import gzip
 import json
-import tracemalloc
+import sqlite3
 from collections import Counter
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -15,7 +16,7 @@ from oversquash_ext.experiments.varmisuse._store import Store, prepare
 from oversquash_ext.training._errors import UserError
 
 from relational_support import toy_programs, write_programs, write_records
-from run_support import command, refuse, succeed
+from run_support import allocating_less_than, command, refuse, succeed
 from support import real_data
 
 SMOKE = ("varmisuse", "--preset", "smoke", "--epochs", 1)
@@ -141,17 +142,35 @@ def test_the_store_gives_back_what_was_read_and_names_a_damaged_cache(tmp_path, 
         Store(files)
 
 
+@pytest.mark.parametrize(
+    "damage",
+    [
+        "DELETE FROM samples WHERE rowid = 3",
+        "UPDATE samples SET rowid = 7 WHERE rowid = 1",
+        "UPDATE samples SET nodes = nodes + 1",
+        "UPDATE samples SET edges = NULL",
+    ],
+)
+def test_a_cache_whose_damage_sqlite_does_not_see(tmp_path, monkeypatch, damage):
+    monkeypatch.setenv("OVERSQUASH_CACHE", str(tmp_path))
+    path = write_records(tmp_path / "f.json", toy_programs(3))
+    with closing(sqlite3.connect(prepare(path), isolation_level=None)) as connection:
+        connection.execute("PRAGMA user_version = 0")  # As earlier releases left it.
+        assert len(Store([path]).read(torch.arange(3))) == 3
+        connection.executescript(f"PRAGMA user_version = 3; {damage}")
+    with pytest.raises(UserError, match="Delete it"):
+        Store([path]).read(torch.arange(2))
+
+
 @pytest.mark.parametrize("as_list", [False, True])
 def test_memory_does_not_grow_with_the_file(tmp_path, monkeypatch, as_list):
     monkeypatch.setattr(_records, "MAX_RECORD_CHARACTERS", 2**16)
-    records = [record | {"filename": "f" * 40_000} for record in toy_programs(200)]
+    records = toy_programs(200)
+    for number, record in enumerate(records):
+        record["ContextGraph"]["NodeLabels"]["1"] = f"{number}{'f' * 40_000}"
     path = write_records(tmp_path / "long.json", records, as_list)
-    tracemalloc.start()
-    try:
+    with allocating_less_than(path.stat().st_size / 8):
         assert len(Store([path]).sizes) == 200
-        assert tracemalloc.get_traced_memory()[1] < path.stat().st_size / 8
-    finally:
-        tracemalloc.stop()
 
 
 def test_a_real_sample():

@@ -1,9 +1,11 @@
 import ast
 import gzip
 import json
+import os
 import random
 import shutil
 import textwrap
+from pathlib import Path
 
 import pytest
 
@@ -11,7 +13,7 @@ from oversquash_ext.experiments.varmisuse._python import corpus
 from oversquash_ext.experiments.varmisuse._python.flow import Flow
 from oversquash_ext.experiments.varmisuse._python.graph import sample_at, samples_of
 
-from run_support import command, refuse, succeed
+from run_support import command, disk_with_room_for, refuse, succeed
 
 PACKAGES = ("json", "wsgiref", "html", "xmlrpc", "sqlite3")
 
@@ -106,8 +108,11 @@ def samples_in(folder, split):
 
 def test_the_splits_share_no_file_and_the_unseen_no_package(tmp_path, source):
     (source / "json/old.py").write_text("print 'Python 2'")
+    (source / "json/hex.py").write_text("# coding: hex")
+    (source / "json/deep.py").write_text("-" * 100_000 + "1")
+    os.mkfifo(source / "json/pipe.py")
     report = succeed("varmisuse-data", tmp_path / "out", "--source", source, "--samples", 100)
-    assert list(report["unread"]) == ["json/old.py"]
+    assert sorted(report["unread"]) == [f"json/{n}.py" for n in ("deep", "hex", "old", "pipe")]
     splits = [samples_in(tmp_path / "out", s) for s in ("train", "valid", "test", "testonly")]
     assert list(map(len, splits)) == list(report["samples"].values())
     assert len(splits[0]) == 60
@@ -117,7 +122,7 @@ def test_the_splits_share_no_file_and_the_unseen_no_package(tmp_path, source):
     assert unseen == set(report["unseen_packages"])
     assert not unseen & set.union(*seen)
 
-    for path in source.rglob("*.py"):
+    for path in filter(Path.is_file, source.rglob("*.py")):
         path.write_bytes(path.read_bytes().replace(b"\n", b"\r\n"))
     succeed("varmisuse-data", tmp_path / "again", "--source", source, "--samples", 100)
     for path in (tmp_path / "out").glob("*/*.gz"):
@@ -129,6 +134,8 @@ def test_nothing_is_overwritten_or_left_half_made(tmp_path, source):
     out = ("varmisuse-data", tmp_path / "out", "--source")
     assert "No such file" in refuse(*out, tmp_path / "none")
     assert "too little code" in refuse(*out, source / "html")
+    with disk_with_room_for(1000):
+        assert "File too large" in refuse(*out, source, "--samples", 100)
     assert [path.name for path in tmp_path.iterdir()] == ["source"]
 
 

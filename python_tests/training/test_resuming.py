@@ -9,12 +9,11 @@ import time
 import pytest
 import torch
 
-from oversquash_ext.training import _formats, _stepper
+from oversquash_ext.training import _stepper
 
 from relational_support import write_molecules, write_programs
 from run_support import (
     assert_same_training,
-    command,
     succeed,
     timeless,
     toy_tables,
@@ -66,7 +65,7 @@ def test_killed_within_every_write(tmp_path, monkeypatch):
     for write in itertools.count():
         folder = tmp_path / str(write)
         with monkeypatch.context() as patch:
-            dying_at(patch, _formats.os, "fsync", write)
+            dying_at(patch, os, "fsync", write)
             try:
                 succeed(*flags, "--out", folder)
                 break
@@ -120,25 +119,6 @@ def test_a_run_keeps_its_threads_unless_told_otherwise(tmp_path, set_threads):
     assert [start["threads"] for start in resumed["starts"]] == [1]
     assert [start["threads"] for start in succeed(*flags, "--threads", 3)["starts"]] == [1, 3]
     assert torch.get_num_threads() == 2
-
-
-def test_a_full_disk_leaves_the_last_checkpoint(tmp_path, monkeypatch):
-    folder = tmp_path / "full"
-    succeed(*TREE, "--out", folder, "--minutes", 0)
-    before = {path.name: path.read_bytes() for path in folder.iterdir()}
-
-    def full(descriptor):
-        raise OSError(28, os.strerror(28))
-
-    with monkeypatch.context() as patch:
-        patch.setattr(_formats.os, "fsync", full)
-        status, _, err = command(*TREE, "--out", folder)
-    assert status == 2
-    assert "checkpoint.pt: No space left" in err
-    assert {path.name: path.read_bytes() for path in folder.iterdir()} == before
-    succeed(*TREE, "--out", folder)
-    succeed(*TREE, "--out", tmp_path / "whole")
-    assert_same_training(folder, tmp_path / "whole")
 
 
 @pytest.mark.parametrize(

@@ -7,17 +7,22 @@ import filelock
 import pytest
 import torch
 
-from oversquash_ext.training._formats import read_checkpoint, read_metrics
+from oversquash_ext.training._formats import read_checkpoint
 
 from relational_support import write_molecules, write_programs
-from run_support import command, log_of, refuse, succeed, toy_tables, write_tables
+from run_support import (
+    command,
+    contents,
+    log_of,
+    read_metrics,
+    refuse,
+    succeed,
+    toy_tables,
+    write_tables,
+)
 
 TREE = ("tree", "--preset", "smoke", "--dim", 4, "--depth", 2)
 STORED = Path(__file__).parent / "stored"
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("[!.]*") if path.is_file()}
 
 
 def test_what_a_folder_holds(tmp_path, device):
@@ -71,6 +76,11 @@ def test_a_folder_in_use_or_unusable(tmp_path):
     assert "cannot write to" in refuse(*TREE, "--out", tmp_path / "file")
 
 
+def with_another_weight(path, checkpoint):
+    weight = checkpoint["model"]["readout.weight"].numpy()
+    return path.read_bytes().replace(weight.tobytes(), (-weight).tobytes())
+
+
 class Touches:
     def __init__(self, path):
         self.path = path
@@ -84,6 +94,7 @@ class Touches:
     [
         (lambda path, _: path.write_bytes(path.read_bytes()[:999]), "damaged"),
         (lambda path, _: path.write_bytes(b""), "damaged"),
+        (lambda path, old: path.write_bytes(with_another_weight(path, old)), "damaged"),
         (
             lambda path, old: torch.save(old | {"x": Touches(path.with_name("ran"))}, path),
             "more than",
@@ -102,6 +113,22 @@ def test_a_spoiled_checkpoint(tmp_path, spoil, message):
     assert message in error
     assert "checkpoint.pt" in error
     assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"seconds": "1"}, 'result.json: seconds must be a number from 0 to 1e+100, not "1"'),
+        ({"chance": 25}, "result.json: chance must be a number from 0 to 1, not 25"),
+        ({"departures": ["", 3]}, "result.json: departures[1] must be text, not 3"),
+        ({"examples": float("nan")}, "result.json is damaged"),
+    ],
+)
+def test_an_edited_result(tmp_path, change, message):
+    path = shutil.copytree(STORED / "version-1/tree", tmp_path / "run") / "result.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    assert message in refuse(*TREE, "--type", "gin", "--out", path.parent, "--minutes", 0)
+    assert message in succeed("report", tmp_path)["left_out"]["run"]
 
 
 def test_a_non_finite_loss(tmp_path):

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
+from typing import ClassVar
 
 import torch
 
@@ -19,9 +20,23 @@ from oversquash_ext.experiments.tu._dataset import Dataset
 from oversquash_ext.experiments.tu._folds import Fold
 from oversquash_ext.training import _ranks as ranks
 from oversquash_ext.training._display import say
-from oversquash_ext.training._folder import claim
+from oversquash_ext.training._folder import RESULT, claim
 from oversquash_ext.training._formats import Record
 from oversquash_ext.training._loop import settle, train
+from oversquash_ext.training._shapes import (
+    AMOUNT,
+    COUNT,
+    FRACTION,
+    LIST,
+    TEXT,
+    TEXTS,
+    Each,
+    OrNull,
+    Shape,
+    between,
+    check_shape,
+    one_of,
+)
 from oversquash_ext.training._task import (
     DIVERGED,
     OUT_OF_TIME,
@@ -31,7 +46,21 @@ from oversquash_ext.training._task import (
 )
 
 _TURNS = 9
-_KEPT = ("test_accuracy", "validation_accuracy", "train_accuracy", "best_epoch", "seconds")
+_ACCURACIES = dict.fromkeys(["test_accuracy", "validation_accuracy", "train_accuracy"], FRACTION)
+_KEPT = _ACCURACIES | {"best_epoch": COUNT, "seconds": AMOUNT}
+_VARIANT = {
+    "variant": one_of(NAMES),
+    "test_accuracy": FRACTION,
+    "test_accuracy_std": OrNull(FRACTION),
+    "train_accuracy": FRACTION,
+    "runs": Each(LIST, _KEPT),
+    "difference": OrNull(between(-1, 1)),
+    "half_interval": OrNull(AMOUNT),
+    "verdict": OrNull(TEXT),
+    "parameters": COUNT,
+    "step_seconds": AMOUNT,
+    "peak_bytes": COUNT,
+}
 
 
 @dataclass(frozen=True)
@@ -39,6 +68,12 @@ class CompareRun:
     config: CompareConfig
     data: Dataset
     experiment: str = "compare"
+    figures: ClassVar[Shape] = {
+        "variants": Each(LIST, _VARIANT),
+        "seeds": COUNT,
+        "assumptions": TEXTS,
+        "departures": TEXTS,
+    }
 
     @property
     def name(self) -> str:
@@ -107,6 +142,7 @@ class _Trials:
             self.seconds += result["seconds"]
             if result["stopped"] in (OUT_OF_TIME, DIVERGED):
                 return result["stopped"]
+            check_shape(own.path / RESULT, result, _KEPT)
             found[variant] = {key: result[key] for key in _KEPT}
             say(f"seed {number}, {NAMES[variant]}: {result['test_accuracy']:.4f}", self.settings)
         return found

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from oversquash_ext.experiments._paired import paired_difference
 from oversquash_ext.experiments._report import new_figure
 from oversquash_ext.experiments.compare._config import BASE, NAMES
+from oversquash_ext.training._files import printable
 from oversquash_ext.training._formats import Record
 
 if TYPE_CHECKING:
@@ -47,7 +48,7 @@ def _judge(gains: list[float], test_share: float, comparisons: int) -> Record:
 
 def plot(rows: list[Record], data_name: str) -> "Figure":
     figure = new_figure(11, 1.4 + 0.33 * len(rows))
-    figure.suptitle(data_name, parse_math=False)
+    figure.suptitle(printable(data_name), parse_math=False)
     accuracy, gain, time, memory = figure.subplots(1, 4, sharey=True, width_ratios=[3, 3, 2, 2])
     for place, row in enumerate(rows):
         tested = [100 * run["test_accuracy"] for run in row["runs"]]

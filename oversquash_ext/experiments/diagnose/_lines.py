@@ -11,8 +11,9 @@ from oversquash_ext.training._errors import UserError
 
 MAX_CHARACTERS, MAX_LINES, MAX_LINE_LENGTH = 2**29, 10_000_000, 10_000
 _COMMENTS = ("#", "%", "//")
-# NetworkX appends each edge's attributes as a dict. "Room #3" is a name, and no comment.
-_TAIL = re.compile(r'("[^"]*")|\s#(?!\d).*|\s\{.*\}$')
+_COMMENT = re.compile(r'("[^"]*")|\s#(?!\d).*')  # "Room #3" is a name, and no comment.
+# NetworkX appends each edge's attributes as a dict.
+_COMMENT_OR_DICT = re.compile(rf"{_COMMENT.pattern}|\s\{{.*")
 _QUOTED = re.compile(r'"[^"]*"')
 _ANY_CELL = re.compile(r'"([^"]*)"|([^\s,;]+)')
 _SPACED_NUMBERS = re.compile(r"\d+ +\d+ ")
@@ -30,8 +31,10 @@ class Lines:
                     f"{path}, line {number} has over {MAX_LINE_LENGTH:,} characters; each line "
                     "must hold one edge"
                 )
-            if "#" in line or "{" in line:
-                line = _TAIL.sub(r"\1", line)
+            if line.endswith("}"):
+                line = _COMMENT_OR_DICT.sub(r"\1", line)
+            elif "#" in line:
+                line = _COMMENT.sub(r"\1", line)
             if line.strip().strip(' \t,;"'):
                 self.texts.append(line.strip(" "))
                 self.numbers.append(number)
@@ -73,12 +76,16 @@ class Lines:
 
 
 def _read_text(path: Path) -> str:
+    blocks, lines, characters = [], 0, 0
     with opened_text(path) as file:
-        text = file.read(MAX_CHARACTERS + 1)
-    if len(text) > MAX_CHARACTERS or text.count("\n") > MAX_LINES:
-        raise UserError(
-            f"{path} is past the limit of {MAX_LINES:,} lines or {MAX_CHARACTERS:,} characters"
-        )
-    if "\0" in text:
-        raise UserError(f"{path} is not UTF-8 text; save it as UTF-8")
-    return text
+        while block := file.read(2**16):
+            if "\0" in block:
+                raise UserError(f"{path} is not UTF-8 text; save it as UTF-8")
+            lines, characters = lines + block.count("\n"), characters + len(block)
+            if characters > MAX_CHARACTERS or lines > MAX_LINES:
+                raise UserError(
+                    f"{path} is past the limit of {MAX_LINES:,} lines or {MAX_CHARACTERS:,} "
+                    "characters"
+                )
+            blocks.append(block)
+    return "".join(blocks)

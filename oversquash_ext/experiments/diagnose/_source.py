@@ -11,6 +11,7 @@ from oversquash_ext._topology.undirected import Undirected
 from oversquash_ext.experiments.diagnose._edge_list import read_edge_list
 from oversquash_ext.experiments.qm9._files import read_molecules
 from oversquash_ext.experiments.tu._dataset import read_structure
+from oversquash_ext.training._files import printable
 
 
 @dataclass(frozen=True)
@@ -27,8 +28,8 @@ def read_source(path: Path, has_header: bool | None) -> Source:
     if os.path.isdir(path) or kind == "zip":
         name, edges, graph_of = read_structure(path, notes)
         graph = Undirected(torch.from_numpy(edges), len(graph_of), torch.from_numpy(graph_of))
-        return Source(name, graph, notes, lambda node: str(node + 1))
-    name = path.name.lstrip(".").partition(".")[0]
+        return Source(printable(name), graph, notes, lambda node: str(node + 1))
+    name = printable(path.name.lstrip(".").partition(".")[0])
     if kind in ("json", "jsonl"):
         molecules = read_molecules(path).as_batch()
         graph = Undirected(molecules.edges.edge_index, len(molecules.x), molecules.pairs.batch)

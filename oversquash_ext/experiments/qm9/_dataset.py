@@ -6,8 +6,10 @@ import os
 import zlib
 from pathlib import Path
 
-from oversquash_ext.experiments._cache import DOWNLOAD_ERRORS, cache_folder, download
+from oversquash_ext.experiments._cache import cache_folder, download
+from oversquash_ext.experiments._text import unpacked_limit
 from oversquash_ext.training._errors import UserError
+from oversquash_ext.training._files import explained
 
 SPLITS = ("train", "valid", "test")
 SOURCE = (
@@ -22,10 +24,8 @@ def locate(data: Path | None) -> dict[str, Path]:
     if data is None:
         return {split: _fetch(f"{split}.jsonl.gz") for split in SPLITS}
     folder = Path(os.path.expanduser(data))
-    try:
+    with explained("open the folder", folder):
         present = {path.name.lower(): path.absolute() for path in sorted(folder.iterdir())}
-    except OSError as error:
-        raise UserError(f"cannot open the folder {folder}: {error.strerror}") from error
     files = {}
     for split in SPLITS:
         names = [name for name in (f"{split}.jsonl.gz", f"{split}.jsonl") if name in present]
@@ -40,22 +40,15 @@ def locate(data: Path | None) -> dict[str, Path]:
 
 
 def _fetch(name: str) -> Path:
-    path = cache_folder("qm9") / name
-    url = f"{(os.environ.get('OVERSQUASH_QM9_URL') or SOURCE).rstrip('/')}/{name}"
-    try:
-        download(url, path, MAX_DOWNLOAD_BYTES, _check_whole)
-    except DOWNLOAD_ERRORS as error:
-        raise UserError(
-            f"{name} could not be downloaded ({error}). To work offline, fetch {url} and save it "
-            f"as {path}, or name a folder of the three files with --data"
-        ) from error
-    return path
+    site = os.environ.get("OVERSQUASH_QM9_URL") or SOURCE
+    why = "--data names no folder of the three files"
+    return download(site, cache_folder("qm9") / name, MAX_DOWNLOAD_BYTES, _check_whole, why)
 
 
 def _check_whole(content: bytes) -> None:
     try:
         with gzip.open(io.BytesIO(content)) as file:
-            if not file.seek(0, io.SEEK_END):
+            if not file.seek(unpacked_limit(len(content))):
                 raise ValueError("what came is empty")
     except (OSError, EOFError, zlib.error) as error:
         raise ValueError("what came is not a whole gzip file") from error

@@ -1,7 +1,7 @@
 """Reads one of Brockschmidt's files, and keeps its tensors in the cache."""
 
-import io
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +9,11 @@ import numpy as np
 import torch
 
 from oversquash_ext.experiments._cache import cache_folder, file_digest, sole_maker
-from oversquash_ext.experiments._records import BadRecord, brief, field, read_records
+from oversquash_ext.experiments._records import BadRecord, field, read_records
 from oversquash_ext.experiments.qm9._config import TARGETS
 from oversquash_ext.experiments.qm9._molecules import FEATURES, RELATIONS, Molecules, offsets
-from oversquash_ext.training._errors import UserError
-from oversquash_ext.training._formats import write_atomically
+from oversquash_ext.training._errors import UserError, brief
+from oversquash_ext.training._files import read_tensors, write_tensors
 
 MAX_ATOMS = 1000  # In a molecule.
 MAX_TOTAL_ROWS = 50_000_000  # Atoms and bonds in a file.
@@ -24,12 +24,11 @@ _CACHE_VERSION = 1
 def load_molecules(path: Path) -> Molecules:
     """A cache that is damaged, or cannot be written, only costs the time of reading again."""
     packed = cache_folder("qm9") / f"{file_digest(path)}.v{_CACHE_VERSION}.pt"
-    with suppress(Exception):  # torch.load raises half a dozen types.
-        return Molecules(**torch.load(packed, weights_only=True, mmap=True))
+    with suppress(UserError):
+        return Molecules(**read_tensors(packed, mmap=True))
     molecules = read_molecules(path)
-    torch.save(molecules._asdict(), content := io.BytesIO())
     with suppress(UserError), sole_maker(packed):
-        write_atomically(packed, content.getvalue())
+        write_tensors(packed, molecules._asdict())
     return molecules
 
 
@@ -57,6 +56,7 @@ def _parse(record: dict[str, Any]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     if len(targets) != len(TARGETS):
         raise BadRecord(f"there must be {len(TARGETS)} targets, not {len(targets)}")
     bonds = _table(listed := field(record, "graph", list), "graph", 3)
+    joined = set()
     for first, kind, second in listed:
         if first not in range(len(x)) or second not in range(len(x)):
             raise BadRecord(
@@ -64,17 +64,22 @@ def _parse(record: dict[str, Any]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
             )
         if kind not in range(1, RELATIONS):
             raise BadRecord(f"a bond's type must be 1 to {RELATIONS - 1}, not {brief(kind)}")
+        if first == second or (first, second) in joined:
+            raise BadRecord(
+                f"the bond {brief([first, kind, second])} is a loop or a repeat; list each bond "
+                "once, in one direction"
+            )
+        joined |= {(first, second), (second, first)}
     return x, bonds.astype(np.int16), targets.T
 
 
 def _table(rows: list[Any], name: str, width: int) -> np.ndarray:
-    wrong = f"{name} must be a list of lists of {width} number{'s' * (width > 1)} each"
-    try:
-        table = np.array(rows) if rows else np.zeros((0, width))
-    except ValueError as error:
-        raise BadRecord(wrong) from error
-    if table.dtype.kind not in "biuf" or table.shape[1:] != (width,):
-        raise BadRecord(wrong)
-    if not (np.abs(table) <= MAX_VALUE).all():
-        raise BadRecord(f"{name} holds a number that is not finite, or is beyond ±{MAX_VALUE:,}")
-    return table.astype(np.float32)
+    # NumPy would make every cell as large as the longest text in any.
+    is_table = all(type(row) is list and len(row) == width for row in rows)
+    if not is_table or not set(map(type, chain(*rows))) <= {int, float, bool}:
+        raise BadRecord(f"{name} must be a list of lists of {width} number{'s' * (width > 1)} each")
+    with suppress(OverflowError):
+        table = np.array(rows, np.float64).reshape(-1, width)
+        if (np.abs(table) <= MAX_VALUE).all():
+            return table.astype(np.float32)
+    raise BadRecord(f"{name} holds a number that is not finite, or is beyond ±{MAX_VALUE:,}")

@@ -60,9 +60,14 @@ class Molecules(NamedTuple):
 
     def diameters(self) -> Tensor:
         """In bonds. Infinite for a molecule in several pieces."""
-        numbers = torch.arange(len(self.targets))
-        parts = numbers.split(max(2**20 // int(self.sizes.max()) ** 2, 1))
-        return torch.cat([_diameters(self.select(part)) for part in parts])
+        sizes, found = self.sizes, torch.empty(len(self.targets))
+        # Like sizes go together, or one large molecule would make every batch tiny.
+        scales = sizes.float().log2().floor()
+        for scale in scales.unique():
+            numbers = (scales == scale).nonzero().squeeze(1)
+            for part in numbers.split(max(2**20 // int(sizes[numbers].max()) ** 2, 1)):
+                found[part] = _diameters(self.select(part))
+        return found
 
 
 def offsets(counts: Tensor) -> Tensor:

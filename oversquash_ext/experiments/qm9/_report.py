@@ -11,10 +11,28 @@ from oversquash_ext.experiments._relational.seeds import (
     key_without,
     published_mean,
 )
-from oversquash_ext.experiments._report import Cell, Section, StoredRun
+from oversquash_ext.experiments._report import Cell, Section, Shapes, StoredRun
 from oversquash_ext.experiments.qm9._config import FRACTIONS, TARGETS, VARIANTS
 from oversquash_ext.experiments.qm9._published import ERRORS, PARTIAL_FA_CHANGES
+from oversquash_ext.experiments.qm9._run import QM9Run
+from oversquash_ext.training._shapes import (
+    COUNT,
+    FLAG,
+    INTEGER,
+    LIST,
+    Each,
+    one_of,
+)
 
+_CONFIG = {
+    "model": one_of(NAMES),
+    "variant": one_of(VARIANTS),
+    "targets": Each(LIST, one_of(TARGETS)),
+    "divide_by_size": FLAG,
+    "batch_nodes": COUNT,
+    "seed": INTEGER,
+}
+SHAPES: Shapes = {QM9Run.experiment: (_CONFIG, QM9Run.figures)}
 _TITLES = {
     1: "QM9 with R-GIN, R-GAT and GGNN",
     4: "QM9 with Edge-MLP, R-GCN and GNN-FiLM",

@@ -1,5 +1,7 @@
 from dataclasses import asdict, dataclass
+from functools import cache
 from pathlib import Path
+from typing import ClassVar
 
 import torch
 
@@ -13,12 +15,28 @@ from oversquash_ext.training._errors import UserError
 from oversquash_ext.training._folder import claim
 from oversquash_ext.training._formats import Record
 from oversquash_ext.training._loop import train
+from oversquash_ext.training._shapes import (
+    AMOUNT,
+    COUNT,
+    FRACTION,
+    OBJECT,
+    TEXTS,
+    Each,
+    OrNull,
+    Shape,
+)
 from oversquash_ext.training._task import Settings
 
 
 def summarise(files: dict[str, Path]) -> Record:
-    counts = {split: len(load_molecules(path).targets) for split, path in files.items()}
+    counts = {split: _count(path, file_digest(path)) for split, path in files.items()}
     return {"sha256": _digest(files)} | counts
+
+
+@cache
+def _count(path: Path, digest: str) -> int:
+    """A sweep asks once for each of its runs."""
+    return len(load_molecules(path).targets)
 
 
 def _digest(files: dict[str, Path]) -> str:
@@ -31,6 +49,14 @@ class QM9Run:
     files: dict[str, Path]
     data: Record  # The summary of what `files` held when the run was configured.
     experiment: str = "qm9"
+    figures: ClassVar[Shape] = {
+        "test_errors": OrNull(Each(OBJECT, AMOUNT)),
+        "best_epoch": OrNull(COUNT),
+        "periods": COUNT,
+        "depth": COUNT,
+        "diameter_coverage": FRACTION,
+        "departures": TEXTS,
+    }
 
     @property
     def name(self) -> str:

@@ -22,7 +22,7 @@ class _GCN(Module):
         torch.nn.init.xavier_uniform_(self.lin.weight)
         torch.nn.init.zeros_(self.lin.bias)
 
-    def forward(self, h: Tensor, own: Tensor, hop: Hop) -> Tensor:
+    def forward(self, h: Tensor, hop: Hop) -> Tensor:
         return self.lin(aggregate(h, hop.graph, edge_weight=hop.gcn_weight))
 
 
@@ -31,7 +31,7 @@ class _GIN(Module):
         super().__init__()
         self.mlp = GinMlp(dim, dim)
 
-    def forward(self, h: Tensor, own: Tensor, hop: Hop) -> Tensor:
+    def forward(self, h: Tensor, hop: Hop) -> Tensor:
         return self.mlp(aggregate(h, hop.graph), hop.counts)
 
 
@@ -43,8 +43,8 @@ class _GAT(Module):
         for vector in (self.conv.att_src, self.conv.att_dst):
             torch.nn.init.uniform_(vector, -bound, bound)
 
-    def forward(self, h: Tensor, own: Tensor, hop: Hop) -> Tensor:
-        conv: Any = self.conv  # Its own forward would transform `own` a second time.
+    def forward(self, h: Tensor, hop: Hop) -> Tensor:
+        conv: Any = self.conv  # The targets are among the sources, so one transform serves both.
         value, source, target = value_and_scores(conv.lin(h), conv.att_src, conv.att_dst)
         target = target.index_select(0, hop.own)
         out = gat_attention(value.unflatten(1, (HEADS, -1)), source, target, hop.graph)
@@ -57,8 +57,8 @@ class _GGNN(Module):
         self.lin = Linear(dim, dim, bias=False)  # torch's default is the authors' U(±1/√d).
         self.rnn = torch.nn.GRUCell(dim, dim)
 
-    def forward(self, h: Tensor, own: Tensor, hop: Hop) -> Tensor:
-        return self.rnn(self.lin(aggregate(h, hop.graph)), own)
+    def forward(self, h: Tensor, hop: Hop) -> Tensor:
+        return self.rnn(self.lin(aggregate(h, hop.graph)), h.index_select(0, hop.own))
 
 
 _CONVS = {"gcn": _GCN, "gin": _GIN, "gat": _GAT, "ggnn": _GGNN}
@@ -81,11 +81,11 @@ class TreeModel(Module):
         config = self.config
         h = aggregate(torch.cat([self.key_table.weight, self.value_table.weight]), plan.inputs)
         for layer, hop in enumerate(plan.hops):
-            own = h.index_select(0, hop.own)
-            h = self.convs[0 if config.unroll else layer](h, own, hop)
+            own = h.index_select(0, hop.own) if config.residual else None
+            h = self.convs[0 if config.unroll else layer](h, hop)
             if config.activation:
                 h = h.relu()
-            if config.residual:
+            if own is not None:
                 h = own + h
             if config.layer_norm:
                 h = self.norms[layer](h)

@@ -4,10 +4,25 @@ from collections import defaultdict
 from typing import Any
 
 import oversquash_ext as ox
-from oversquash_ext.experiments._report import Cell, Section, StoredRun, new_figure, shown
-from oversquash_ext.experiments.tree._config import TYPES
+from oversquash_ext.experiments._report import Cell, Section, Shapes, StoredRun, new_figure, shown
+from oversquash_ext.experiments.tree._config import FA_KINDS, MAX_DEPTH, TYPES
+from oversquash_ext.experiments.tree._least_width import LeastWidthRun
 from oversquash_ext.experiments.tree._published import FIGURE_3, FIGURE_4
+from oversquash_ext.experiments.tree._run import TreeRun
+from oversquash_ext.training._shapes import (
+    FLAG,
+    INTEGER,
+    one_of,
+)
 
+_CONFIG = {
+    "type": one_of(TYPES),
+    "depth": one_of(range(1, MAX_DEPTH + 1)),
+    "chain": FLAG,
+    "fa": one_of(FA_KINDS),
+    "seed": INTEGER,
+}
+SHAPES: Shapes = {run.experiment: (_CONFIG, run.figures) for run in (TreeRun, LeastWidthRun)}
 _COLOURS = ("tab:blue", "tab:orange", "tab:green", "tab:red", "tab:purple", "tab:brown")
 
 

@@ -1,5 +1,6 @@
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import ClassVar
 
 import torch
 
@@ -9,6 +10,13 @@ from oversquash_ext.experiments.tree._task import TreeTask
 from oversquash_ext.training._folder import claim
 from oversquash_ext.training._formats import Record
 from oversquash_ext.training._loop import train
+from oversquash_ext.training._shapes import (
+    COUNT,
+    FRACTION,
+    TEXTS,
+    OrNull,
+    Shape,
+)
 from oversquash_ext.training._task import Settings
 
 
@@ -16,6 +24,13 @@ from oversquash_ext.training._task import Settings
 class TreeRun:
     config: TreeConfig
     experiment: str = "tree"
+    figures: ClassVar[Shape] = {
+        "train_accuracy": OrNull(FRACTION),
+        "test_accuracy": OrNull(FRACTION),
+        "epochs": COUNT,
+        "chance": FRACTION,
+        "departures": TEXTS,
+    }
 
     @property
     def stem(self) -> str:

@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 
 from oversquash_ext.experiments._packed import PackedGraphs
 from oversquash_ext.experiments.tu._colours import Colours
-from oversquash_ext.experiments.tu._files import Files, Table, opened
+from oversquash_ext.experiments.tu._files import Files, opened
 from oversquash_ext.experiments.tu._folds import Fold, read_folds, stratified_folds
+from oversquash_ext.experiments.tu._table import Table
 from oversquash_ext.training._errors import UserError
 from oversquash_ext.training._formats import Record
 
@@ -41,7 +42,8 @@ class Dataset:
         graphs, digest = self.graphs, hashlib.sha256()
         parts = (part for fold in self.folds for part in fold)
         for tensor in (graphs.x, graphs.sizes, graphs.edges, graphs.labels, *parts):
-            digest.update(repr(list(tensor.shape)).encode() + tensor.numpy().tobytes())
+            digest.update(repr(list(tensor.shape)).encode())
+            digest.update(tensor.contiguous().numpy().data)
         return {
             "name": self.name,
             "graphs": len(graphs.sizes),

@@ -6,7 +6,7 @@ import re
 import zipfile
 from pathlib import Path
 
-from oversquash_ext.experiments._cache import DOWNLOAD_ERRORS, cache_folder, download
+from oversquash_ext.experiments._cache import cache_folder, download
 from oversquash_ext.experiments.tu._files import MAX_FILE_BYTES
 from oversquash_ext.training._errors import UserError
 
@@ -19,17 +19,9 @@ def locate(data: str) -> Path:
         return path.resolve()
     if not re.fullmatch(r"\w[\w-]{0,99}", data, re.ASCII):
         raise UserError(f"there is no folder {data!r}")
-    archive = cache_folder("tu") / f"{data}.zip"
-    url = f"{(os.environ.get('OVERSQUASH_TU_URL') or COLLECTION).rstrip('/')}/{data}.zip"
-    try:
-        download(url, archive, MAX_FILE_BYTES, _check_whole)
-    except DOWNLOAD_ERRORS as error:
-        raise UserError(
-            f"there is no folder {data!r}, and the set of that name could not be downloaded "
-            f"({error}). Names are case-sensitive. To work offline, fetch {url} and save it as "
-            f"{archive}"
-        ) from error
-    return archive
+    site = os.environ.get("OVERSQUASH_TU_URL") or COLLECTION
+    why = f"there is no folder {data!r} (the names of sets are case-sensitive)"
+    return download(site, cache_folder("tu") / f"{data}.zip", MAX_FILE_BYTES, _check_whole, why)
 
 
 def _check_whole(content: bytes) -> None:

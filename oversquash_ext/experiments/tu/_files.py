@@ -1,31 +1,79 @@
-"""Finds the files of a TU data set in a folder or a zip archive, and reads their numbers."""
+"""Finds and opens the files of a TU data set, in a folder or a zip archive."""
 
+import io
+import lzma
 import zipfile
 import zlib
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NoReturn
+from typing import TextIO
 
-import numpy as np
-from numpy.typing import NDArray
-
+from oversquash_ext.experiments._text import check_unpacked, opened_text
 from oversquash_ext.training._errors import UserError
+from oversquash_ext.training._files import check_size, explained, file_size
 
 MAX_FILE_BYTES = 2**30
-File = Path | zipfile.Path
 _PARTS = ("a.txt", "graph_indicator.txt", "graph_labels.txt")
+# A RuntimeError stands for an encrypted member, or an unknown compression.
+_ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, RuntimeError)
+
+
+@dataclass(frozen=True)
+class File:
+    path: Path
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    @property
+    def name(self) -> str:
+        return self.path.name
+
+    def size(self) -> int:
+        return file_size(self.path)
+
+    @contextmanager
+    def opened(self) -> Iterator[TextIO]:
+        with opened_text(self.path) as text:
+            yield text
+
+
+@dataclass(frozen=True)
+class _Member(File):
+    """Its path continues that of its archive."""
+
+    archive: zipfile.ZipFile
+    info: zipfile.ZipInfo
+
+    def size(self) -> int:
+        return self.info.file_size
+
+    @contextmanager
+    def opened(self) -> Iterator[TextIO]:
+        check_unpacked(self.path, self.info.compress_size, self.info.file_size)
+        try:
+            with io.TextIOWrapper(self.archive.open(self.info), "utf-8-sig") as text:
+                yield text
+        except UnicodeDecodeError as error:
+            raise UserError(f"{self} is not UTF-8 text; save it as UTF-8") from error
+        except (*_ZIP_ERRORS, OSError) as error:
+            raise UserError(f"cannot unpack {self}: {error}") from error
 
 
 @dataclass(frozen=True)
 class Files:
     name: str
-    place: File
+    place: Path
     by_lower_name: dict[str, File]
 
     def optional(self, part: str) -> File | None:
-        return self.by_lower_name.get(f"{self.name}_{part}".lower())
+        file = self.by_lower_name.get(f"{self.name}_{part}".lower())
+        if file is not None:
+            check_size(file.path, file.size(), MAX_FILE_BYTES)
+        return file
 
     def required(self, part: str) -> File:
         file = self.optional(part)
@@ -36,108 +84,54 @@ class Files:
 
 @contextmanager
 def opened(source: Path) -> Iterator[Files]:
-    try:
+    with explained("read", source):
         if source.is_dir():
-            yield _find(source, source.resolve().name, [])
-        else:
-            with zipfile.ZipFile(source) as archive:
-                beside = list(source.parent.glob("*.json"))  # Archives come without fold files.
-                yield _find(zipfile.Path(archive), source.stem, beside)
-    except (zipfile.BadZipFile, zlib.error) as error:
-        raise UserError(f"{source} is neither a folder nor a sound zip archive: {error}") from error
-    except OSError as error:
-        raise UserError(f"cannot read {error.filename or source}: {error.strerror}") from error
+            yield _find(source, _in_folder(source), [])
+            return
+        file_size(source)
+        with source.open("rb") as packed:
+            beside = source.parent.glob("*.json")  # Archives come without fold files.
+            yield _find(source, _in_archive(source, packed), list(map(File, beside)))
 
 
-def _find(root: File, stem: str, beside: list[Path]) -> Files:
-    # Archives hold a folder of their own name, and PyG keeps its copies in raw/.
-    inner = [entry for entry in root.iterdir() if entry.is_dir()]
-    if isinstance(root, Path):
-        inner = [entry for entry in inner if entry.name.lower() in ("raw", stem.lower())]
-    for place in (root, *inner):
-        files = [entry for entry in place.iterdir() if not entry.name.startswith(".")]
+def _in_folder(folder: Path) -> list[File]:
+    # Archives unpack to a folder of their own name, and PyG keeps its copies in raw/.
+    entries, names = sorted(folder.iterdir()), ("raw", folder.resolve().name.lower())
+    inner = [entry for entry in entries if entry.name.lower() in names and entry.is_dir()]
+    return list(map(File, [*entries, *(path for own in inner for path in own.iterdir())]))
+
+
+def _in_archive(source: Path, packed: io.BufferedReader) -> list[File]:
+    try:
+        archive = zipfile.ZipFile(packed)
+        for info in archive.infolist():
+            # Damage to the directory would rename an optional file, or turn it into a comment.
+            archive.open(info).close()
+            if b"PK\1\2" in info.comment:
+                raise zipfile.BadZipFile("its directory is damaged")
+    except (*_ZIP_ERRORS, ValueError) as error:
+        raise UserError(
+            f"{source} is neither a folder nor a sound zip archive: {error!s:.100}"
+        ) from error
+    near_top = (info for info in archive.infolist() if info.filename.count("/") < 2)
+    return [_Member(source / info.filename.lstrip("/"), archive, info) for info in near_top]
+
+
+def _find(root: Path, files: list[File], beside: list[File]) -> Files:
+    by_folder: dict[Path, list[File]] = defaultdict(list, {root: []})
+    for file in files:
+        if not file.name.startswith("."):
+            by_folder[file.path.parent].append(file)
+    for place, own in by_folder.items():
         names = {
             file.name.lower()[: -len(part) - 1]: file.name[: -len(part) - 1]
             for part in reversed(_PARTS)
-            for file in files
+            for file in own
             if file.name.lower().endswith(f"_{part}")
         }
         if len(names) > 1:
             raise UserError(f"{place} holds several data sets: {', '.join(sorted(names.values()))}")
         if names:
-            every: list[File] = [*beside, *root.iterdir(), *files]
+            every = [*beside, *by_folder[root], *own]
             return Files(names.popitem()[1], place, {file.name.lower(): file for file in every})
     raise UserError(f"{root} holds no TU data set: no file there is called NAME_A.txt")
-
-
-def read_text(file: File) -> str:
-    size = file.stat().st_size if isinstance(file, Path) else file.root.getinfo(file.at).file_size
-    if size > MAX_FILE_BYTES:
-        raise UserError(f"{file} has {size:,} bytes, and the limit is {MAX_FILE_BYTES:,}")
-    try:
-        return file.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise UserError(f"{file} is not UTF-8 text; save it as UTF-8") from error
-    except (RuntimeError, EOFError) as error:  # An encrypted member, or an unknown compression.
-        raise UserError(f"cannot unpack {file}: {error}") from error
-
-
-class Table:
-    """Rows of numbers between commas, semicolons or white space. `#` starts a comment."""
-
-    def __init__(self, file: File, columns: int | None = None) -> None:
-        self.file = file
-        lines = [
-            line.partition("#")[0].strip().rstrip(",;") for line in read_text(file).split("\n")
-        ]
-        self._line_numbers = np.flatnonzero([bool(line) for line in lines]) + 1
-        self._lines = list(filter(None, lines))
-        self.values: NDArray[np.float64] = np.empty((0, columns or 1))
-        if self._lines:
-            self._separator = next((mark for mark in ";," if mark in self._lines[0]), None)
-            self.values = self._parse()
-        if columns is not None and self.values.shape[1] != columns:
-            self.fail(0, f"expected {columns} values, found {self.values.shape[1]}")
-        is_finite = np.abs(self.values) <= np.finfo(np.float32).max
-        self.check(is_finite, "a value is not finite in float32")
-
-    def __len__(self) -> int:
-        return len(self.values)
-
-    def integers(self) -> NDArray[np.int64]:
-        is_whole = (self.values % 1 == 0) & (np.abs(self.values) < 2**53)
-        self.check(is_whole, "expected whole numbers, below 2^53")
-        return self.values.astype(np.int64)
-
-    def check(self, is_right: NDArray[np.bool_], cause: str) -> None:
-        """`is_right` has an entry for each row, or for each value."""
-        if not is_right.all():
-            self.fail(int(np.argwhere(~is_right)[0, 0]), cause)
-
-    def fail(self, row: int, cause: str) -> NoReturn:
-        line = self._line_numbers[row]
-        raise UserError(f"{self.file}, line {line} ({self._lines[row][:40]!r}): {cause}")
-
-    def _load(self, lines: list[str]) -> NDArray[np.float64] | None:
-        try:
-            return np.loadtxt(lines, delimiter=self._separator, quotechar='"', ndmin=2)
-        except ValueError:
-            return None
-
-    def _parse(self) -> NDArray[np.float64]:
-        values = self._load(self._lines)
-        if values is not None and len(values) == len(self._lines):
-            return values
-        # NumPy's message counts rows in its own way, so find the line.
-        columns = len(self._lines[0].split(self._separator))
-        for row, line in enumerate(self._lines):
-            found = len(line.split(self._separator))
-            if found != columns:
-                hint = "; the file is cut short" if row == len(self._lines) - 1 else ""
-                hint = hint if found < columns else ""
-                self.fail(
-                    row, f"expected {columns} values like the first line, found {found}{hint}"
-                )
-            if line.count('"') % 2 or self._load([line]) is None:
-                self.fail(row, "expected only numbers, with a point for decimals and no header")
-        raise UserError(f"{self.file} is not a table of numbers")

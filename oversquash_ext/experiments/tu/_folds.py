@@ -4,11 +4,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from oversquash_ext.experiments.tu._files import File, read_text
-from oversquash_ext.training._errors import UserError
+from oversquash_ext.experiments.tu._files import File
+from oversquash_ext.training._errors import UserError, brief
+from oversquash_ext.training._files import check_size
 from oversquash_ext.training._task import seeded_generator
 
 FOLDS = 10
+MAX_FOLD_FILE_BYTES = 2**26
 
 
 class Fold(NamedTuple):
@@ -41,8 +43,10 @@ def stratified_folds(labels: Tensor, seed: int) -> list[Fold]:
 
 def read_folds(file: File, graphs: int) -> list[Fold]:
     """Errica et al.'s format."""
+    check_size(file.path, file.size(), MAX_FOLD_FILE_BYTES)
     try:
-        entries = json.loads(read_text(file))
+        with file.opened() as text:
+            entries = json.load(text)
     except (ValueError, RecursionError) as error:
         raise UserError(f"{file} is not JSON, or is cut short: {error}") from error
     if not isinstance(entries, list) or not entries:
@@ -66,7 +70,7 @@ def _fold(entry: Any, graphs: int, where: str) -> Fold:
         for number in numbers:
             if type(number) is not int or not 0 <= number < graphs:
                 raise UserError(
-                    f"{where}: {name} lists {number!r}, but graphs are 0 to {graphs - 1}"
+                    f"{where}: {name} lists {brief(number)}, but graphs are 0 to {graphs - 1}"
                 )
             if number in part_of:
                 raise UserError(

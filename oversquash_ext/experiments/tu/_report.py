@@ -12,13 +12,30 @@ from oversquash_ext.experiments._report import (
     OFF_PROTOCOL,
     Cell,
     Section,
+    Shapes,
     StoredRun,
     new_figure,
 )
 from oversquash_ext.experiments.tu._config import MODELS
 from oversquash_ext.experiments.tu._published import NAMES, TABLE_2
-from oversquash_ext.experiments.tu._run import accuracy_over
+from oversquash_ext.experiments.tu._run import TURun, accuracy_over
+from oversquash_ext.training._files import printable
 from oversquash_ext.training._formats import Record
+from oversquash_ext.training._shapes import (
+    COUNT,
+    FLAG,
+    INTEGER,
+    TEXT,
+    one_of,
+)
+
+_CONFIG = {
+    "data": {"name": TEXT, "folds": COUNT},
+    "model": one_of(MODELS),
+    "fa": FLAG,
+    "seed": INTEGER,
+}
+SHAPES: Shapes = {TURun.experiment: (_CONFIG, TURun.figures)}
 
 
 @dataclass(frozen=True)
@@ -152,7 +169,7 @@ def _plot(entries: list[_Entry]) -> Any:
             label = "ours" if series == "accuracy" else series
             axes.errorbar(means, rows, xerr=deviations, fmt=style, markersize=4, label=label)
     names = [f"{e.config['data']['name'][:30]}, {e.label} {e.marks}" for e in entries]
-    axes.set_yticks(range(len(entries)), names, parse_math=False)
+    axes.set_yticks(range(len(entries)), list(map(printable, names)), parse_math=False)
     axes.set(ylim=(len(entries) - 0.5, -0.5), xlabel="test accuracy in %, ± deviation over folds")
     axes.grid(axis="x", alpha=0.3)
     if axes.containers:

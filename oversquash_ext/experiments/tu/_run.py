@@ -1,8 +1,9 @@
 """Errica et al.'s protocol: in each fold, choose on validation, then train afresh and test."""
 
 import statistics
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from typing import ClassVar
 
 import torch
 
@@ -13,10 +14,26 @@ from oversquash_ext.experiments.tu._published import SIZES
 from oversquash_ext.experiments.tu._task import TUTask
 from oversquash_ext.training._display import say
 from oversquash_ext.training._errors import UserError
-from oversquash_ext.training._folder import claim
+from oversquash_ext.training._folder import RESULT, claim
 from oversquash_ext.training._formats import Record
 from oversquash_ext.training._loop import settle, train
+from oversquash_ext.training._shapes import (
+    COUNT,
+    FRACTION,
+    LIST,
+    TEXTS,
+    Each,
+    Kind,
+    OrNull,
+    Shape,
+    check_shape,
+)
 from oversquash_ext.training._task import DIVERGED, OUT_OF_TIME, Settings
+
+_SHARE = Kind("a number from 0 to below 1", lambda value: FRACTION.fits(value) and value < 1)
+_FOLD = {"fold": COUNT, "chosen": COUNT, "test_accuracy": FRACTION, "test_share": _SHARE}
+_OF_POINT = {"validation_accuracy": FRACTION}
+_OF_FINAL_RUN = {"test_accuracy": FRACTION, **_OF_POINT, "best_epoch": COUNT, "periods": COUNT}
 
 
 @dataclass(frozen=True)
@@ -24,7 +41,16 @@ class TURun:
     config: TUConfig
     source: Path
     data: Record  # The summary of what `source` held when the run was configured.
+    # Spares a second reading. A sweep's runs go without, to stay small.
+    dataset: Dataset | None = field(default=None, repr=False)
     experiment: str = "tu"
+    figures: ClassVar[Shape] = {
+        "test_accuracy": OrNull(FRACTION),
+        "test_accuracy_std": OrNull(FRACTION),
+        "folds": Each(LIST, _FOLD),
+        "assumptions": TEXTS,
+        "departures": TEXTS,
+    }
 
     def __post_init__(self) -> None:
         for fold in self.config.folds:
@@ -77,13 +103,15 @@ class _Protocol:
     def __init__(self, run: TURun, folder: Path, settings: Settings) -> None:
         self.owner, self.config, self.folder, self.settings = run, run.config, folder, settings
         self.seconds = 0.0
-        self.data = self._read()
+        self.shared_record = {key: value for key, value in run.record.items() if key != "grid"}
+        data = run.dataset or self._read()
+        self.data = replace(data, graphs=data.graphs.to(torch.device(settings.device)))
 
     def _read(self) -> Dataset:
         data = read_dataset(self.owner.source, self.config.seed)
         if data.summary() != self.owner.data:
             raise UserError(f"{self.owner.source} changed while the run was starting")
-        return replace(data, graphs=data.graphs.to(torch.device(self.settings.device)))
+        return data
 
     def run(self) -> Record:
         config, folds, stopped = self.config, [], "last fold"
@@ -142,8 +170,7 @@ class _Protocol:
         return None
 
     def _train(self, fold: int, trial: str, point: Point, tests: bool) -> Record:
-        shared = {key: value for key, value in self.owner.record.items() if key != "grid"}
-        record = shared | {"fold": fold, "trial": trial} | point.record()
+        record = self.shared_record | {"fold": fold, "trial": trial} | point.record()
         with claim(self.folder / f"fold-{fold}" / trial, "tu-training", record) as claimed:
             result = train(
                 lambda: TUTask(self.config, point, self.data, fold, trial, tests),
@@ -153,4 +180,6 @@ class _Protocol:
         self.seconds += result["seconds"]
         if result["stopped"] == OUT_OF_TIME:
             raise _Stop(OUT_OF_TIME)
+        if result["stopped"] != DIVERGED:
+            check_shape(claimed.path / RESULT, result, _OF_FINAL_RUN if tests else _OF_POINT)
         return result

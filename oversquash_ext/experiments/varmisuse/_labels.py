@@ -5,6 +5,7 @@ import string
 from functools import lru_cache
 
 LENGTH = 19
+_LONGEST_CACHED = 200
 _PADDING, _UNKNOWN = 0, 1
 _ALPHABET = string.ascii_lowercase + string.digits + ",;.!?:'\"/\\|_@#$%^&*~`+-=<>()[]{}"
 _CODES = {character: code for code, character in enumerate(_ALPHABET, 2)}
@@ -34,9 +35,13 @@ _PART = re.compile(
 )
 
 
-@lru_cache(2**14)
 def subtokens(label: str) -> tuple[str, ...]:
     """The distinct parts that have a letter or digit, in lower case."""
+    return _split(label) if len(label) <= _LONGEST_CACHED else _split.__wrapped__(label)
+
+
+@lru_cache(2**14)
+def _split(label: str) -> tuple[str, ...]:
     if label in _CSHARP_KEYWORDS:
         return ()
     parts = (part.lower() for part in _PART.findall(label))

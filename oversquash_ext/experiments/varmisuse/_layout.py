@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 from oversquash_ext.training._errors import UserError
+from oversquash_ext.training._files import explained
 
 FOLDERS = {
     "train": "graphs-train",
@@ -56,7 +57,5 @@ def _folders(root: Path) -> dict[str, Path]:
 
 
 def _entries(folder: Path) -> list[Path]:
-    try:
+    with explained("open the folder", folder):
         return sorted(path for path in folder.iterdir() if not path.name.startswith("."))
-    except OSError as error:
-        raise UserError(f"cannot open the folder {folder}: {error.strerror}") from error

@@ -8,9 +8,25 @@ from oversquash_ext.experiments._relational.seeds import (
     by_configuration,
     published_mean,
 )
-from oversquash_ext.experiments._report import Section, StoredRun
+from oversquash_ext.experiments._report import Section, Shapes, StoredRun
 from oversquash_ext.experiments.varmisuse._config import FA_KINDS
 from oversquash_ext.experiments.varmisuse._published import ACCURACIES
+from oversquash_ext.experiments.varmisuse._run import VarMisuseRun
+from oversquash_ext.training._shapes import (
+    COUNT,
+    FLAG,
+    INTEGER,
+    TEXT,
+    one_of,
+)
+
+_CONFIG = {
+    "data": {"sha256": TEXT, "generated": FLAG, "train": COUNT},
+    "model": one_of(NAMES),
+    "fa": one_of(FA_KINDS),
+    "seed": INTEGER,
+}
+SHAPES: Shapes = {VarMisuseRun.experiment: (_CONFIG, VarMisuseRun.figures)}
 
 
 def sections(runs: list[StoredRun]) -> list[Section]:

@@ -1,5 +1,6 @@
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import ClassVar
 
 import torch
 from tqdm import tqdm
@@ -15,6 +16,13 @@ from oversquash_ext.training._errors import UserError
 from oversquash_ext.training._folder import claim
 from oversquash_ext.training._formats import Record
 from oversquash_ext.training._loop import train
+from oversquash_ext.training._shapes import (
+    COUNT,
+    FRACTION,
+    TEXTS,
+    OrNull,
+    Shape,
+)
 from oversquash_ext.training._task import Settings
 
 NOT_THE_PAPERS = "samples made from Python source, not the paper's data"
@@ -27,6 +35,15 @@ class VarMisuseRun:
     files: Files
     data: Record  # The summary of what `files` held when the run was configured.
     experiment: str = "varmisuse"
+    figures: ClassVar[Shape] = {
+        "seen_accuracy": OrNull(FRACTION),
+        "seen_chance": OrNull(FRACTION),
+        "unseen_accuracy": OrNull(FRACTION),
+        "unseen_chance": OrNull(FRACTION),
+        "best_epoch": OrNull(COUNT),
+        "periods": COUNT,
+        "departures": TEXTS,
+    }
 
     @classmethod
     def on(cls, folder: Path, config: VarMisuseConfig, is_quiet: bool) -> "VarMisuseRun":

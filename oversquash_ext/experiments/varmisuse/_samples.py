@@ -4,8 +4,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from oversquash_ext.experiments._records import BadRecord, brief, field, of_kind
+from oversquash_ext.experiments._records import BadRecord, field, of_kind
 from oversquash_ext.experiments.varmisuse._labels import LENGTH, character_codes, subtokens
+from oversquash_ext.training._errors import brief
 
 STORED_TYPES = (
     "Child",

@@ -36,8 +36,7 @@ class Store:
         parts = [torch.zeros(0, 3, dtype=torch.int64)]
         for number, database in enumerate(self._databases):
             with _opened(database) as connection:
-                rows = connection.execute("SELECT ?, rowid, nodes FROM samples", [number])
-                parts.append(torch.tensor(rows.fetchall(), dtype=torch.int64).view(-1, 3))
+                parts.append(_index_of(connection, number))
         self._index = torch.cat(parts)
 
     @property
@@ -51,9 +50,21 @@ class Store:
         samples, query = [], f"SELECT {', '.join(_ARRAYS)} FROM samples WHERE rowid = ?"
         for number, entries in groupby(self._index[numbers].tolist(), itemgetter(0)):
             with _opened(self._databases[number]) as connection:
-                for _, row, _ in entries:
+                for _, row, nodes in entries:
                     samples.append(_unpacked(connection.execute(query, [row]).fetchone()))
+                    if len(samples[-1].labels) != nodes:
+                        raise sqlite3.DatabaseError("a sample has the wrong size")
         return samples
+
+
+def _index_of(connection: sqlite3.Connection, number: int) -> Tensor:
+    """zlib checks the arrays, but SQLite has no checksums for the rest."""
+    rows = connection.execute("SELECT ?, rowid, nodes FROM samples", [number]).fetchall()
+    (stated,) = connection.execute("PRAGMA user_version").fetchone()  # 0 if it was not recorded.
+    index = torch.tensor(rows, dtype=torch.int64).view(-1, 3)
+    if not index[:, 1].equal(torch.arange(len(rows)) + 1) or stated not in (0, len(rows)):
+        raise sqlite3.DatabaseError("samples are missing")
+    return index
 
 
 def _unpacked(blobs: Sequence[bytes]) -> Sample:
@@ -78,7 +89,9 @@ def _convert(path: Path, database: Path) -> None:
         with closing(sqlite3.connect(partial)) as connection, connection:
             connection.execute("PRAGMA journal_mode = OFF")
             connection.execute(f"CREATE TABLE samples (nodes, {', '.join(_ARRAYS)})")
-            connection.executemany(f"INSERT INTO samples VALUES (?{', ?' * len(_ARRAYS)})", rows)
+            insert = f"INSERT INTO samples VALUES (?{', ?' * len(_ARRAYS)})"
+            count = connection.executemany(insert, rows).rowcount
+            connection.execute(f"PRAGMA user_version = {count}")
         partial.replace(database)
     except (sqlite3.Error, OSError) as error:
         raise UserError(
@@ -93,7 +106,7 @@ def _opened(database: Path) -> Iterator[sqlite3.Connection]:
     try:
         with closing(sqlite3.connect(f"{database.as_uri()}?immutable=1", uri=True)) as connection:
             yield connection
-    except (sqlite3.Error, zlib.error) as error:
+    except (sqlite3.Error, zlib.error, TypeError, ValueError) as error:
         raise UserError(
             f"cannot read the cache {database}: {error}. Delete it and run this again."
         ) from error

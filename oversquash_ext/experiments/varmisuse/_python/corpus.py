@@ -22,6 +22,7 @@ from oversquash_ext.experiments._cache import cache_folder, joint_digest, make_o
 from oversquash_ext.experiments.varmisuse._layout import FOLDERS, GENERATED
 from oversquash_ext.experiments.varmisuse._python.graph import Function, samples_of
 from oversquash_ext.training._errors import UserError, check_range
+from oversquash_ext.training._files import check_size, file_size
 from oversquash_ext.training._formats import Record
 from oversquash_ext.training._task import derive_seed
 
@@ -31,6 +32,7 @@ _TURNS = ("train", "seen", "valid", "train", "train")  # Of the files of a seen 
 _SLOTS_A_FUNCTION = 4
 _MAX_LINES, _MAX_FILE_BYTES = 80, 2**22
 _LEFT_OUT = ("site-packages", "test", "tests", "idle_test")
+_UNPARSED = (SyntaxError, ValueError, RecursionError, MemoryError)
 _CACHE_VERSION = 1
 
 
@@ -118,12 +120,11 @@ class _Corpus:
 
     def _read(self, name: str) -> list[str]:
         try:
-            if (path := self.source / name).stat().st_size > _MAX_FILE_BYTES:
-                raise ValueError(f"it has more than {_MAX_FILE_BYTES:,} bytes")
+            check_size(path := self.source / name, file_size(path), _MAX_FILE_BYTES)
             with tokenize.open(path) as file:
                 lines = file.readlines()
             body = _parse("".join(lines)).body
-        except (OSError, SyntaxError, ValueError, RecursionError, MemoryError) as error:
+        except (UserError, OSError, LookupError, *_UNPARSED) as error:
             self.unread[name] = str(error)
             return []
         body += [inner for node in body if isinstance(node, ast.ClassDef) for inner in node.body]
@@ -150,5 +151,5 @@ def _samples(key: int, name: str, text: str) -> list[dict[str, Any]]:
         module: Any = _parse(f"if 1:\n{text}").body[0] if is_method else _parse(text)
         samples = islice(samples_of(module.body[0], random.Random(key)), _SLOTS_A_FUNCTION)
         return [{"filename": name} | sample for sample in samples]
-    except (SyntaxError, RecursionError):  # It does not stand alone, or is nested too deeply.
+    except _UNPARSED:  # It does not stand alone, or is nested too deeply.
         return []
