@@ -6,13 +6,20 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 NATIVE := $(shell find csrc python_tests -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
 
-.PHONY: demo test bench lint format dist check-wheel check-bare gpu-check wheelhouse FORCE
+.PHONY: demo test test-quick test-sanitized bench lint format
+.PHONY: dist check-wheel check-bare gpu-check wheelhouse FORCE
 
 demo: $(VENV)/.installed
 	$(BIN)/oversquash demo
 
 test: $(VENV)/.installed
 	$(BIN)/pytest
+
+test-quick: $(VENV)/.installed
+	$(BIN)/pytest --ignore python_tests/simulator
+
+test-sanitized: $(VENV)/.installed
+	$(BIN)/pytest python_tests/simulator
 
 bench: $(VENV)/.installed
 	$(BIN)/pytest benchmarks
@@ -53,12 +60,16 @@ wheelhouse:
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
-# Rewritten only when a choice changes, so that only then is anything installed again.
-CHOICES := $(TORCH) $(OVERSQUASH_CUDA) $(OVERSQUASH_OPENMP) $(CUDAARCHS)
+$(VENV)/.torch: FORCE | $(BIN)/pip
+	@echo '$(TORCH)' | cmp -s - $@ || { $(BIN)/pip install '$(TORCH)' && echo '$(TORCH)' > $@; }
+
+# Rewritten only when a choice changes, so that only then is the binary built again.
+CHOICES := $(OVERSQUASH_CUDA) $(OVERSQUASH_OPENMP) $(CUDAARCHS)
 $(VENV)/.choices: FORCE | $(BIN)/pip
 	@echo '$(CHOICES)' | cmp -s - $@ || echo '$(CHOICES)' > $@
 
-$(VENV)/.installed: $(VENV)/.choices pyproject.toml CMakeLists.txt $(filter csrc/%,$(NATIVE))
-	$(BIN)/pip install '$(TORCH)'
+# The binary does not link torch, so another torch needs no new build.
+SOURCES := pyproject.toml CMakeLists.txt $(filter csrc/%,$(NATIVE))
+$(VENV)/.installed: $(VENV)/.choices $(SOURCES) | $(VENV)/.torch
 	$(BIN)/pip install --editable '.[test,lint]'
 	@touch $@
