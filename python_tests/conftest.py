@@ -26,7 +26,11 @@ hypothesis.settings.register_profile(
     max_examples=40,
     suppress_health_check=list(hypothesis.HealthCheck),
 )
-hypothesis.settings.load_profile("seeded")
+hypothesis.settings.register_profile(
+    "long", hypothesis.settings.get_profile("seeded"), derandomize=False, max_examples=400
+)
+# A variable, so that it reaches the runs under the sanitizers too.
+hypothesis.settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
 
 GPU = ["cuda"] if torch.cuda.is_available() and _native.has_kernels(torch.device("cuda")) else []
 

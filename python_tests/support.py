@@ -1,18 +1,20 @@
 """Slow, plain answers that share no code with the package, and helpers to compare against them."""
 
+import functools
 import os
 import subprocess
 import sys
 from pathlib import Path
 
+import hypothesis
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from oversquash_ext import _native
+from oversquash_ext import _native, ops
 
 ROOT = Path(__file__).resolve().parent.parent
-SIMULATED = _native.binary.build_info()["compiler"] == "simulator"
+SIMULATED = "reverse" in _native.binary.build_info()["instruction_sets"]
 REDUCTIONS = ["sum", "mean", "max", "min"]
 FLOAT_TYPES = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
 
@@ -27,6 +29,31 @@ def real_data(name):
 def run_python(*arguments, **variables):
     command = [sys.executable, "-P", *arguments]
     return subprocess.run(command, env={**os.environ, **variables}, capture_output=True, text=True)
+
+
+def fewer_examples(divisor):
+    """For a costly property test: a share of the profile's examples, and no shrinking."""
+    count = hypothesis.settings().max_examples // divisor
+    return hypothesis.settings(max_examples=count, phases=[hypothesis.Phase.generate])
+
+
+def each_op(graphs):
+    """Every public op on each graph, as functions that keep the shape of an x [N, H, C]."""
+
+    def scatter(x, graph):
+        index = graph.batch if hasattr(graph, "batch") else graph.edge_index[1, : len(x)]
+        return ops.scatter(x, index, 0, dim_size=len(x), reduce="mean")
+
+    functions = [
+        scatter,
+        lambda x, graph: ops.aggregate(x, graph),
+        lambda x, graph: ops.aggregate(x, graph, "max"),
+        lambda x, graph: ops.film_sum(*[x.flatten(1)] * 3, graph).view_as(x),
+        lambda x, graph: ops.gat_attention(x, x[..., 0], x[..., 1], graph),
+        lambda x, graph: ops.gatv2_attention(x, x, x[0], graph),
+        lambda x, graph: ops.dot_attention(x, x, x, graph),
+    ]
+    return [functools.partial(op, graph=graph) for graph in graphs for op in functions]
 
 
 def complete_edges(batch, self_pairs=True):

@@ -1,69 +1,15 @@
-"""The registered ops and the binary, handed arrays that no graph would hold."""
-
-import contextlib
+"""The registered ops and the binary name the argument that is wrong."""
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
 import oversquash_ext as ox
 from oversquash_ext import _native
 
-from support import REDUCTIONS, SIMULATED, assert_equal, random_edges, shuffled_batch
+from support import random_edges
 
 OPS = torch.ops.oversquash_ext
 NO_TIES = (None, None, None)
-
-
-@given(
-    array=st.integers(0, 5),
-    value=st.sampled_from([-1, -(2**31), 2**31 - 1, 10_000]),
-    reduce=st.sampled_from(REDUCTIONS),
-    seed=st.integers(0, 999),
-)
-def test_corrupt_arrays_raise_on_the_cpu_and_stay_in_bounds_on_cuda(
-    backend, array, value, reduce, seed
-):
-    """On CUDA it is the simulator's sanitizers, or compute-sanitizer, that would object."""
-    torch.manual_seed(seed)
-    x, weight = torch.ones(5, 4, device=backend), torch.ones(1500, device=backend)
-    links = list(ox.Adjacency(random_edges(5, 5, 1500).to(backend), 5)._links)
-    groups = list(ox.Complete(shuffled_batch([2, 0, 598]).to(backend))._graphs)
-    for victim in (links[array], groups[array % 3]):
-        victim[torch.randint(len(victim), (2,))] = value
-
-    calls = [
-        lambda: OPS.aggregate(x, weight, reduce, array >= 3, *links, *NO_TIES),
-        lambda: OPS.aggregate_complete(x[:1].expand(600, -1), reduce, seed % 2 == 0, *groups),
-    ]
-    if array < 3:
-        calls.append(lambda: OPS.edge_dot(x, x, "mean", *links, *NO_TIES))
-    raises = backend.type == "cpu" and not SIMULATED
-    for call in calls:
-        with pytest.raises(ValueError, match="corrupt") if raises else contextlib.nullcontext():
-            call().cpu()
-    assert_equal(ox.ops.aggregate(x, ox.Complete.from_sizes([5]).to(backend)), 5 * x)
-
-
-@given(
-    array=st.integers(0, 5),
-    value=st.sampled_from([-1, -(2**31), 2**31 - 1, 10_000]),
-    method=st.sampled_from(["sort", "tiles"]),
-    seed=st.integers(0, 999),
-)
-def test_attention_on_corrupt_arrays(backend, gat_method, array, value, method, seed):
-    torch.manual_seed(seed)
-    gat_method(method)
-    sparse = ox.Adjacency(random_edges(90, 90, 600).clamp(max=20).to(backend), 90)
-    full = ox.Complete(shuffled_batch([2, 0, 88]).to(backend))
-    for victim in (sparse._links[array], full._graphs[array % 2]):
-        victim[torch.randint(len(victim), (2,))] = value
-    x = torch.ones(90, 1, 8, device=backend, requires_grad=True)
-    raises = backend.type == "cpu" and not SIMULATED
-    for graph, bias in ((sparse, x.new_ones(600, 1, requires_grad=True)), (full, None)):
-        with pytest.raises(ValueError, match="corrupt") if raises else contextlib.nullcontext():
-            ox.ops.gat_attention(x, x[..., 0], x[..., 1], graph, edge_bias=bias).sum().backward()
 
 
 @pytest.mark.parametrize(

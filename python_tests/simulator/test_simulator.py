@@ -1,4 +1,4 @@
-"""Builds the simulator, and runs every test that takes the `backend` fixture inside it."""
+"""Runs the kernels' tests under ASan and UBSan: on the simulated CUDA kernels, and on the CPU's."""
 
 import os
 import platform
@@ -11,6 +11,8 @@ import sysconfig
 import pybind11
 import pytest
 
+from oversquash_ext import _native
+
 from support import ROOT
 
 pytestmark = pytest.mark.skipif(
@@ -18,6 +20,7 @@ pytestmark = pytest.mark.skipif(
     reason="the simulator needs g++ on x86-64 Linux",
 )
 
+INSTRUCTION_SETS = _native.binary.build_info()["instruction_sets"]
 SANITIZERS = {
     # Fresh memory is filled with NaN, so that an output which is never written shows.
     "ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0:"
@@ -44,6 +47,7 @@ def built():
     configure = [
         *("-S", ROOT / "python_tests" / "simulator", "-B", folder, "-G", "Ninja"),
         "-DCMAKE_CXX_COMPILER=g++",
+        f"-DINSTRUCTION_SETS={';'.join(INSTRUCTION_SETS)}",
         f"-DPython_EXECUTABLE={sys.executable}",
         f"-Dpybind11_DIR={pybind11.get_cmake_dir()}",
     ]
@@ -54,25 +58,38 @@ def built():
     return folder
 
 
-def run_tests(binary, *arguments):
+def run_preloaded(binary, *arguments):
     # libstdc++ too: ASan needs its exception functions at start-up, and Python does not link it.
     libraries = [
         run("g++", f"-print-file-name={name}").stdout.strip()
         for name in ("libasan.so", "libstdc++.so")
     ]
     return run(
-        *(sys.executable, "-P", "-m", "pytest", "-q", "-s", "-p", "no:cacheprovider"),
-        *("-m", "kernel", *arguments),
+        *(sys.executable, "-P", *arguments),
         LD_PRELOAD=" ".join(libraries),
         CUDA_VISIBLE_DEVICES="",
         OVERSQUASH_TEST_BINARY=str(binary),
     )
 
 
-def test_cuda_kernels_pass_the_op_tests_under_sanitizers(built):
-    result = run_tests(built / "sound.so", "-x", "python_tests/ops")
+def run_tests(binary, *arguments):
+    options = "-q", "-s", "-x", "-p", "no:cacheprovider"
+    return run_preloaded(binary, "-m", "pytest", *options, *arguments)
+
+
+def assert_passes(binary, *arguments):
+    result = run_tests(binary, *arguments, "python_tests/stress/test_malformed.py")
     assert result.returncode == 0, result.stdout[-8000:]
-    assert int(re.search(r"(\d+) passed", result.stdout)[1]) > 100
+    assert int(re.search(r"(\d+) passed", result.stdout)[1]) > 70
+
+
+def test_cuda_kernels_pass_the_op_tests_under_sanitizers(built):
+    assert_passes(built / "sound.so", "-m", "kernel", "python_tests/ops")
+
+
+def test_cpu_kernels_pass_the_stress_tests_under_sanitizers(built):
+    norm_relu = "python_tests/experiments/test_gin_mlp.py"
+    assert_passes(built / "cpu.so", "python_tests/stress/test_properties.py", norm_relu)
 
 
 def test_a_removed_barrier_fails_the_op_tests(built):
@@ -102,3 +119,29 @@ def test_planted_faults_are_reported(built, kernel, report):
 def test_a_sound_kernel_is_not_reported(built):
     result = run(built / "faults", "sound")
     assert result.returncode == 0, result.stdout
+
+
+@pytest.mark.parametrize("instruction_set", INSTRUCTION_SETS)
+@pytest.mark.parametrize(
+    ("fault", "report"),
+    [("none", ""), ("short_input", "READ of size"), ("odd_address", "misaligned address")],
+)
+def test_a_cpu_kernel_on_faulty_memory_is_reported(built, instruction_set, fault, report):
+    result = run(built / "cpu_faults", instruction_set, fault)
+    assert (result.returncode == 0) == (fault == "none"), result.stdout
+    assert report in result.stdout
+
+
+def test_reading_one_element_beyond_a_tensor_is_reported(built):
+    """This also needs torch to take its memory from the allocator that ASan watches."""
+    script = """
+import runpy, torch
+runpy.run_path("python_tests/conftest.py")
+import oversquash_ext as ox
+x = torch.ones(3, 5)
+x.untyped_storage().resize_(x.nbytes - 4)
+ox.ops.aggregate(x, ox.Complete.from_sizes([3]))
+"""
+    report = run_preloaded(built / "cpu.so", "-c", script).stdout
+    assert "heap-buffer-overflow" in report, report[-8000:]
+    assert "csrc/cpu/" in report
