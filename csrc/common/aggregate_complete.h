@@ -13,6 +13,7 @@ struct CompleteJob {
   using Scalar = typename Tile::Scalar;
   using State = Running<Tile, Reducer>;
   using Link = WeightedRow<Tile>;
+  static constexpr bool kSelfPairs = SelfPairs;
 
   AggregateCompleteArgs args;
 

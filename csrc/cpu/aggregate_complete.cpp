@@ -1,73 +1,221 @@
+// Streams whole rows, as a copy does: one graph's results are written while the next is read. A
+// large graph is cut as common/pieces.h describes, and all threads read it and then write it.
 #include "common/aggregate_complete.h"
 
+#include "common/pieces.h"
 #include "cpu/kernels.h"
-#include "cpu/reduce_rows.h"
-#include "cpu/tile.h"
+#include "cpu/parallel.h"
+#include "cpu/prefetch.h"
+#include "cpu/validate.h"
 
 namespace ox::cpu::OX_ISA {
 namespace {
 
+#define OX_ROLLED _Pragma("GCC unroll 1")  // Unrolling tiles gains nothing, and slows the build.
+
+// The running reduction of one graph, over as many tiles as are cheap to keep on the stack.
 template <class Job>
-struct KeepingTotals : Job {
+class Band {
+ public:
   using Tile = typename Job::Tile;
   using State = typename Job::State;
+  static constexpr int kTiles = Tile::kWidth < 64 ? 4 : 256 / Tile::kWidth;
 
-  State* totals;  // [graphs, tiles]
-
-  OX_INLINE State& total(Index graph, int64_t tile) const {
-    return totals[graph * tile_count<Tile>(this->args.width) + tile];
+  __attribute__((noinline)) void reset(const Job& job, int64_t first_tile) {
+    count_ = lesser<int64_t>(kTiles, tile_count<Tile>(job.args.width) - first_tile);
+    OX_ROLLED
+    for (int i = 0; i < count_; ++i) {
+      channels_[i] = tile_start<Tile>(first_tile + i, job.args.width);
+      states_[i].reset();
+    }
   }
 
-  OX_INLINE void finish(Index graph, Index, int64_t tile, const State& state) const {
-    total(graph, tile) = state;
+  OX_INLINE void add(const Job& job, Span entries) {
+    OX_ROLLED
+    for (int i = 0, count = count_; i < count; ++i) {
+      const int64_t channel = channels_[i];
+      // Leaving a node out takes more running values than there are registers.
+      std::conditional_t<Job::kSelfPairs, State, State&> state = states_[i];
+      OX_ROLLED
+      for (Index entry = entries.begin; entry < entries.end; ++entry) {
+        prefetch_tile<Tile>(job.args.x, node_ahead_of(job, entry), channel);
+        state.add(job.message(job.link(0, entry), channel));
+      }
+      if constexpr (Job::kSelfPairs) states_[i] = state;
+    }
   }
 
-  OX_INLINE void give(Index node, int64_t tile) const {
-    const AggregateCompleteArgs& args = this->args;
-    const Index graph = args.batch.column(node);
-    const int64_t channel = tile_start<Tile>(tile, args.width);
-    const State all = total(graph, tile);
-    Tile::store(args.out.template row<typename Job::T>(node) + channel,
-                this->result(node, args.members.span(graph).size(), channel, all));
+  OX_INLINE void merge(const Band& other) {
+    OX_ROLLED
+    for (int i = 0; i < count_; ++i) states_[i].merge(other.states_[i]);
   }
+
+  // Once all of a graph's `size` nodes have been added.
+  __attribute__((noinline)) void close(const Job& job, Index size) {
+    size_ = size;
+    if constexpr (Job::kSelfPairs) {
+      OX_ROLLED
+      for (int i = 0; i < count_; ++i) results_[i] = job.result(0, size, channels_[i], states_[i]);
+    }
+  }
+
+  OX_INLINE void give(const Job& job, Span entries) const {
+    OX_ROLLED
+    for (int i = 0, count = count_; i < count; ++i) {
+      const int64_t channel = channels_[i];
+      Values<Tile> values = Job::kSelfPairs ? results_[i] : Values<Tile>{};
+      OX_ROLLED
+      for (Index entry = entries.begin; entry < entries.end; ++entry) {
+        const Index node = job.args.members.column(entry), ahead = node_ahead_of(job, entry);
+        prefetch_tile<Tile, true>(job.args.out, ahead, channel);
+        if constexpr (!Job::kSelfPairs) {
+          prefetch_tile<Tile>(job.args.x, ahead, channel);
+          values = job.result(node, size_, channel, states_[i]);
+        }
+        Tile::store(job.args.out.template row<typename Job::T>(node) + channel, values);
+      }
+    }
+  }
+
+ private:
+  static OX_INLINE Index node_ahead_of(const Job& job, Index entry) {
+    const Csr& members = job.args.members;
+    return members.index[lesser(entry + kOutputsAhead, members.entries - 1)];
+  }
+
+  State states_[kTiles];
+  Values<Tile> results_[Job::kSelfPairs ? kTiles : 1];
+  int64_t channels_[kTiles];
+  int count_;
+  Index size_;
 };
 
+// Worth a second thread, or so long that one running sum would lose digits.
+bool is_large(Span graph, int64_t width) {
+  return graph.size() > 4 * kPiece || (is_heavy(graph) && graph.size() * width >= kParallelWork);
+}
+
+// Whether a graph lists only its own nodes, in order. If all do, each node is written once.
+bool lists_its_nodes(const AggregateCompleteArgs& args, Index graph) {
+  const Span own = args.members.span(graph);
+  if (own.size() == 0) return true;
+  const Index *const nodes = args.members.index + own.begin, *const batch = args.batch.index;
+  const size_t count = own.size();
+  Index faults = nodes[count - 1] >= args.members.columns;
+  for (size_t i = 1; i < count; ++i) faults |= nodes[i] <= nodes[i - 1];
+  if (faults) return false;
+  if (const Index first = nodes[0]; nodes[count - 1] - first == count - 1) {  // Needs no gather.
+    for (size_t i = 0; i < count; ++i) faults |= batch[first + i] ^ graph;
+  } else {
+    for (size_t i = 0; i < count; ++i) faults |= batch[nodes[i]] ^ graph;
+  }
+  return !faults;
+}
+
+// Adds some entries to one band while it gives others their results from a second. The job is
+// passed by value, so that stores through the output cannot be taken to change it.
 template <class Job>
-void leave_each_node_out(const Job& plain, Context& context) {
-  using State = typename Job::State;
-  const AggregateCompleteArgs& args = plain.args;
-  const int64_t tiles = tile_count<typename Job::Tile>(args.width);
-  void* const totals = context.scratch(args.members.rows * tiles * sizeof(State));
-  const KeepingTotals<Job> job{plain, static_cast<State*>(totals)};
-  reduce_rows(job, args.members, context);
-  parallel_spans(args.batch.rows, args.width, context.threads, [&](Span nodes) {
-    const auto own = job;
-    for (Index node = nodes.begin; node < nodes.end; ++node) {
-      for (int64_t tile = 0; tile < tiles; ++tile) own.give(node, tile);
-    }
+__attribute__((noinline)) void stream(const Job job, Band<Job>* reading, Span unread,
+                                      const Band<Job>* writing, Span owed) {
+  // Rows of several tiles are walked tile by tile, which streams only a few rows at a time.
+  const Index rows = job.args.width > Job::Tile::kWidth ? 4 : 32;
+  const auto take = [rows](Span& rest) {
+    const Span run{rest.begin, lesser(rest.begin + rows, rest.end)};
+    rest.begin = run.end;
+    return run;
+  };
+  while (unread.size() + owed.size() > 0) {
+    if (unread.size() > 0) reading->add(job, take(unread));
+    if (owed.size() > 0) writing->give(job, take(owed));
+  }
+}
+
+template <class Job>
+void run_small_graphs(const Job& job, Span graphs, int64_t first_tile) {
+  Band<Job> bands[2];
+  int turn = 0;
+  Span owed{};
+  for (Index graph = graphs.begin; graph < graphs.end; ++graph) {
+    const Span own = job.args.members.span(graph);
+    if (own.size() == 0 || is_large(own, job.args.width)) continue;
+    bands[turn].reset(job, first_tile);
+    stream(job, bands + turn, own, bands + !turn, owed);
+    bands[turn].close(job, own.size());
+    turn = !turn;
+    owed = own;
+  }
+  stream<Job>(job, nullptr, {}, bands + !turn, owed);
+}
+
+// Calls `body(graph, entries, slot)` for the pieces of large graphs. The last takes the remainder.
+template <class Body>
+OX_INLINE void each_large_piece(const AggregateCompleteArgs& args, Span slots, Body body) {
+  each_piece(args.members, slots, [&](Index, Span graph, Index slot) {
+    Span entries = piece_in(graph, slot);
+    if (slot + 1 == slots_of(graph).end) entries.end = graph.end;
+    if (is_large(graph, args.width)) body(graph, entries, slot);
   });
 }
 
-void pool_and_broadcast(const AggregateCompleteArgs& args, Context& context) {
-  const Matrix pooled{context.scratch(args.members.rows * args.width * size_of(args.dtype)),
-                      args.width};
-  const auto run = [&](Reduce reduce, const Csr& csr, const Matrix& from, const Matrix& to) {
-    aggregate({args.dtype, reduce, args.width, csr, from, to, nullptr, false, nullptr, {}},
-              context);
+template <class Job>
+void run_large_graphs(const Job& job, Band<Job>* bands, int64_t first_tile, int threads) {
+  const AggregateCompleteArgs& args = job.args;
+  const Index slots = slot_count(args.members);
+  const auto on_all_threads = [&](auto body) {
+    parallel_spans(slots, kPiece * args.width, threads,
+                   [&](Span some) { each_large_piece(args, some, body); });
   };
-  run(args.reduce, args.members, args.x, pooled);
-  run(Reduce::kSum, args.batch, pooled, args.out);
+  on_all_threads([&](Span, Span entries, Index slot) {
+    bands[slot].reset(job, first_tile);
+    stream<Job>(job, bands + slot, entries, nullptr, {});
+  });
+  each_large_piece(args, {0, slots}, [&](Span graph, Span entries, Index slot) {
+    Band<Job>& total = bands[slots_of(graph).begin];
+    if (entries.begin != graph.begin) total.merge(bands[slot]);
+    if (entries.end == graph.end) total.close(job, graph.size());
+  });
+  on_all_threads([&](Span graph, Span entries, Index) {
+    stream<Job>(job, nullptr, {}, bands + slots_of(graph).begin, entries);
+  });
+}
+
+template <class Job>
+void run(const Job& job, Context& context) {
+  const AggregateCompleteArgs& args = job.args;
+  const Csr& members = args.members;
+  const Index largest = validate_offsets(members.ptr, members.rows, members.entries);
+  const int64_t tiles = tile_count<typename Job::Tile>(args.width);
+  const int threads = threads_for(members.entries * args.width, context.threads);
+  const int64_t tasks = tasks_for(threads);
+  bool is_faulty = false;
+  parallel_for(tasks, threads, [&](int64_t task) {
+    const Span graphs = share_of_rows(members, task, tasks);
+    for (Index graph = graphs.begin; graph < graphs.end; ++graph) {
+      if (!lists_its_nodes(args, graph)) __atomic_store_n(&is_faulty, true, __ATOMIC_RELAXED);
+    }
+    for (int64_t tile = 0; tile < tiles; tile += Band<Job>::kTiles) {
+      run_small_graphs(job, graphs, tile);
+    }
+  });
+  if (is_faulty) {
+    validate(members);
+    validate(args.batch);
+    reject_graph("each graph must list its own nodes, in order");
+  }
+  if (!is_large({0, largest}, args.width)) return;
+  void* const bands = context.scratch(slot_count(members) * sizeof(Band<Job>));
+  for (int64_t tile = 0; tile < tiles; tile += Band<Job>::kTiles) {
+    run_large_graphs(job, static_cast<Band<Job>*>(bands), tile, threads);
+  }
 }
 
 }  // namespace
 
 void aggregate_complete(const AggregateCompleteArgs& args, Context& context) {
-  if (args.self_pairs) return pool_and_broadcast(args, context);
-  validate(args.batch);
-  // Up to three running values for each channel: wider tiles would not stay in registers.
-  with_tile<4 * kVectorBytes>(args.dtype, args.width, [&](auto tile) {
-    with_complete_job<decltype(tile), false>(
-        args, [&](const auto& job) { leave_each_node_out(job, context); });
+  const auto run_job = [&](const auto& job) { run(job, context); };
+  with_tile<256>(args.dtype, args.width, [&](auto tile) {
+    args.self_pairs ? with_complete_job<decltype(tile), true>(args, run_job)
+                    : with_complete_job<decltype(tile), false>(args, run_job);
   });
 }
 

@@ -2,7 +2,7 @@
 
 #include "cpu/kernels.h"
 #include "cpu/parallel.h"
-#include "cpu/tile.h"
+#include "cpu/prefetch.h"
 #include "cpu/validate.h"
 
 namespace ox::cpu::OX_ISA {
@@ -23,6 +23,11 @@ OX_INLINE Accumulator<T> sum_tiles(const EdgeDot<T>& dot, int64_t& channel, int6
 template <class T>
 void dot_entries(const EdgeDotArgs args, Span entries) {
   for (Index entry = entries.begin, row = 0; entry < entries.end; ++entry) {
+    const Index ahead = lesser(entry + kEntriesAhead, entries.end - 1);
+    for (int64_t at = 0; at < lesser<int64_t>(args.width, 512 / sizeof(T)); at += 64 / sizeof(T)) {
+      __builtin_prefetch(args.at_sources.row<T>(args.csr.index[ahead]) + at);
+    }
+    prefetch_edge<Accumulator<T>>(args.out, args.csr, ahead);
     row = args.csr.row_of(entry, row);
     const auto dot = EdgeDot<T>::of(args, row, entry);
     int64_t channel = 0;

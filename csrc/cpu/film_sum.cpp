@@ -8,12 +8,12 @@
 namespace ox::cpu::OX_ISA {
 
 template <class Tile, bool Smooth>
-struct Gathered<FilmJob<Tile, Math, Smooth, Pass::kBySource>> {
-  template <class Job>
-  static OX_INLINE Pack<Matrix, 3> of(const Job& job) {
-    return {{job.args.gate, job.args.shift, job.args.grad}};
-  }
-};
+OX_INLINE void look_ahead(const FilmJob<Tile, Math, Smooth, Pass::kBySource>& job, const Csr& csr,
+                          Index entry, int64_t channel) {
+  prefetch_tile<Tile>(job.args.gate, csr.index[entry], channel);
+  prefetch_tile<Tile>(job.args.shift, csr.index[entry], channel);
+  prefetch_tile<Tile>(job.args.grad, csr.index[entry], channel);
+}
 
 namespace {
 

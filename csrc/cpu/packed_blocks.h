@@ -23,6 +23,7 @@ class PackedBlocks {
 
  protected:
   static constexpr int kTileSize = kTileTargets * kTileSources;
+  static constexpr Index kRowsAhead = 12;
   static constexpr int kSkew = 80;  // Keeps the arrays from sharing cache sets.
   // "Turned" arrays are transposed, kWide nodes at a time. Each has a row for every node.
   enum Rows {
@@ -67,6 +68,14 @@ class PackedBlocks {
     if (kWide<T> > kHeadMultiple && at < width) body(Count<kNarrow<T>>{}, at);
   }
 
+  // The processor does not foresee a walk over one head of each row.
+  static OX_INLINE void prefetch_head(const Matrix& matrix, const Csr& members, Index position,
+                                      int64_t start, int64_t width) {
+    const Index ahead = members.index[lesser(position + kRowsAhead, members.entries - 1)];
+    for (int64_t at = 0; at < width; at += 64 / sizeof(T))
+      __builtin_prefetch(matrix.row<T>(ahead) + start + at);
+  }
+
   void clear(Rows which, Span block) const {
     __builtin_memset(rows(which), 0, padded(block, kRowMultiple) * width_ * sizeof(T));
   }
@@ -81,6 +90,7 @@ class PackedBlocks {
     const Csr members = args_.members;
     T* to = rows(which);
     for (Index i = block.begin; i < block.end; ++i, to += width) {
+      prefetch_head(matrix, members, i, start, width);
       const T* from = matrix.row<T>(members.column(i)) + start;
       each_unit(width, [&](auto lanes, int64_t at)
                            OX_LAMBDA_INLINE { write(to + at, load<lanes>(from + at)); });
@@ -112,6 +122,7 @@ class PackedBlocks {
     const Csr members = args_.members;
     const T* from = rows(which);
     for (Index i = 0; i < block.size(); ++i, from += width) {
+      prefetch_head(matrix, members, block.begin + i, start, width);
       T* const to = matrix.row<T>(members.column(block.begin + i)) + start;
       const T factor = factors ? factors[i] : 1;
       each_unit(width, [&](auto lanes, int64_t at) OX_LAMBDA_INLINE {

@@ -30,6 +30,7 @@ class PairBlocks : PackedBlocks<T> {
   void forward(Span sources) {
     pack_sources(sources);
     each_tile([&](Span some_targets, Span some_sources) {
+      find_raw_scores(some_targets, some_sources);
       each_vector(some_targets, [&](auto lanes, Index first) {
         weigh<lanes>(first, some_targets, some_sources);
       });
@@ -167,27 +168,33 @@ class PairBlocks : PackedBlocks<T> {
             width_};
   }
 
-  // Scores before `activate`, for L targets from `first` on.
-  template <int L>
-  OX_INLINE void find_raw_scores(T* raw, Index first, Span sources) const {
-    using U = Vector<T, L>;
+  // Leaves the scores before `activate` in tile 0.
+  void find_raw_scores(Span targets, Span sources) const {
     const T scale = args_.scale, slope = args_.slope;
+    T* const raw = tile(0);
     if constexpr (Score::kOneChannel) {
-      const U query = load<L>(values(Base::kTargetScore) + first);
       const T* const keys = values(Base::kSourceScore) + sources.begin;
-      for (Index j = 0; j < Base::padded(sources, kRowMultiple); ++j) {
-        write(raw + j * kTileTargets, Score::term(query, keys[j] - U{}, U{}, slope) * scale);
-      }
+      each_vector(targets, [&](auto lanes, Index first) OX_LAMBDA_INLINE {
+        using U = Vector<T, lanes>;
+        const U query = load<lanes>(values(Base::kTargetScore) + first);
+        for (Index j = 0; j < Base::padded(sources, kRowMultiple); ++j) {
+          write(raw + j * kTileTargets + (first - targets.begin),
+                Score::term(query, keys[j] - U{}, U{}, slope) * scale);
+        }
+      });
     } else {
-      contract<L>(
-          raw, rows(Base::kTurnedQuery, first), rows(Base::kKey, sources.begin), sources.size(),
-          width_, scale, [slope, weight = weight()](U query, U key, int64_t at) OX_LAMBDA_INLINE {
-            return Score::term(query, key, Score::kWeighted ? weight[at] - U{} : U{}, slope);
-          });
+      const auto term = [slope, weight = weight()](auto query, auto key,
+                                                   int64_t at) OX_LAMBDA_INLINE {
+        using U = decltype(query);
+        return Score::term(query, key, Score::kWeighted ? weight[at] - U{} : U{}, slope);
+      };
+      contract(raw, rows(Base::kTurnedQuery, targets.begin), targets.size(),
+               rows(Base::kKey, sources.begin), sources.size(), width_, scale, term);
     }
     if (args_.self_pairs || targets_.begin != sources_.begin) return;
-    for (Index i = greater(first, sources.begin); i < lesser(first + L, sources.end); ++i) {
-      raw[(i - sources.begin) * kTileTargets + (i - first)] = minus_infinity<T>();
+    for (Index i = greater(targets.begin, sources.begin); i < lesser(targets.end, sources.end);
+         ++i) {
+      raw[(i - sources.begin) * kTileTargets + (i - targets.begin)] = minus_infinity<T>();
     }
   }
 
@@ -204,7 +211,6 @@ class PairBlocks : PackedBlocks<T> {
     T* const pairs = tile(0) + (first - targets.begin);
     const T slope = args_.slope;
     const Index count = sources.size();
-    find_raw_scores<L>(pairs, first, sources);
 
     T *const tops = values(Base::kTop) + first, *const totals = values(Base::kTotal) + first;
     const U old_top = load<L>(tops);
@@ -242,13 +248,10 @@ class PairBlocks : PackedBlocks<T> {
   template <int L>
   __attribute__((noinline)) void differentiate(Index first, Span targets, Span sources) const {
     using U = Vector<T, L>;
-    T *const weights = tile(0) + (first - targets.begin), *const grads =
-                                                              tile(1) + (first - targets.begin);
+    T* const weights = tile(0) + (first - targets.begin);
+    T* const grads = tile(1) + (first - targets.begin);
     const T scale = args_.scale, slope = args_.slope;
     const Index count = sources.size();
-    find_raw_scores<L>(weights, first, sources);
-    contract<L>(grads, rows(Base::kTurnedGrad, first), rows(Base::kValue, sources.begin), count,
-                width_, T{1}, Product{});
     alignas(64) T keeps[kTileSources * L];
     const bool drops = args_.seed;
     if (drops) draw_dropout<L>(keeps, first, sources);
@@ -280,6 +283,9 @@ class PairBlocks : PackedBlocks<T> {
   }
 
   void backward_tile(Span targets, Span sources) const {
+    find_raw_scores(targets, sources);
+    contract(tile(1), rows(Base::kTurnedGrad, targets.begin), targets.size(),
+             rows(Base::kValue, sources.begin), sources.size(), width_, T{1}, Product{});
     each_vector(targets,
                 [&](auto lanes, Index first) { differentiate<lanes>(first, targets, sources); });
     mix<true>(into_sources(Base::kGradValue, tile(0), Base::kGrad, targets, sources), Other{});

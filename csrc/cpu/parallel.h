@@ -25,13 +25,32 @@ inline Span share(Index total, int64_t part, int64_t parts) {
   return {static_cast<Index>(total * part / parts), static_cast<Index>(total * (part + 1) / parts)};
 }
 
-// `body` must not throw.
+// One thread's run of the tasks. It takes them from the front, and idle threads from the back.
+struct alignas(64) Claims {
+  int64_t taken, stolen;
+};
+
+// `body` must not throw. Threads start on the same shares as in torch's own loops, so rows are
+// likely to be in the cache of the core that reads them.
 template <class Body>
-void parallel_for(int64_t tasks, [[maybe_unused]] int threads, const Body& body) {
+void parallel_for(int64_t tasks, [[maybe_unused]] int threads, const Body& inner) {
+  const auto body = [&](int64_t task) __attribute__((noinline)) { inner(task); };  // Compiled once.
 #ifdef _OPENMP
   if (threads > 1 && tasks > 1) {
-#pragma omp parallel for schedule(dynamic) num_threads(threads)
-    for (int64_t task = 0; task < tasks; ++task) body(task);
+    auto* const claims = static_cast<Claims*>(
+        __builtin_alloca_with_align(threads * sizeof(Claims), 8 * alignof(Claims)));
+    __builtin_memset(claims, 0, threads * sizeof(Claims));
+    const auto next = [](int64_t& count) {
+      return __atomic_fetch_add(&count, 1, __ATOMIC_RELAXED);
+    };
+#pragma omp parallel num_threads(threads)
+    for (int step = 0; step < threads; ++step) {
+      const int owner = (omp_get_thread_num() + step) % threads;
+      const Span own = share(tasks, owner, threads);
+      for (int64_t front = own.begin; next(claims[owner].taken) < own.size(); ++front) {
+        body(step == 0 ? front : own.end - 1 - next(claims[owner].stolen));
+      }
+    }
     return;
   }
 #endif

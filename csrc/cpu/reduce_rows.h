@@ -6,16 +6,10 @@
 #include "common/pack.h"
 #include "common/pieces.h"
 #include "cpu/parallel.h"
-#include "cpu/tile.h"
+#include "cpu/prefetch.h"
 #include "cpu/validate.h"
 
 namespace ox::cpu::OX_ISA {
-
-// The matrices whose rows a job's entries name. Specialised where that is not `x` alone.
-template <class Job>
-struct Gathered {
-  static OX_INLINE Pack<Matrix, 1> of(const Job& job) { return {{job.args.x}}; }
-};
 
 template <class Job>
 class RowReduction {
@@ -49,66 +43,37 @@ class RowReduction {
  private:
   using Tile = typename Job::Tile;
   using State = typename Job::State;
-  static constexpr Index kPrefetchDistance = 16;
-  static constexpr Index kOutputPrefetchDistance = 8;
-  static constexpr Index kRowBlock = 16;
 
   int64_t width() const { return job_.args.width; }
   int64_t tiles() const { return tile_count<Tile>(width()); }
   State& partial(Index slot, int64_t tile) const { return partials_[slot * tiles() + tile]; }
-
-  template <bool ForWriting>
-  static OX_INLINE void prefetch(const Matrix& matrix, Index row, int64_t channel) {
-    using T = typename Tile::Stored;
-    const T* ahead = pinned(matrix.row<T>(row) + channel);
-    OX_UNROLL
-    for (int i = 0; i < Tile::kWidth; i += 64 / sizeof(T))
-      __builtin_prefetch(ahead + i, ForWriting);
-  }
 
   OX_INLINE State reduce(Index row, Span entries, int64_t tile) const {
     const int64_t channel = tile_start<Tile>(tile, width());
     State state;
     state.reset();
     for (Index entry = entries.begin; entry < entries.end; ++entry) {
-      const Index ahead = lesser(entry + kPrefetchDistance, csr_.entries - 1);
-      for (const Matrix& far : Gathered<Job>::of(job_).at) {
-        prefetch<false>(far, csr_.index[ahead], channel);
-      }
+      look_ahead(job_, csr_, lesser(entry + kEntriesAhead, csr_.entries - 1), channel);
       state.add(job_.message(job_.link(row, entry), channel));
     }
     return state;
   }
 
-  // A few rows at a time, tile by tile: the rows stay in cache and the inner loops stay small.
-  OX_INLINE void reduce_light_rows(Span rows) const {
-    const Index block = tiles() > 1 ? kRowBlock : rows.size();
-    for (Index first = rows.begin; first < rows.end; first += block) {
-      for (int64_t tile = 0; tile < tiles(); ++tile) {
-        reduce_tile_of_rows({first, lesser(first + block, rows.end)}, tile);
-      }
+  OX_INLINE void reduce_light_row(Index row, Span entries, int64_t tiles) const {
+    const Index ahead = lesser(row + kOutputsAhead, csr_.rows - 1);
+    for (int64_t tile = 0; tile < tiles; ++tile) {
+      prefetch_tile<Tile, true>(job_.args.out, ahead, tile_start<Tile>(tile, width()));
+      job_.finish(row, entries.size(), tile, reduce(row, entries, tile));
     }
   }
 
-  OX_INLINE void reduce_light_row(Index row, Span entries, int64_t tile) const {
-    // The processor's own prefetcher runs too little ahead of a stream of stores.
-    const Index ahead = lesser(row + kOutputPrefetchDistance, csr_.rows - 1);
-    prefetch<true>(job_.args.out, ahead, tile_start<Tile>(tile, width()));
-    job_.finish(row, entries.size(), tile, reduce(row, entries, tile));
-  }
-
-  __attribute__((noinline)) void reduce_tile_of_rows(Span rows, int64_t tile) const {
+  __attribute__((noinline)) void reduce_light_rows(Span rows) const {
     // A private copy, which stores through the output pointer cannot be taken to change.
     const RowReduction self = *this;
-    if (!self.csr_.ptr) {
-      for (Index row = rows.begin; row < rows.end; ++row) {
-        self.reduce_light_row(row, {row, row + 1}, tile);
-      }
-      return;
-    }
+    const Index* const ptr = csr_.ptr;
     for (Index row = rows.begin; row < rows.end; ++row) {
-      const Span entries{self.csr_.ptr[row], self.csr_.ptr[row + 1]};
-      if (!is_heavy(entries)) self.reduce_light_row(row, entries, tile);
+      const Span entries = ptr ? Span{ptr[row], ptr[row + 1]} : Span{row, row + 1};
+      if (!is_heavy(entries)) self.reduce_light_row(row, entries, self.tiles());
     }
   }
 

@@ -10,32 +10,62 @@ constexpr int kTileTargets = 32, kTileSources = 64;
 // Packed rows are padded with zeros to a multiple of this many.
 constexpr int kRowMultiple = 4;
 
-template <int Sources, int L, class T, class Term>
+template <int Sources, int Units, int L, class T, class Term>
 OX_INLINE void contract_some(T* tile, const T* targets, const T* sources, int64_t width, T scale,
                              Term term) {
-  Vector<T, L> sums[Sources] = {};
+  Vector<T, L> sums[Sources][Units] = {};
   for (int64_t channel = 0; channel < width; ++channel) {
-    const auto target = load<L>(targets + channel * kWide<T>);
     OX_UNROLL
     for (int j = 0; j < Sources; ++j) {
-      sums[j] += term(target, sources[j * width + channel] - Vector<T, L>{}, channel);
+      const auto source = sources[j * width + channel] - Vector<T, L>{};
+      OX_UNROLL
+      for (int unit = 0; unit < Units; ++unit) {
+        const auto target = load<L>(targets + (unit * width + channel) * kWide<T>);
+        sums[j][unit] += term(target, source, channel);
+      }
     }
   }
   OX_UNROLL
-  for (int j = 0; j < Sources; ++j) write(tile + j * kTileTargets, sums[j] * scale);
+  for (int j = 0; j < Sources; ++j) {
+    OX_UNROLL
+    for (int unit = 0; unit < Units; ++unit)
+      write(tile + j * kTileTargets + unit * L, sums[j][unit] * scale);
+  }
 }
 
-// tile[j][i] = scale * sum over c of term(targets[c][i], sources[j][c], c), for L targets, which
-// lie across the lanes. So no sum crosses lanes, whatever the width.
-template <int L, class T, class Term>
-__attribute__((noinline)) void contract(T* tile, const T* targets, const T* sources, Index count,
-                                        int64_t width, T scale, Term term) {
+template <int Units, int L, class T, class Term>
+OX_INLINE void contract_vectors(T* tile, const T* targets, const T* sources, Index count,
+                                int64_t width, T scale, Term term) {
+  const auto some = [&](auto rows, Index j) OX_LAMBDA_INLINE {
+    contract_some<rows, Units, L>(tile + j * kTileTargets, targets, sources + j * width, width,
+                                  scale, term);
+  };
   Index j = 0;
-  for (; j + kRowMultiple < count; j += 8) {
-    contract_some<8, L>(tile + j * kTileTargets, targets, sources + j * width, width, scale, term);
+  if constexpr (Units == 1) {
+    for (; j + kRowMultiple < count; j += 8) some(Count<8>{}, j);
   }
-  if (j < count) {
-    contract_some<4, L>(tile + j * kTileTargets, targets, sources + j * width, width, scale, term);
+  for (; j < count; j += 4) some(Count<4>{}, j);
+}
+
+// tile[j][i] = scale * sum over c of term(targets[c][i], sources[j][c], c). Targets lie across the
+// lanes, so no sum crosses lanes, whatever the width.
+template <class T, class Term>
+__attribute__((noinline)) void contract(T* tile, const T* targets, Index target_count,
+                                        const T* sources, Index count, int64_t width, T scale,
+                                        Term term) {
+  constexpr int L = kWide<T>, N = kNarrow<T>;
+  for (Index i = 0; i < target_count;) {
+    const Index left = target_count - i;
+    const T* const from = targets + i * width;
+    if (left > L + (L > N ? N : 0)) {  // Two vectors share each load of a source.
+      contract_vectors<2, L>(tile + i, from, sources, count, width, scale, term);
+      i += L;
+    } else if (left > N || L == N) {
+      contract_vectors<1, L>(tile + i, from, sources, count, width, scale, term);
+    } else {
+      contract_vectors<1, N>(tile + i, from, sources, count, width, scale, term);
+    }
+    i += L;
   }
 }
 
