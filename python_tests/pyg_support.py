@@ -91,6 +91,8 @@ FAST = {
     "PNAConv deep": lambda: pna(towers=2, pre_layers=2, post_layers=2, act="tanh"),
     "PNAConv softmax": lambda: pna(["softmax", "mul"]),
     "ResGatedGraphConv": lambda: pyg.ResGatedGraphConv(5, 6),
+    "ResGatedGraphConv mean": lambda: pyg.ResGatedGraphConv(5, 6, edge_dim=3, aggr="mean"),
+    "ResGatedGraphConv max": lambda: pyg.ResGatedGraphConv(5, 6, aggr="max"),
     "ResGatedGraphConv features": lambda: pyg.ResGatedGraphConv(
         5, 6, nn.Tanh(), 3, root_weight=False, aggr="mean"
     ),

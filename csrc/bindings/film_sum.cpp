@@ -4,7 +4,7 @@
 namespace ox::bindings {
 namespace {
 
-Activation parse_activation(const std::string& name) {
+Activation parse_activation(const std::string& name, bool by_source) {
   if (name == "relu") return Activation::kRelu;
   if (name == "leaky_relu") return Activation::kLeakyRelu;
   if (name == "elu") return Activation::kElu;
@@ -12,6 +12,7 @@ Activation parse_activation(const std::string& name) {
   if (name == "silu") return Activation::kSilu;
   if (name == "tanh") return Activation::kTanh;
   if (name == "sigmoid") return Activation::kSigmoid;
+  if (name == "softplus" && by_source) return Activation::kSoftplus;
   throw py::value_error("unknown activation '" + name + "'");
 }
 
@@ -26,7 +27,7 @@ void film_sum(py::handle out, py::handle grad_gate, py::handle x, py::handle gat
   FilmArgs args{};
   args.dtype = call.dtype();
   args.width = call.width();
-  args.activation = parse_activation(activation);
+  args.activation = parse_activation(activation, by_source);
   args.slope = slope;
   args.pass = by_source ? Pass::kBySource : grad.is_none() ? Pass::kForward : Pass::kByTarget;
   args.x = call.matrix(x, "x", sources);

@@ -44,6 +44,7 @@ OX_INLINE Activated<U> activated(U z, S slope) {
   } else {
     const Activated<U> gate = sigmoid(z, Math::exp(-magnitude(z)));
     if constexpr (Kind == Activation::kSigmoid) return gate;
+    if constexpr (Kind == Activation::kSoftplus) return {zero, gate.value};
     return {z * gate.value, gate.value + z * gate.derivative};
   }
 }
@@ -65,6 +66,8 @@ template <bool Smooth, class Math, bool Derivative, class U, int N, class S>
 OX_INLINE Pack<U, N> activate(Activation kind, const Pack<U, N>& z, S slope) {
   using A = Activation;
   if constexpr (Smooth) {
+    if (Derivative && kind == A::kSoftplus)
+      return activate_each<A::kSoftplus, Math, true>(z, slope);
     switch (kind) {
       case A::kElu: return activate_each<A::kElu, Math, Derivative>(z, slope);
       case A::kGelu: return activate_each<A::kGelu, Math, Derivative>(z, slope);

@@ -71,8 +71,8 @@ struct AggregateCompleteArgs {
 // A pairwise op walks its pairs three times. Each walk owns one end of them, so none needs atomics.
 enum class Pass { kForward, kByTarget, kBySource };
 
-// See common/activations.h.
-enum class Activation { kRelu, kLeakyRelu, kElu, kGelu, kSilu, kTanh, kSigmoid };
+// See common/activations.h. Softplus has only its derivative.
+enum class Activation { kRelu, kLeakyRelu, kElu, kGelu, kSilu, kTanh, kSigmoid, kSoftplus };
 
 // One pass of out[i] = sum over the sources j of i of act(gate[i] * x[j] + shift[i]).
 struct FilmArgs {

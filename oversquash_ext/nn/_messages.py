@@ -13,7 +13,9 @@ from oversquash_ext.graph._pairs import all_pairs, pairs_into
 from oversquash_ext.nn._neighbours import Graph, Reduce, degrees, merge, reduce_sources
 from oversquash_ext.nn._row_maps import Step
 from oversquash_ext.ops import film_sum
+from oversquash_ext.ops._gated_sum import gated_sum
 from oversquash_ext.ops._pool import broadcast
+from oversquash_ext.ops._rows import as_dtype
 from oversquash_ext.reference import accumulator
 
 # From a row of the target and a row of the source for each pair, to a row for each pair.
@@ -29,14 +31,25 @@ def fused_messages(
     """The sum or mean of act(gateᵢ ⊙ valueⱼ + shiftᵢ)."""
     assert act.activation is not None
     dtype = torch.promote_types(value.dtype, shift.dtype)
-    value = value.to(accumulator(dtype))  # The sum of a mean may be too large for 16 bits.
+    value = as_dtype(value, accumulator(dtype))  # The sum of a mean may be too large for 16 bits.
     over = partial(
         film_sum, value, gate, shift, activation=act.activation, negative_slope=act.slope
     )
     out = over(graph.edges) + over(graph.pairs) if isinstance(graph, EdgesAndPairs) else over(graph)
-    if reduce == "mean":
-        out = out / degrees(graph).clamp(min=1).unsqueeze(1)
-    return out.to(dtype)
+    return _from_sums(out, graph, reduce, dtype)
+
+
+def gated_messages(
+    key: Tensor, query: Tensor, value: Tensor, graph: Complete, reduce: str
+) -> Tensor:
+    """The sum or mean of sigmoid(keyᵢ + queryⱼ) ⊙ valueⱼ."""
+    return _from_sums(gated_sum(key, query, value, graph), graph, reduce, value.dtype)
+
+
+def _from_sums(sums: Tensor, graph: Graph, reduce: str, dtype: torch.dtype) -> Tensor:
+    if reduce == "mean":  # Integer divisors would be converted again for every channel.
+        sums = sums / degrees(graph).clamp(min=1).to(sums.dtype).unsqueeze(1)
+    return as_dtype(sums, dtype)
 
 
 def reduce_messages(

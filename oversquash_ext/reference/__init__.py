@@ -6,6 +6,7 @@ These functions trust their input, and are not public.
 from oversquash_ext.reference._aggregate import aggregate
 from oversquash_ext.reference._attention import Settings, attention
 from oversquash_ext.reference._film_sum import ACTIVATIONS, film_sum
+from oversquash_ext.reference._gated_sum import gated_sum
 from oversquash_ext.reference._scatter import accumulator, scatter_rows
 from oversquash_ext.reference._typed_linear import typed_linear
 
@@ -16,6 +17,7 @@ __all__ = [
     "aggregate",
     "attention",
     "film_sum",
+    "gated_sum",
     "scatter_rows",
     "typed_linear",
 ]

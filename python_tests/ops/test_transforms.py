@@ -9,6 +9,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 
 import oversquash_ext as ox
 from oversquash_ext import ops
+from oversquash_ext.ops._gated_sum import gated_sum
 from oversquash_ext.ops._typed_linear import typed_linear
 
 from support import REDUCTIONS, Recorder, aggregate_by_loop, random_edges, shuffled_batch
@@ -56,7 +57,9 @@ ON_EDGES = {
     "bias": (biased, [HEADS, HEADS, (EDGES, 2)]),
     "typed": (typed, [ROWS, (2, 3, 4)]),
 }
+ON_PAIRS = {"gated": (gated_sum, [ROWS] * 3)}
 CASES = [
+    *((name, kind) for name in ON_PAIRS for kind in ("pairs", "others")),
     *((name, kind) for name in ON_ANY_GRAPH for kind in ("edges", "pairs", "others")),
     *((name, "edges") for name in ON_EDGES),
 ]
@@ -66,7 +69,7 @@ CASES = [
 def case(request, device):
     """A function of float tensors, and a maker of inputs with given leading dimensions."""
     name, kind = request.param
-    op, shapes = (ON_ANY_GRAPH | ON_EDGES)[name]
+    op, shapes = (ON_ANY_GRAPH | ON_EDGES | ON_PAIRS)[name]
     graph = ox.Adjacency(random_edges(NODES, NODES, EDGES), NODES)
     if kind != "edges":
         graph = ox.Complete(shuffled_batch([1, 0, 2, 3]), self_pairs=kind == "pairs")

@@ -219,7 +219,7 @@ def test_compiles_whole_beside_the_real_edges(compile_whole, name):
     assert_equals_explicit_edges(FAST[name](), modes=[True], call=compile_whole, keep_edges=True)
 
 
-@pytest.mark.parametrize("name", ["EdgeConv deep", "PNAConv deep", "ResGatedGraphConv"])
+@pytest.mark.parametrize("name", ["EdgeConv deep", "PNAConv deep", "ResGatedGraphConv max"])
 @pytest.mark.parametrize("self_pairs", [True, False])
 def test_many_tiles(device, monkeypatch, name, self_pairs):
     monkeypatch.setattr(_messages, "TILE_VALUES", {"cpu": 150, "other": 150})

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from oversquash_ext.nn._adapters import Case, Plan
 from oversquash_ext.nn._layer import Features, both_ends, keep_in_backward
-from oversquash_ext.nn._messages import fused_messages, reduce_messages
+from oversquash_ext.nn._messages import fused_messages, gated_messages, reduce_messages
 from oversquash_ext.nn._neighbours import Graph, degrees, per_row, reduce_sources, scaled
 from oversquash_ext.nn._row_maps import (
     IDENTITY,
@@ -160,14 +160,23 @@ def _res_gated(layer: Any, case: Case) -> Plan | str:
         query, value = query_and_value.chunk(2, 1)
         return run_steps(steps, key + query) * value
 
-    def run(x: Tensor, graph: Graph) -> Tensor:
+    basic, act = basic_reduce(layer), sole_activation(steps)
+    is_gate = act is not None and act.activation == "sigmoid"
+    fused = basic if is_gate and basic in ("sum", "mean") and not case.edges else None
+
+    def run(x: Tensor, graph: Any) -> Tensor:
         h = x if case.pair_attr is None else torch.cat([x, case.pair_attr.expand(x.size(0), -1)], 1)
-        at_sources = torch.cat([layer.lin_query(h), layer.lin_value(h)], 1)
-        out = reduce_messages(message, layer.lin_key(h), at_sources, graph, reduce, case.max_pairs)
+        key, query, value = layer.lin_key(h), layer.lin_query(h), layer.lin_value(h)
+        if fused is not None:
+            out = gated_messages(key, query, value, graph, fused)
+        else:
+            at_sources = torch.cat([query, value], 1)
+            out = reduce_messages(message, key, at_sources, graph, reduce, case.max_pairs)
         out = out + layer.lin_skip(x) if layer.root_weight else out
         return out if layer.bias is None else out + layer.bias
 
-    return Plan(run, IN_TILES, QUADRATIC, "a message for each edge")
+    method = IN_TILES if fused is None else "fused gates over all pairs"
+    return Plan(run, method, QUADRATIC, "a message for each edge")
 
 
 ADAPTERS = {

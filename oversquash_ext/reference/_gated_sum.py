@@ -1,0 +1,15 @@
+import torch
+from torch import Tensor
+
+from oversquash_ext.graph._links import Groups
+from oversquash_ext.reference._listing import list_pairs
+
+
+def gated_sum(
+    own: Tensor, far: Tensor, value: Tensor, by_slope: bool, self_pairs: bool, graphs: Groups
+) -> Tensor:
+    """Lists every pair, so it takes [pairs, channels] memory."""
+    source, target = list_pairs(graphs, self_pairs, own.size(1))
+    z = own[target] + far[source]
+    gate = z.sigmoid() * (-z).sigmoid() if by_slope else z.sigmoid()
+    return torch.zeros_like(own).index_add(0, target, gate * value[source])
