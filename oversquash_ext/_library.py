@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch._C import _dispatch_keys, _dispatch_tls_local_include_set
 from torch._C._autograd import _profiler_enabled
 from torch.autograd import forward_ad
 from torch.overrides import has_torch_function
@@ -27,6 +28,8 @@ _PLAIN_KEYS = reduce(
         )
     ),
 )
+# Ruling these out is quicker than asking whether they are tensors.
+_OPTION_TYPES = frozenset({type(None), str, bool, int, float})
 
 
 def _is_plain(args: tuple[Any, ...]) -> bool:
@@ -36,10 +39,10 @@ def _is_plain(args: tuple[Any, ...]) -> bool:
     """
     if torch.compiler.is_compiling() or has_torch_function(args) or _profiler_enabled():
         return False
-    keys = torch._C._dispatch_tls_local_include_set().raw_repr()
+    keys = _dispatch_tls_local_include_set().raw_repr()
     for arg in args:
-        if isinstance(arg, Tensor):
-            keys |= torch._C._dispatch_keys(arg).raw_repr()
+        if type(arg) not in _OPTION_TYPES and isinstance(arg, Tensor):
+            keys |= _dispatch_keys(arg).raw_repr()
     return not keys & ~_PLAIN_KEYS
 
 

@@ -115,16 +115,20 @@ class Adjacency:
         return self._derived[key]
 
     def _with_loops(self) -> "Adjacency":
-        """Appends an edge from each node to itself, without sorting or synchronising."""
-        nodes = torch.arange(self.num_targets, dtype=torch.int32, device=self.device)
-        source, target = self._edge_index.unbind()
+        """Appends an edge from each node to itself, without synchronising a GPU."""
+        count = self.num_targets
+        nodes = torch.arange(count, dtype=torch.int32, device=self.device)
+        edges = torch.cat([self._edge_index, nodes.expand(2, -1)], 1)
         looped = object.__new__(type(self))
-        looped._edge_index = torch.cat([self._edge_index, nodes.expand(2, -1)], 1)
+        looped._edge_index, looped._types = edges, None
+        if edges.is_cpu:  # Sorting again is quicker.
+            looped._links = sort_edges(edges, count, count)[1]
+            return looped
+        source, target = self._edge_index.unbind()
         looped._links = Links(
             *_append_loops(nodes, target, *self._links[:3]),
             *_append_loops(nodes, source, *self._links[3:]),
         )
-        looped._types = None
         return looped
 
     def __repr__(self) -> str:

@@ -92,7 +92,7 @@ def film(
 
 def _modulate(modulation: Tensor, value: Tensor) -> Tensor:
     shift, gate = modulation.chunk(2, 1)
-    return gate * value + shift
+    return torch.addcmul(shift, gate, value)
 
 
 def _messages(

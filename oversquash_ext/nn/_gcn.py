@@ -10,6 +10,7 @@ from oversquash_ext.nn._neighbours import Graph, Reduce, Weight, aggregate_then,
 from oversquash_ext.nn._normalised import even_hop, loops_weigh_as_pairs, normalised_hop
 from oversquash_ext.nn._row_maps import commutes_with_sums
 from oversquash_ext.ops._checks import check_edge_weight
+from oversquash_ext.ops._rows import as_dtype
 
 
 class GCNConv(GraphLayer):
@@ -61,7 +62,7 @@ def gcn(layer: Any, x: Tensor, graph: Graph | Tensor, reduce: Reduce, weight: We
     def finish(out: Tensor) -> Tensor:
         # Under autocast, PyG's edge weights bring back the input's precision.
         if layer.normalize or weight is not None:
-            out = out.to(torch.promote_types(out.dtype, x.dtype))
+            out = as_dtype(out, torch.promote_types(out.dtype, x.dtype))
         return out if layer.bias is None else out + layer.bias
 
     loops = loop_weight(layer)

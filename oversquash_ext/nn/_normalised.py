@@ -45,10 +45,10 @@ def normalised_hop(
     """`loop_weight` is None to add no loops. Unless all weights are equal, `reduce` is a sum."""
     if not isinstance(graph, Complete):
         assert not isinstance(weight, float)
-        make = partial(_hop_with_edges, graph, weight, loop_weight, accumulator(dtype))
         if isinstance(graph, Adjacency) and weight is None:
-            return graph._derive(("hop", loop_weight is None, accumulator(dtype)), make)
-        return make()
+            how = loop_weight is not None, accumulator(dtype)
+            return graph._derive(("hop", *how), partial(_unweighted_hop, graph, *how))
+        return _weighted_hop(graph, weight, loop_weight, accumulator(dtype))
     if loops_weigh_as_pairs(graph.self_pairs, weight, loop_weight):
         return lambda h: even_hop(lambda row: row, h, graph, reduce, loop_weight is not None)
     assert weight is not None
@@ -57,7 +57,23 @@ def normalised_hop(
     return lambda h: scaled(aggregate(h, graph), weight / total) + scaled(h, loop_weight / total)
 
 
-def _hop_with_edges(
+def _unweighted_hop(edges: Adjacency, adds_loops: bool, dtype: torch.dtype) -> Hop:
+    """The commonest case of `_weighted_hop`, in far fewer steps."""
+    source, target = edges._edge_index.unbind()
+    if adds_loops:
+        counted = (source != target).int()  # The new loops replace any that are listed.
+        degree = counted.new_ones(edges.num_targets).index_add_(0, target, counted).to(dtype)
+        scale = degree.rsqrt()
+    else:
+        scale = degrees(edges).to(dtype).rsqrt().nan_to_num(posinf=0)
+    weight = scale.index_select(0, source) * scale.index_select(0, target)
+    if adds_loops:
+        weight = torch.cat([weight * counted, degree.reciprocal()])
+        edges = edges._derive("loops", edges._with_loops)
+    return lambda h: aggregate(h, edges, "sum", weight)
+
+
+def _weighted_hop(
     graph: Adjacency | EdgesAndPairs,
     given: Tensor | None,
     loop_weight: float | None,

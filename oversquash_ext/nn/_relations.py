@@ -58,10 +58,13 @@ def by_relation(graph: Graph, count: int, relation: int) -> dict[int, Graph]:
 
 
 def _split(edges: Adjacency, count: int) -> list[Adjacency]:
-    types = torch.zeros_like(edges._edge_index[0])
-    if edges._types is not None:
-        types = group(edges._types.group_of, count, "edge_type", "num_relations").group_of
+    types = (
+        torch.zeros_like(edges._edge_index[0]) if edges._types is None else edges._types.group_of
+    )
+    relations = group(types, count, "edge_type", "num_relations")
     if count == 1:
         return [edges]
-    sizes = edges.num_sources, edges.num_targets
-    return [Adjacency(edges._edge_index[:, types == kind], sizes) for kind in range(count)]
+    parts = edges._edge_index.index_select(1, relations.members).split(
+        relations.counts().tolist(), 1
+    )
+    return [Adjacency(part, (edges.num_sources, edges.num_targets)) for part in parts]

@@ -5,7 +5,7 @@ from oversquash_ext.graph import Adjacency, Complete
 from oversquash_ext.ops._aggregate_complete import aggregate_complete
 from oversquash_ext.ops._aggregate_links import aggregate_links
 from oversquash_ext.ops._checks import check_edge_weight, check_features, parse_reduce
-from oversquash_ext.ops._rows import as_matrix, shaped_like_rows_of
+from oversquash_ext.ops._rows import as_dtype, as_matrix, shaped_like_rows_of
 
 
 def aggregate(
@@ -31,7 +31,7 @@ def aggregate(
     rows = as_matrix(x)
     if edge_weight is not None:
         check_edge_weight(edge_weight, graph)
-        edge_weight = edge_weight.to(reference.accumulator(x.dtype))
+        edge_weight = as_dtype(edge_weight, reference.accumulator(x.dtype))
 
     if _native.needs_reference(x.device):
         out = reference.aggregate(rows, graph, reduce, edge_weight)
