@@ -1,6 +1,8 @@
 """Checks on what users say about a graph."""
 
+import math
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -51,6 +53,19 @@ def as_count(value: Any, name: str) -> int:
 def check_count(count: int, name: str) -> None:
     if not 0 <= count <= MAX_COUNT:
         raise ValueError(f"{name} must lie between 0 and {MAX_COUNT:,}, but is {count:,}")
+
+
+def check_elements(shape: Sequence[int], name: str) -> None:
+    """Before anything of that size is allocated. Compiled code leaves it to the kernels."""
+    if not torch.compiler.is_compiling():
+        check_count(math.prod(shape), f"the number of entries in {name}")
+
+
+def check_offsets(ptr: Sequence[int], entries: int) -> None:
+    if not ptr or ptr[0] != 0 or ptr[-1] != entries or list(ptr) != sorted(ptr):
+        raise ValueError(
+            f"the graph's arrays are corrupt: its offsets must climb from 0 to {entries}"
+        )
 
 
 def check_range(index: Tensor, name: str, bound: int | None, bound_name: str) -> int:

@@ -7,7 +7,9 @@ from torch import Tensor
 from oversquash_ext.graph._adjacency import Adjacency
 from oversquash_ext.graph._checks import (
     as_count,
+    check_count,
     check_dense,
+    check_elements,
     check_index_type,
     check_range,
     check_same_device,
@@ -45,7 +47,10 @@ class Complete:
     def from_sizes(cls, sizes: Tensor | Sequence[int], *, self_pairs: bool = True) -> "Complete":
         """Graphs whose nodes lie one after another, on the device of `sizes`."""
         if not isinstance(sizes, Tensor):
-            sizes = torch.tensor([as_count(size, "each size") for size in sizes], dtype=torch.int64)
+            counts = [as_count(size, "each size") for size in sizes]
+            if not torch.compiler.is_compiling():
+                check_count(max([0, *counts]), "each size")
+            sizes = torch.tensor(counts, dtype=torch.int64)
         check_index_type(sizes, "sizes")
         if sizes.dim() != 1:
             raise ValueError(f"sizes must have one dimension, not shape {list(sizes.shape)}")
@@ -58,6 +63,7 @@ class Complete:
         The nodes are numbered as the rows of `x[mask]`.
         """
         check_mask(mask)
+        check_elements(mask.shape, "mask")
         return cls.from_sizes(mask.sum(1), self_pairs=self_pairs)
 
     @property

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from oversquash_ext import _library
-from oversquash_ext.graph._checks import check_count, check_range
+from oversquash_ext._native import MAX_COUNT
+from oversquash_ext.graph._checks import check_count
 from oversquash_ext.graph._sorting import Limit, sort_both_ways, sort_into_groups
 
 
@@ -91,7 +92,10 @@ def _sort_edges_fake(edge_index: Tensor, num_sources: int, num_targets: int) -> 
 
 
 def _batch_from_sizes(sizes: Tensor) -> Tensor:
-    check_range(sizes, "sizes", None, "")
+    check_count(sizes.size(0), "the number of sizes")
+    low, high = torch.stack(sizes.aminmax()).tolist() if sizes.size(0) else (0, 0)
+    if low < 0 or high > MAX_COUNT:
+        raise IndexError(f"sizes holds {low if low < 0 else high}, outside [0, {MAX_COUNT}]")
     total = int(sizes.sum())
     check_count(total, "the sum of sizes")
     return torch.repeat_interleave(sizes.long(), output_size=total)

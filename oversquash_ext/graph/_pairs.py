@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from oversquash_ext import _library
-from oversquash_ext.graph._checks import check_count
+from oversquash_ext.graph._checks import check_count, check_offsets, check_range
 from oversquash_ext.graph._links import Groups
 
 DEFAULT_MAX_PAIRS = 5_000_000
@@ -68,6 +68,9 @@ def _all_pairs(
     ptr: Tensor, members: Tensor, batch: Tensor, self_pairs: bool, limit: int, user: str
 ) -> Tensor:
     graphs = Groups(ptr, members, batch)
+    check_offsets(ptr.tolist(), batch.size(0))
+    check_range(members, "members", batch.size(0), "num_nodes")
+    check_range(batch, "batch", graphs.size, "num_graphs")
     nodes = _all_nodes(graphs)
     if (total := int(_degrees(graphs, nodes, self_pairs).sum())) > limit:
         raise ValueError(

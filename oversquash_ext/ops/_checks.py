@@ -6,8 +6,9 @@ import sys
 import torch
 from torch import Tensor
 
+from oversquash_ext._native import MAX_COUNT
 from oversquash_ext.graph import Adjacency, Complete
-from oversquash_ext.graph._checks import check_dense, check_same_device
+from oversquash_ext.graph._checks import check_dense, check_elements, check_same_device
 from oversquash_ext.ops._rows import FLOAT_TYPES
 
 
@@ -42,6 +43,8 @@ def check_features(x: Tensor, graph: Adjacency | Complete, name: str = "x") -> N
         torch._check(x.size(0) == sources)
     elif x.size(0) != sources:
         raise ValueError(f"{name} has {x.size(0)} rows, but the graph has {sources} source nodes")
+    elif x.numel() > MAX_COUNT:
+        check_elements(x.shape[1:], f"a row of {name}")
 
 
 def check_edge_weight(edge_weight: Tensor, graph: Adjacency | Complete) -> None:

@@ -5,7 +5,13 @@ import math
 import torch
 from torch import Tensor
 
-from oversquash_ext.graph._checks import as_count, check_dense, check_index_type, check_same_device
+from oversquash_ext.graph._checks import (
+    as_count,
+    check_dense,
+    check_elements,
+    check_index_type,
+    check_same_device,
+)
 from oversquash_ext.graph._links import Groups, group
 from oversquash_ext.ops._pool import pool
 from oversquash_ext.ops._rows import FLOAT_TYPES, as_matrix, shaped_like_rows_of
@@ -62,6 +68,10 @@ def scatter(
     index = _compact_index(index, src, dim)
     values = src.movedim(dim, 0) if dim else src
     initial = out.movedim(dim, 0) if out is not None and dim else out
+    if index.dim() > 1:  # Every element becomes a row.
+        check_elements(index.shape, "index")
+        if size is not None:
+            check_elements((size, *values.shape[1:]), "the result")
     groups = group(index.reshape(-1), size, "index", size_name)
     if index.dim() == 1:
         result = _scatter_rows(values, groups, reduce, initial)
@@ -84,6 +94,7 @@ def _scatter_elements(
 
 
 def _scatter_rows(values: Tensor, groups: Groups, reduce: str, initial: Tensor | None) -> Tensor:
+    check_elements(values.shape[1:], "a row of src")
     rows = as_matrix(values)
     initial = None if initial is None else as_matrix(initial)
     if rows.dtype not in FLOAT_TYPES or reduce == "mul":

@@ -13,13 +13,14 @@ import torch
 from torch import Tensor
 
 from oversquash_ext import _library, _native, reference
+from oversquash_ext.graph._checks import check_offsets
 
 # Values gathered at once: on a CPU they stay in the cache until they are multiplied.
 CHUNK_VALUES = {"cpu": 2**18, "other": 2**26}
 
 
 def typed_linear(x: Tensor, weight: Tensor, ptr: Tensor, nodes: Tensor | None) -> Tensor:
-    """x[nodes[s]] @ weight[relation(s)] for each slot s. Trusts `ptr` and `nodes`."""
+    """x[nodes[s]] @ weight[relation(s)] for each slot s."""
     if torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float64:
         dtype = torch.get_autocast_dtype(x.device.type)
         x, weight = x.to(dtype), weight.to(dtype)
@@ -33,7 +34,9 @@ def _chunks(
 ) -> Iterator[tuple[int, slice, slice | Tensor]]:
     """A relation, some of its slots, and their places in `rows`."""
     size = max(CHUNK_VALUES["cpu" if rows.is_cpu else "other"] // max(rows.size(1), 1), 1)
-    for relation, (begin, end) in enumerate(itertools.pairwise(ptr.tolist())):
+    offsets = ptr.tolist()
+    check_offsets(offsets, (rows if nodes is None else nodes).size(0))
+    for relation, (begin, end) in enumerate(itertools.pairwise(offsets)):
         if begin == end:
             continue
         if nodes is None:
