@@ -48,6 +48,22 @@ def test_accelerated(race, device, layer, width):
     race(f"32 molecules of width {width}, edges", layer, ours, peers, cpu=Target(each=1))
 
 
+class Stack(torch.nn.ModuleList):
+    def forward(self, x, *graph):
+        for conv in self:
+            x = conv(x, *graph)
+        return x
+
+
+@pytest.mark.parametrize("layer", FUSED_ON_EDGES)
+def test_four_accelerated_layers(race, device, layer):
+    """As in a model, they share one sort."""
+    data, stack = molecules(32, device), Stack(LAYERS[layer](32) for _ in range(4)).to(device)
+    graph = listed(stack[0], data.edge_index, RELATIONS)
+    ours = step(ox.accelerate(copy.deepcopy(stack)), data, *graph)
+    race("32 molecules of width 32, four layers", layer, ours, {"PyG": step(stack, data, *graph)})
+
+
 @pytest.mark.parametrize("width", WIDTHS)
 @pytest.mark.parametrize("layer", LAYERS)
 def test_fully_adjacent(race, device, layer, width):
