@@ -45,6 +45,7 @@ def read(tmp_path):
         "id,weight,SRC,DST\n0,0.5,7,20\n1,,20,3\n",
         "7;20;0,5\n20;3;1,5\n",
         "7 20 {'weight': 1, 'kind': 'a b'}\n20 3 {}\n",
+        "7 20 {'colour': ' #f00'}\n20 3 # {}\n",
         "7.000e+00 2.000e+01\n20 3.0\n",
         "%%MatrixMarket matrix coordinate pattern symmetric\n% note\n20 20 2\n7 20\n20 3\n",
         "first node second node\n7 20\n20 3\n",

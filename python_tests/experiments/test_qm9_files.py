@@ -50,6 +50,13 @@ def test_a_bad_molecule(tmp_path, change, message):
     assert message in error
 
 
+def test_test_molecules_that_overflow(tmp_path):
+    molecule = toy_molecules(1)[0] | {"node_features": [[1e9] * 15]}
+    write_records(write_molecules(tmp_path) / "test.jsonl.gz", [molecule])
+    flags = ("--data", tmp_path, "--precision", "float16", "--out", tmp_path / "run")
+    assert "test error is not finite in float16" in refuse(*SMOKE, *flags)
+
+
 def test_a_folder_that_lacks_something(tmp_path):
     assert "cannot open the folder" in refuse(*SMOKE, "--data", tmp_path / "none")
     assert "has no train.jsonl.gz" in refuse(*SMOKE, "--data", tmp_path)

@@ -1,3 +1,4 @@
+import math
 import statistics
 
 import torch
@@ -8,6 +9,7 @@ from oversquash_ext.experiments._relational.task import RelationalTask
 from oversquash_ext.experiments.qm9._config import CHEMICAL_ACCURACY, TARGETS, QM9Config
 from oversquash_ext.experiments.qm9._model import QM9Model
 from oversquash_ext.experiments.qm9._molecules import Molecules
+from oversquash_ext.training._errors import UserError
 from oversquash_ext.training._formats import Record
 from oversquash_ext.training._task import derive_seed
 
@@ -41,6 +43,11 @@ class QM9Task(RelationalTask):
         if best is not None:
             tested = self.means_on("test", "test")
             errors = {target: tested[f"test_error_{target}"] for target in self.config.targets}
+            if not all(map(math.isfinite, errors.values())):
+                raise UserError(
+                    f"the test error is not finite in {self.precision}: the test file's numbers "
+                    "are too large for this model"
+                )
         depth = len(self.config.is_adjacent)
         covered = self.splits["test"].to(torch.device("cpu")).diameters() <= depth
         return {

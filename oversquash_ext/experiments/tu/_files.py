@@ -88,7 +88,7 @@ def opened(source: Path) -> Iterator[Files]:
         if source.is_dir():
             yield _find(source, _in_folder(source), [])
             return
-        file_size(source)
+        file_size(source)  # Refuses a pipe.
         with source.open("rb") as packed:
             beside = source.parent.glob("*.json")  # Archives come without fold files.
             yield _find(source, _in_archive(source, packed), list(map(File, beside)))
