@@ -1,15 +1,17 @@
-"""Runs the command, and writes small TU data sets."""
+"""Runs the command, also under limits, and writes small TU data sets."""
 
 import contextlib
 import io
 import json
+import pickle
 import resource
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import torch
 
-from oversquash_ext.cli import main
+from oversquash_ext.cli import _sweep, main
 from oversquash_ext.training._formats import read_checkpoint
 
 
@@ -34,6 +36,19 @@ def refuse(*arguments):
     status, out, err = command(*arguments)
     assert (status, out) == (2, ""), err
     return err
+
+
+class _PicklingExecutor(ThreadPoolExecutor):
+    def __init__(self, workers, dask_address):
+        super().__init__(workers)
+
+    def submit(self, *call):
+        return super().submit(*pickle.loads(pickle.dumps(call)))
+
+
+def without_worker_processes():
+    """A sweep's runs are pickled as for a worker, but spare one the seconds of importing torch."""
+    return mock.patch.object(_sweep, "executor_for", _PicklingExecutor)
 
 
 def timeless(record):

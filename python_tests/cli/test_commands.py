@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from oversquash_ext import _native
-from oversquash_ext.cli import _demo, _demo_race, _demo_training, main
+from oversquash_ext.cli import _demo, _demo_race, _demo_training, _doctor, _doctor_cases, main
 from oversquash_ext.ops import aggregate
 
 
@@ -28,6 +28,20 @@ def wrong_sums(monkeypatch):
     monkeypatch.setattr(_native.binary, "aggregate", faulty)
 
 
+@pytest.fixture
+def doctor_on(run, monkeypatch):
+    """Runs only the checks whose names have the given text."""
+
+    def doctor(text):
+        def cases(generator):
+            return (case for case in _doctor_cases.cases(generator) if text in case[0])
+
+        monkeypatch.setattr(_doctor, "cases", cases)
+        return run("doctor", "--device", "cpu")
+
+    return doctor
+
+
 def test_doctor_checks_every_dtype(run, device):
     code, out, err = run("doctor", "--json", "--device", device.type)
     report = json.loads(out)
@@ -39,8 +53,8 @@ def test_doctor_checks_every_dtype(run, device):
 
 
 @pytest.mark.usefixtures("wrong_sums")
-def test_doctor_notices_a_wrong_kernel(run):
-    code, out, _ = run("doctor", "--device", "cpu")
+def test_doctor_notices_a_wrong_kernel(doctor_on):
+    code, out, _ = doctor_on("scatter")
     assert code == 1
     assert next(line for line in out.splitlines() if "scatter" in line).count("FAILED") == 4
     assert out.endswith("Some checks FAILED.\n")
@@ -54,7 +68,7 @@ def test_doctor_notices_a_wrong_kernel(run):
         ("attend_sorted", "gat_attention, sorted"),
     ],
 )
-def test_doctor_notices_a_wrong_attention_kernel(run, monkeypatch, kernel, row):
+def test_doctor_notices_a_wrong_attention_kernel(doctor_on, monkeypatch, kernel, row):
     sound = getattr(_native.binary, kernel)
 
     def faulty(settings, inputs, results, grads, *graph):
@@ -63,17 +77,17 @@ def test_doctor_notices_a_wrong_attention_kernel(run, monkeypatch, kernel, row):
             grads[2].mul_(1.1)
 
     monkeypatch.setattr(_native.binary, kernel, faulty)
-    code, out, _ = run("doctor", "--device", "cpu")
+    code, out, _ = doctor_on(row)
     assert code == 1
     assert next(line for line in out.splitlines() if row in line).count("FAILED") == 4
 
 
-def test_doctor_reports_a_kernel_that_raises(run, monkeypatch):
+def test_doctor_reports_a_kernel_that_raises(doctor_on, monkeypatch):
     def failing(*arguments):
         raise RuntimeError("CUDA error: no kernel image")
 
     monkeypatch.setattr(_native.binary, "edge_dot", failing)
-    code, out, _ = run("doctor", "--device", "cpu")
+    code, out, _ = doctor_on("aggregate")
     assert code == 1
     assert "no kernel image" in out
 

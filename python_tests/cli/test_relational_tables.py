@@ -10,7 +10,7 @@ import pytest
 from oversquash_ext.cli import _sweep
 
 from relational_support import write_molecules, write_programs
-from run_support import command, succeed
+from run_support import command, succeed, without_worker_processes
 
 TINY = ("--preset", "smoke", "--epochs", 1, "--width", 8, "--threads", 1)
 
@@ -32,6 +32,7 @@ def test_the_runs_of_a_table(tmp_path, monkeypatch, flags, runs):
     assert len(succeed("sweep", *flags.split(), "--data", data, "--out", tmp_path)["runs"]) == runs
 
 
+@without_worker_processes()
 def test_the_qm9_tables(tmp_path):
     flags = ("qm9", *TINY, "--layers", 2, "--data", write_molecules(tmp_path / "data"))
     out = tmp_path / "runs"
@@ -78,6 +79,7 @@ def test_table_6_has_the_papers_change_over_all_targets(tmp_path):
     assert (row["targets"], row["paper"]) == (13, pytest.approx(-0.084))
 
 
+@without_worker_processes()
 def test_table_3(tmp_path):
     flags = ("varmisuse", *TINY, "--data", write_programs(tmp_path / "data"), "--out", tmp_path)
     runs = succeed("sweep", *flags, "--grid", "fa=false,true,all", "--seeds", 1, 2)["runs"]

@@ -10,14 +10,6 @@ from oversquash_ext import _native
 from oversquash_ext.experiments._gin_mlp import GinMlp
 
 
-@pytest.fixture(params=_native.binary.build_info()["instruction_sets"])
-def instruction_set(request):
-    before = _native.binary.instruction_set()
-    _native.binary.set_instruction_set(request.param)
-    yield
-    _native.binary.set_instruction_set(before)
-
-
 def plain(mlp, x):
     for lin, norm in ((mlp.lin1, mlp.norm1), (mlp.lin2, mlp.norm2)):
         x = BatchNorm1d.forward(norm, lin(x)).relu()
@@ -32,7 +24,8 @@ def figures(mlp, x, out):
 @pytest.mark.parametrize(("rows", "width"), [(5, 1), (64, 16), (65, 7), (300, 37)])
 @pytest.mark.parametrize("is_fused", [True, False])
 @pytest.mark.parametrize("is_weighted", [True, False])
-def test_against_repeated_rows(instruction_set, is_weighted, is_fused, rows, width, dtype, error):
+@pytest.mark.usefixtures("backend")
+def test_against_repeated_rows(is_weighted, is_fused, rows, width, dtype, error):
     ours = GinMlp(3, width).to(dtype)
     for norm in (ours.norm1, ours.norm2):
         norm.spans_ranks = not is_fused
@@ -49,7 +42,8 @@ def test_against_repeated_rows(instruction_set, is_weighted, is_fused, rows, wid
     )
 
 
-def test_threads_do_not_change_the_kernels_result(instruction_set, set_threads):
+@pytest.mark.usefixtures("backend")
+def test_threads_do_not_change_the_kernels_result(set_threads):
     x, grad, results = torch.randn(9000, 20) + 1000, torch.randn(9000, 20), []
     for threads in (1, 2, 5):
         set_threads(threads)

@@ -12,7 +12,15 @@ import pytest
 from oversquash_ext.training import _executors
 from oversquash_ext.training._errors import UserError
 
-from run_support import assert_same_training, command, refuse, succeed, toy_tables, write_tables
+from run_support import (
+    assert_same_training,
+    command,
+    refuse,
+    succeed,
+    toy_tables,
+    without_worker_processes,
+    write_tables,
+)
 from support import run_python
 
 FLAGS = ("--preset", "smoke", "--dim", 8, "--threads", 1)
@@ -55,6 +63,7 @@ def test_a_grid_runs_once(tmp_path):
     assert (status, statuses(json.loads(out))) == (1, ["failed", "skipped", "skipped", "skipped"])
 
 
+@without_worker_processes()
 def test_one_failure_leaves_the_others_and_folds_add_up(tmp_path):
     flags = ("--data", write_tables(tmp_path / "data", toy_tables()), "--preset", "smoke")
     flags += ("--model", "sage", "--threads", 1)
