@@ -80,7 +80,7 @@ def run_tests(binary, *arguments):
 def assert_passes(binary, *arguments):
     result = run_tests(binary, *arguments, "python_tests/stress/test_malformed.py")
     assert result.returncode == 0, result.stdout[-8000:]
-    assert int(re.search(r"(\d+) passed", result.stdout)[1]) > 70
+    assert int(re.search(r"(\d+) passed", result.stdout)[1]) > 100
 
 
 def test_cuda_kernels_pass_the_op_tests_under_sanitizers(built):
@@ -143,5 +143,5 @@ x.untyped_storage().resize_(x.nbytes - 4)
 ox.ops.aggregate(x, ox.Complete.from_sizes([3]))
 """
     report = run_preloaded(built / "cpu.so", "-c", script).stdout
-    assert "heap-buffer-overflow" in report, report[-8000:]
+    assert "56-byte region" in report, report[-8000:]
     assert "csrc/cpu/" in report

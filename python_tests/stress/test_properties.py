@@ -120,7 +120,10 @@ class Case:
         alone, _ = with_gradients(seeded, inputs, upstream)
         self.assert_close(alone[0], wanted[0], 0)
         for actual, expected in zip(alone[1:], wanted[1:], strict=True):
-            self.assert_close(actual, expected, roundings)
+            # Each target brings its roundings. They do not cancel if all have one upstream row.
+            targets = max(self.longest_row, exact.numel() // max(expected.numel(), 1))
+            growth = targets if upstream.stride(0) == 0 else targets**0.5
+            self.assert_close(actual, expected, roundings * growth)
 
         set_threads(self.draw("threads", one_of([2, 3, 4, 7])))
         shared, _ = with_gradients(seeded, inputs, upstream)
@@ -134,7 +137,7 @@ class Case:
         scale = max(largest, self.longest_row**0.5, 1)
         error = 1e-10 if self.dtype == torch.float64 else 5e-5
         rounding = torch.finfo(self.dtype).eps
-        atol = scale * (error + roundings * rounding)
+        atol = scale * error + (roundings + 3 * largest if roundings else 0) * rounding
         # Beyond the dtype's range a result must be infinite.
         expected = expected.where(expected.to(self.dtype).isfinite(), expected * torch.inf)
         torch.testing.assert_close(actual.double(), expected, rtol=rounding, atol=atol)
