@@ -29,8 +29,8 @@ class EventLog:
         self._append(step=row["period"], summary={"value": values})
 
     def _append(self, **fields: Any) -> None:
-        from tensorboard.compat.proto.event_pb2 import Event  # type: ignore[import-untyped]
-        from tensorboard.summary.writer import record_writer  # type: ignore[import-untyped]
+        from tensorboard.compat.proto.event_pb2 import Event
+        from tensorboard.summary.writer import record_writer
 
         event = Event(wall_time=time.time(), **fields)
         with explained("write", self._path), self._path.open("ab") as file:

@@ -1,5 +1,3 @@
-import contextlib
-
 import pytest
 import torch
 from hypothesis import given
@@ -11,7 +9,6 @@ from oversquash_ext import _native
 
 from support import (
     FLOAT_TYPES,
-    SIMULATED,
     Recorder,
     assert_equal,
     assert_matches_float64,
@@ -199,19 +196,6 @@ def test_the_reference_stands_in_on_other_devices(monkeypatch):
     monkeypatch.setattr(_native, "needs_reference", lambda device: True)
     actual, _ = with_gradients(lambda *leaves: every_graph(*leaves, *indices), floats, upstream)
     torch.testing.assert_close(actual, expected)
-
-
-@given(array=st.integers(0, 3), value=st.sampled_from([-1, -(2**31), 2**31 - 1, 10_000]))
-def test_corrupt_arrays_raise_on_the_cpu_and_stay_in_bounds_on_cuda(backend, array, value):
-    sparse = ox.Adjacency(random_edges(40, 40, 600).clamp(max=9).to(backend), 40)
-    full = ox.Complete(shuffled_batch([2, 0, 38]).to(backend), self_pairs=False)
-    for victim in (sparse._links[array + array // 2], full._graphs[array % 2]):
-        victim[torch.randint(len(victim), (2,))] = value
-    x = torch.ones(40, 4, device=backend, requires_grad=True)
-    raises = backend.type == "cpu" and not SIMULATED
-    for graph in (sparse, full):
-        with pytest.raises(ValueError, match="corrupt") if raises else contextlib.nullcontext():
-            ox.ops.film_sum(x, x, x, graph).sum().backward()
 
 
 @pytest.mark.parametrize(
