@@ -36,9 +36,10 @@ class Batch {
 
   void forward() const {
     T *mean = args_.statistics.row<T>(0), *inverse = args_.statistics.row<T>(1), *scale = factor(0);
-    sum_rows([&](auto at, Index row, auto& sum, auto&) { sum += count(row) * at(args_.x, row); });
+    sum_rows(
+        [=, *this](auto at, Index row, auto& sum, auto&) { sum += count(row) * at(args_.x, row); });
     for (int64_t c = 0; c < args_.width; ++c) mean[c] = total(0)[c] / nodes_;
-    sum_rows([&](auto at, Index row, auto& sum, auto&) {
+    sum_rows([=, *this](auto at, Index row, auto& sum, auto&) {
       const auto centred = at(args_.x, row) - at(mean);
       sum += count(row) * centred * centred;
     });
@@ -50,7 +51,7 @@ class Batch {
       running_mean[c] += args_.momentum * (mean[c] + vector(args_.offset)[c] - running_mean[c]);
       running_var[c] += args_.momentum * (unbiased - running_var[c]);
     }
-    each_tile([&](auto at, Index, Span rows) {
+    each_tile([=, *this](auto at, Index, Span rows) {
       const auto centre = at(mean), times = at(scale), plus = at(vector(args_.bias));
       for (Index row = rows.begin; row < rows.end; ++row) {
         const auto y = (at(args_.x, row) - centre) * times + plus;
@@ -61,11 +62,11 @@ class Batch {
 
   void backward() const {
     const T *mean = args_.statistics.row<T>(0), *inverse = args_.statistics.row<T>(1);
-    const auto passed = [&](auto at, Index row) {
+    const auto passed = [=, *this](auto at, Index row) {
       const auto grad = at(args_.grad, row);
       return at(args_.out, row) <= 0 ? decltype(grad){} : grad;
     };
-    sum_rows([&](auto at, Index row, auto& of_bias, auto& of_scale) {
+    sum_rows([=, *this](auto at, Index row, auto& of_bias, auto& of_scale) {
       const auto grad = passed(at, row);
       of_bias += grad;
       of_scale += grad * (at(args_.x, row) - at(mean));
@@ -79,7 +80,7 @@ class Batch {
       through_mean[c] = scale[c] * total(0)[c] / nodes_;
       through_variance[c] = scale[c] * total(1)[c] * inverse[c] * inverse[c] / nodes_;
     }
-    each_tile([&](auto at, Index, Span rows) {
+    each_tile([=, *this](auto at, Index, Span rows) {
       const auto centre = at(mean), times = at(scale);
       const auto constant = at(through_mean), slope = at(through_variance);
       for (Index row = rows.begin; row < rows.end; ++row) {
@@ -103,9 +104,10 @@ class Batch {
   }
 
   template <class Body>
-  void each_tile(const Body& body) const {
+  void each_tile(const Body& shared) const {
     const int64_t tasks = tasks_for(threads_);
     parallel_for(tasks, threads_, [&](int64_t task) {
+      const Body body = shared;  // A private copy, which stores cannot be taken to change.
       const Span pieces = share(pieces_, task, tasks);
       for (Index piece = pieces.begin; piece < pieces.end; ++piece) {
         tiles_from<kVectorBytes / sizeof(T)>(0, piece, body);
@@ -116,7 +118,7 @@ class Batch {
   // `add` adds a row into two sums, which end in `total`.
   template <class Add>
   void sum_rows(const Add& add) const {
-    each_tile([&](auto at, Index piece, Span rows) {
+    each_tile([=, *this](auto at, Index piece, Span rows) {
       typename decltype(at)::V first{}, second{};
       for (Index row = rows.begin; row < rows.end; ++row) add(at, row, first, second);
       at.store(scratch_.row<T>(2 * piece), first);
