@@ -40,11 +40,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     ).add_argument
     for name in ("epochs", "patience", "batch-size", "width", "layers"):
         add(f"--{name}", type=int)
-    for name in ("learning-rate", "weight-decay", "dropout", "quantile"):
+    for name in ("learning-rate", "weight-decay", "dropout"):
         add(f"--{name}", type=float)
+    add("--quantile", type=float, help="of the graphs' sizes: how many nodes DGCNN keeps")
     for name, choices in CHOICES.items():
         add(f"--{name}", type=str.lower, choices=choices)
-    add("--train-eps", action=argparse.BooleanOptionalAction)
+    add("--train-eps", action=argparse.BooleanOptionalAction, help="learn GIN's epsilon")
     _training.add_arguments(parser, preset="quick")
 
 
