@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch_geometric.data import Batch
 
 from oversquash_ext.experiments._packed import PackedGraphs
-from oversquash_ext.experiments.tu._colours import Colours
+from oversquash_ext.experiments.tu._colours import Colours, _distinct_lists
 from oversquash_ext.experiments.tu._config import preset_grid
 from oversquash_ext.experiments.tu._dataset import Dataset, read_dataset
 from oversquash_ext.experiments.tu._models import build_model
@@ -119,6 +119,17 @@ def test_colours_are_those_of_weisfeiler_and_leman(sizes, density):
             (name, *sorted(names[other] for other in source[target == node]))
             for node, name in enumerate(names)
         ]
+
+
+@given(
+    st.lists(st.lists(st.integers(0, 2), max_size=11), min_size=1), st.sampled_from([0, 1, 3000])
+)
+def test_lists_are_numbered_by_length_and_content(lists, shared):
+    lists = [(1,) * shared + tuple(entries) for entries in lists]
+    distinct = sorted(set(lists), key=lambda entries: (len(entries), entries))
+    values = torch.tensor([value for entries in lists for value in entries], dtype=torch.int64)
+    count, numbers = _distinct_lists(values, torch.tensor(list(map(len, lists))))
+    assert (count, numbers.tolist()) == (len(distinct), list(map(distinct.index, lists)))
 
 
 def test_a_batch_with_few_of_the_colours():

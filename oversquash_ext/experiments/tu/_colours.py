@@ -49,7 +49,7 @@ class Colours:
             )
             lists = torch.cat([colours, colours[source]])[keys.argsort()]
             list_starts = (degrees + 1).cumsum(0) - degrees - 1
-            count, refined = _distinct_lists(lists, list_starts, degrees + 1)
+            count, refined = _distinct_lists(lists, degrees + 1)
             examples = nodes.new_empty(count).scatter_(0, refined, nodes)
             lengths.append(degrees[examples] + 1)
             heard.append(lists[runs(list_starts[examples], lengths[-1])[0]])
@@ -123,20 +123,25 @@ def _distinct_rows(x: Tensor) -> tuple[Tensor, Tensor]:
     """Like x.unique(dim=0), which takes seconds, for rows of zeros and ones."""
     node, column = x.nonzero().T
     lengths = node.bincount(minlength=len(x))
-    count, numbers = _distinct_lists(column, lengths.cumsum(0) - lengths, lengths)
+    count, numbers = _distinct_lists(column, lengths)
     examples = numbers.new_empty(count).scatter_(0, numbers, torch.arange(len(x), device=x.device))
     return x[examples], numbers
 
 
-def _distinct_lists(values: Tensor, starts: Tensor, lengths: Tensor) -> tuple[int, Tensor]:
-    """Numbers the lists so that equal ones, and only those, agree. No hash, so no collisions."""
-    numbers, longer = torch.zeros_like(starts), torch.arange(len(starts), device=starts.device)
-    unused, base = 1, int(values.max()) + 1
-    for position in range(int(lengths.max())):
-        longer = longer[lengths[longer] > position]
-        keys = numbers[longer] * base + values[starts[longer] + position]
-        distinct, refined = keys.unique(return_inverse=True)
-        numbers[longer] = refined + unused
-        unused += len(distinct)
-    distinct, numbers = numbers.unique(return_inverse=True)
+def _distinct_lists(values: Tensor, lengths: Tensor) -> tuple[int, Tensor]:
+    """Numbers lists laid end to end, by length and then by content. No hash, so no collisions."""
+    numbers, lists = torch.zeros_like(lengths), lengths.nonzero().squeeze(1)
+    left = lengths[lists]
+    # Each round names pairs of entries, so a hub takes few rounds.
+    while len(lists):
+        is_done = left == 1
+        starts = left.cumsum(0) - left
+        numbers[lists[is_done]] = values[starts[is_done]]
+        lists, starts, left = lists[~is_done], starts[~is_done], left[~is_done]
+        place, owner, _ = runs(torch.zeros_like(starts), (left + 1) // 2)
+        first = starts[owner] + 2 * place
+        second = first + (2 * place + 1 < left[owner])  # An odd one out pairs with itself.
+        keys = values[first] * (values.max() + 1) + values[second]
+        values, left = keys.unique(return_inverse=True)[1], (left + 1) // 2
+    distinct, numbers = (lengths * (numbers.max() + 1) + numbers).unique(return_inverse=True)
     return len(distinct), numbers
