@@ -21,6 +21,13 @@ class Band {
   using State = typename Job::State;
   static constexpr int kTiles = Tile::kWidth < 64 ? 4 : 256 / Tile::kWidth;
 
+  // Whether long rows are best read whole, one by one, and left to the processor's prefetcher. So
+  // it is on Zen 4, but not on Zen 3. AVX-512 stands for the newer kind.
+  static OX_INLINE bool streams_unaided(const Job& job) {
+    return kVectorBytes == 64 && Tile::kWidth * sizeof(typename Job::T) >= 256 &&
+           job.args.width <= kTiles * Tile::kWidth;
+  }
+
   __attribute__((noinline)) void reset(const Job& job, int64_t first_tile) {
     count_ = lesser<int64_t>(kTiles, tile_count<Tile>(job.args.width) - first_tile);
     OX_ROLLED
@@ -31,6 +38,7 @@ class Band {
   }
 
   OX_INLINE void add(const Job& job, Span entries) {
+    const bool prefetches = needs_prefetch(job, entries.begin);
     OX_ROLLED
     for (int i = 0, count = count_; i < count; ++i) {
       const int64_t channel = channels_[i];
@@ -38,7 +46,7 @@ class Band {
       std::conditional_t<Job::kSelfPairs, State, State&> state = states_[i];
       OX_ROLLED
       for (Index entry = entries.begin; entry < entries.end; ++entry) {
-        prefetch_tile<Tile>(job.args.x, node_ahead_of(job, entry), channel);
+        if (prefetches) prefetch_tile<Tile>(job.args.x, node_ahead_of(job, entry), channel);
         state.add(job.message(job.link(0, entry), channel));
       }
       if constexpr (Job::kSelfPairs) states_[i] = state;
@@ -60,6 +68,7 @@ class Band {
   }
 
   OX_INLINE void give(const Job& job, Span entries) const {
+    const bool prefetches = needs_prefetch(job, entries.begin);
     OX_ROLLED
     for (int i = 0, count = count_; i < count; ++i) {
       const int64_t channel = channels_[i];
@@ -67,9 +76,9 @@ class Band {
       OX_ROLLED
       for (Index entry = entries.begin; entry < entries.end; ++entry) {
         const Index node = job.args.members.column(entry), ahead = node_ahead_of(job, entry);
-        prefetch_tile<Tile, true>(job.args.out, ahead, channel);
+        if (prefetches) prefetch_tile<Tile, true>(job.args.out, ahead, channel);
         if constexpr (!Job::kSelfPairs) {
-          prefetch_tile<Tile>(job.args.x, ahead, channel);
+          if (prefetches) prefetch_tile<Tile>(job.args.x, ahead, channel);
           values = job.result(node, size_, channel, states_[i]);
         }
         Tile::store(job.args.out.template row<typename Job::T>(node) + channel, values);
@@ -81,6 +90,12 @@ class Band {
   static OX_INLINE Index node_ahead_of(const Job& job, Index entry) {
     const Csr& members = job.args.members;
     return members.index[lesser(entry + kOutputsAhead, members.entries - 1)];
+  }
+
+  // The processor foresees only nodes that follow each other.
+  static OX_INLINE bool needs_prefetch(const Job& job, Index entry) {
+    const int64_t step = int64_t{node_ahead_of(job, entry)} - job.args.members.index[entry];
+    return !streams_unaided(job) || step != kOutputsAhead;
   }
 
   State states_[kTiles];
@@ -118,7 +133,8 @@ template <class Job>
 __attribute__((noinline)) void stream(const Job job, Band<Job>* reading, Span unread,
                                       const Band<Job>* writing, Span owed) {
   // Rows of several tiles are walked tile by tile, which streams only a few rows at a time.
-  const Index rows = job.args.width > Job::Tile::kWidth ? 4 : 32;
+  const Index few = Band<Job>::streams_unaided(job) ? 1 : 4;
+  const Index rows = job.args.width > Job::Tile::kWidth ? few : 32;
   const auto take = [rows](Span& rest) {
     const Span run{rest.begin, lesser(rest.begin + rows, rest.end)};
     rest.begin = run.end;
@@ -213,7 +229,7 @@ void run(const Job& job, Context& context) {
 
 void aggregate_complete(const AggregateCompleteArgs& args, Context& context) {
   const auto run_job = [&](const auto& job) { run(job, context); };
-  with_tile<256>(args.dtype, args.width, [&](auto tile) {
+  with_tile<kVectorBytes == 64 ? 512 : 256>(args.dtype, args.width, [&](auto tile) {
     args.self_pairs ? with_complete_job<decltype(tile), true>(args, run_job)
                     : with_complete_job<decltype(tile), false>(args, run_job);
   });
