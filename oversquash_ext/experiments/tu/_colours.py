@@ -39,7 +39,8 @@ class Colours:
         self._features, colours = _distinct_rows(graphs.x)
         nodes = torch.arange(len(colours), device=colours.device)
         source, target = graphs.edges
-        degrees = target.bincount(minlength=len(nodes))
+        list_lengths = target.bincount(minlength=len(nodes)) + 1
+        list_starts = list_lengths.cumsum(0) - list_lengths
         by_round, starts = [colours], [0, len(self._features)]
         heard, lengths = [nodes[:0]], [nodes.new_zeros(starts[1])]
         for _ in range(rounds):
@@ -48,10 +49,9 @@ class Colours:
                 [nodes * (starts[-1] + 1), target * (starts[-1] + 1) + colours[source] + 1]
             )
             lists = torch.cat([colours, colours[source]])[keys.argsort()]
-            list_starts = (degrees + 1).cumsum(0) - degrees - 1
-            count, refined = _distinct_lists(lists, degrees + 1)
+            count, refined = _distinct_lists(lists, list_lengths)
             examples = nodes.new_empty(count).scatter_(0, refined, nodes)
-            lengths.append(degrees[examples] + 1)
+            lengths.append(list_lengths[examples])
             heard.append(lists[runs(list_starts[examples], lengths[-1])[0]])
             colours = refined + starts[-1]
             by_round.append(colours)
@@ -138,10 +138,11 @@ def _distinct_lists(values: Tensor, lengths: Tensor) -> tuple[int, Tensor]:
         starts = left.cumsum(0) - left
         numbers[lists[is_done]] = values[starts[is_done]]
         lists, starts, left = lists[~is_done], starts[~is_done], left[~is_done]
-        place, owner, _ = runs(torch.zeros_like(starts), (left + 1) // 2)
+        pairs = (left + 1) // 2
+        place, owner, _ = runs(torch.zeros_like(starts), pairs)
         first = starts[owner] + 2 * place
         second = first + (2 * place + 1 < left[owner])  # An odd one out pairs with itself.
         keys = values[first] * (values.max() + 1) + values[second]
-        values, left = keys.unique(return_inverse=True)[1], (left + 1) // 2
+        values, left = keys.unique(return_inverse=True)[1], pairs
     distinct, numbers = (lengths * (numbers.max() + 1) + numbers).unique(return_inverse=True)
     return len(distinct), numbers
