@@ -5,9 +5,9 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from oversquash_ext import nn, ops
+from oversquash_ext._convert import accelerate, explain, fully_adjacent, restore
 from oversquash_ext._native import __version__
 from oversquash_ext.graph import Adjacency, Complete, EdgesAndPairs
-from oversquash_ext.pyg import accelerate, explain, fully_adjacent, restore
 
 if TYPE_CHECKING:
     from oversquash_ext import diagnostics, rewiring

@@ -12,6 +12,7 @@ from torch._C._autograd import _profiler_enabled
 from torch.autograd import forward_ad
 from torch.overrides import has_torch_function
 
+from oversquash_ext._compat.tracing import is_transformed
 from oversquash_ext._vmap import vmap_rule
 
 _LIBRARY = torch.library.Library("oversquash_ext", "DEF")
@@ -115,7 +116,7 @@ def define_differentiable(
     def call(*args: Any) -> Result:
         if _is_plain(args):
             return direct(*args)
-        if torch._C._are_functorch_transforms_active():
+        if is_transformed():
             return transformable.apply(*args)
         return op(*args) if torch.compiler.is_compiling() else dispatched(*args)
 

@@ -6,10 +6,10 @@ import torch_geometric.nn as pyg
 from torch import nn
 
 import oversquash_ext as ox
-from oversquash_ext.nn._adapters import Plan
-from oversquash_ext.nn._pair_values import PairValues
-from oversquash_ext.nn._runner import Runner
-from oversquash_ext.pyg._accelerate import forecast
+from oversquash_ext._convert.accelerate import forecast
+from oversquash_ext._convert.pair_values import PairValues
+from oversquash_ext._convert.plans import Plan
+from oversquash_ext._convert.runner import Runner
 
 from pyg_support import ALL_CLASSES, FAST, edge_conv, make_default, mlp
 from support import ROOT

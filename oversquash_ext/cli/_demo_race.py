@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from oversquash_ext._convert import fully_adjacent
 from oversquash_ext.cli._command import Report, progress, table
 from oversquash_ext.experiments._measure import median_seconds, peak_bytes, relative_error
-from oversquash_ext.pyg import fully_adjacent
 
 _GRAPHS, _WIDTH = 4, 32
 _MODELS = {"GCN": {"num_layers": 3}, "GAT": {"num_layers": 3, "heads": 4}}

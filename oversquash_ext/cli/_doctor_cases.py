@@ -73,8 +73,8 @@ def _normalised(edge_index: Tensor, device: torch.device, plain: bool) -> Callab
     def hop(x: Tensor) -> Tensor:
         dtype = reference.accumulator(x.dtype)
         if plain:
-            edges, links, weight, _ = in_plain_torch(edge_index.int(), _NODES, dtype)
-            return reference.aggregate(x, Adjacency._of(edges, links), "sum", weight)
+            edges, csr, weight, _ = in_plain_torch(edge_index.int(), _NODES, dtype)
+            return reference.aggregate(x, Adjacency._of(edges, csr), "sum", weight)
         graph, weight, _ = Adjacency(edge_index.to(device), _NODES)._with_loops(dtype)
         return ops.aggregate(x, graph, "sum", weight)
 
@@ -86,7 +86,7 @@ def _film_sum(
 ) -> Callable[..., Tensor]:
     if not plain:
         return partial(ops.film_sum, graph=graph.to(device), activation=activation)
-    listed = graph._links if isinstance(graph, Adjacency) else graph._graphs
+    listed = graph._csr if isinstance(graph, Adjacency) else graph._graphs
     self_pairs = isinstance(graph, Adjacency) or graph.self_pairs
     return lambda x, gate, shift: reference.film_sum(
         x, gate, shift, activation, 0, self_pairs, listed
@@ -111,7 +111,7 @@ def _attention(
     if not plain:
         return partial(getattr(ops, f"{score}_attention"), graph=graph.to(device))
     over = "edges" if isinstance(graph, Adjacency) else "pairs" if graph.self_pairs else "others"
-    listed = graph._links if isinstance(graph, Adjacency) else graph._graphs
+    listed = graph._csr if isinstance(graph, Adjacency) else graph._graphs
     settings = reference.Settings(score, over, _CHANNELS**-0.5 if score == "dot" else 1, 0.2, 0, 0)
 
     def attend(a: Tensor, b: Tensor, c: Tensor) -> Tensor:

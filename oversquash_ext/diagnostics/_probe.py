@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from oversquash_ext._convert.accelerated_gps import is_gps_conv
+from oversquash_ext._convert.context import Boundary, ModelArgument
+from oversquash_ext._convert.find_layers import check_model, find_graph_layers, is_within
+from oversquash_ext._convert.scope import scopes_of
 from oversquash_ext._topology.undirected import Undirected
 from oversquash_ext.graph import Adjacency, Complete
 from oversquash_ext.nn import FullyAdjacent, GPSLayer
-from oversquash_ext.pyg._accelerated_gps import is_gps_conv
-from oversquash_ext.pyg._boundary import Boundary, ModelArgument
-from oversquash_ext.pyg._find_layers import check_model, find_graph_layers, is_within
-from oversquash_ext.pyg._scope import scopes_of
 
 
 class Probe:

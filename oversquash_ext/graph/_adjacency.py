@@ -4,7 +4,8 @@ from typing import Any, NamedTuple, Self, TypeVar
 import torch
 from torch import Tensor
 
-from oversquash_ext.graph import _links
+from oversquash_ext._compat.tracing import is_transformed
+from oversquash_ext.graph import _csr
 from oversquash_ext.graph._checks import (
     as_count,
     check_edge_type,
@@ -12,7 +13,7 @@ from oversquash_ext.graph._checks import (
     check_index_type,
     holds_for_certain,
 )
-from oversquash_ext.graph._links import Groups, Links
+from oversquash_ext.graph._csr import CsrCsc, Segments
 from oversquash_ext.graph._loops import add_self_loops
 from oversquash_ext.graph._sorting import RangeCheck, sort_on_cpu
 from oversquash_ext.graph._value import GraphValue, Move
@@ -43,7 +44,7 @@ class Adjacency(GraphValue):
 
     # What layers derive from a graph is kept only where it lives for one pass in one thread.
     _derived: dict[object, Any] | None = None
-    _types: Groups | None = None
+    _types: Segments | None = None
     _host_type_ptr: Tensor | None = None  # Unchecked types have none.
 
     def __init__(
@@ -80,13 +81,13 @@ class Adjacency(GraphValue):
         # Both directions are sorted now, so that no op changes a graph once built. Without nodes, a
         # wrong index cannot be clamped to a safe one.
         check = None
-        if _links.can_check_later(edge_index) and sources > 0 and targets > 0:
-            self._edge_index, self._links, findings = _links.sort_edges_unchecked(
+        if _csr.can_check_later(edge_index) and sources > 0 and targets > 0:
+            self._edge_index, self._csr, findings = _csr.sort_edges_unchecked(
                 edge_index, sources, targets
             )
-            check = RangeCheck(findings, _links.edge_limits(sources, targets))
+            check = RangeCheck(findings, _csr.edge_limits(sources, targets))
         else:
-            self._edge_index, self._links = _links.sort_edges(edge_index, sources, targets)
+            self._edge_index, self._csr = _csr.sort_edges(edge_index, sources, targets)
         if edge_type is not None:
             self._set_types(edge_type, num_types)
         return check
@@ -94,13 +95,13 @@ class Adjacency(GraphValue):
     def _set_types(self, edge_type: Tensor, num_types: int | None) -> None:
         check_edge_type(edge_type, self._edge_index)
         count = None if num_types is None else as_count(num_types, "num_types")
-        found = _links.group_and_measure(edge_type, count, "edge_type", "num_types")
+        found = _csr.group_and_measure(edge_type, count, "edge_type", "num_types")
         self._types, self._host_type_ptr = found.groups, found.host_ptr
 
     @staticmethod
-    def _of(edges: Tensor, links: Links) -> "Adjacency":
+    def _of(edges: Tensor, csr: CsrCsc) -> "Adjacency":
         graph = object.__new__(Adjacency)
-        graph._edge_index, graph._links = edges, links
+        graph._edge_index, graph._csr = edges, csr
         return graph
 
     @staticmethod
@@ -113,11 +114,11 @@ class Adjacency(GraphValue):
 
     @staticmethod
     def _unchecked(
-        edge_index: Tensor, num_sources: int, num_targets: int, types: Groups | None = None
+        edge_index: Tensor, num_sources: int, num_targets: int, types: Segments | None = None
     ) -> "Adjacency":
         """For edges of our own making. It does not synchronise a GPU."""
-        edges, links, _ = _links.sort_edges_unchecked(edge_index, num_sources, num_targets)
-        graph = Adjacency._of(edges, links)
+        edges, csr, _ = _csr.sort_edges_unchecked(edge_index, num_sources, num_targets)
+        graph = Adjacency._of(edges, csr)
         graph._types = types
         return graph
 
@@ -127,15 +128,15 @@ class Adjacency(GraphValue):
         source, target = edges.unbind()
         numbers = torch.arange(len(source), dtype=torch.int32)
         by_source = sort_on_cpu(source, num_sources, target)
-        return Adjacency._of(edges, Links(target_ptr, source, numbers, *by_source))
+        return Adjacency._of(edges, CsrCsc(target_ptr, source, numbers, *by_source))
 
     @property
     def num_sources(self) -> int:
-        return self._links.source_ptr.size(0) - 1  # type: ignore[union-attr]
+        return self._csr.source_ptr.size(0) - 1  # type: ignore[union-attr]
 
     @property
     def num_targets(self) -> int:
-        return self._links.target_ptr.size(0) - 1  # type: ignore[union-attr]
+        return self._csr.target_ptr.size(0) - 1  # type: ignore[union-attr]
 
     @property
     def num_edges(self) -> int:
@@ -156,7 +157,7 @@ class Adjacency(GraphValue):
     def edge_type(self) -> Tensor | None:
         """An int64 copy of the edge types, or None."""
         self._join_stream()
-        return None if self._types is None else self._types.group_of.long()
+        return None if self._types is None else self._types.segment_of.long()
 
     @property
     def device(self) -> torch.device:
@@ -164,8 +165,8 @@ class Adjacency(GraphValue):
 
     def _map(self, move: Move) -> Self:
         moved = self._copy()
-        moved._edge_index, moved._links = move(self._edge_index), self._links.map(move)
-        moved._types = None if self._types is None else Groups(*map(move, self._types))
+        moved._edge_index, moved._csr = move(self._edge_index), self._csr.map(move)
+        moved._types = None if self._types is None else Segments(*map(move, self._types))
         return moved
 
     def _for_one_pass(self, edge_type: Tensor | None, reverse: bool) -> "Adjacency":
@@ -174,17 +175,17 @@ class Adjacency(GraphValue):
         graph = self._copy()
         if reverse:
             graph._edge_index = self._edge_index.flip(0)
-            graph._links = Links(*self._links[3:], *self._links[:3])
+            graph._csr = CsrCsc(*self._csr[3:], *self._csr[:3])
         if edge_type is not None:
             graph._set_types(edge_type, None)
         elif not (reverse or torch.compiler.is_compiling()):
             vars(graph)["_typed"] = self._typed_indexes()
         return graph
 
-    def _edges_by(self, end: int) -> Groups:
+    def _edges_by(self, end: int) -> Segments:
         """The edges, grouped by their source (0) or their target (1)."""
-        ptr, _, edges = self._links[:3] if end else self._links[3:]
-        return Groups(ptr, edges, self._edge_index[end])  # type: ignore[arg-type]
+        ptr, _, edges = self._csr[:3] if end else self._csr[3:]
+        return Segments(ptr, edges, self._edge_index[end])  # type: ignore[arg-type]
 
     def _types_under(self, count: int) -> Tensor:
         """The int32 type of each edge, for a layer of `count` relations. Raises for any other type.
@@ -193,18 +194,18 @@ class Adjacency(GraphValue):
         """
         if self._types is None:
             return torch.zeros_like(self._edge_index[0])
-        types = self._types.group_of
+        types = self._types.segment_of
         if holds_for_certain(self.num_types <= count):
             return types
         if (sizes := self._host_type_sizes()) is None:
-            return _links.group(types, count, "edge_type", "num_relations").group_of
+            return _csr.group(types, count, "edge_type", "num_relations").segment_of
         highest = max((kind for kind, size in enumerate(sizes) if size), default=-1)
         check_extremes(0, highest, "edge_type", count, "num_relations")
         return types
 
     def _host_type_sizes(self) -> list[int] | None:
         """The edges of each type, if the host knows them."""
-        if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
+        if torch.compiler.is_compiling() or is_transformed():
             return None
         if self._types is None:
             return [self.num_edges]
@@ -223,8 +224,8 @@ class Adjacency(GraphValue):
 
     def _with_loops(self, dtype: torch.dtype = torch.float32) -> Looped:
         def make() -> Looped:
-            edges, links, *weights = add_self_loops(self._edge_index, self._links, dtype)
-            return Looped(Adjacency._of(edges, links), *weights)
+            edges, csr, *weights = add_self_loops(self._edge_index, self._csr, dtype)
+            return Looped(Adjacency._of(edges, csr), *weights)
 
         return self._derive(("loops", dtype), make)
 

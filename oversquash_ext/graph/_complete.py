@@ -15,9 +15,9 @@ from oversquash_ext.graph._checks import (
     check_range,
     check_same_device,
 )
-from oversquash_ext.graph._links import (
-    Groups,
-    MeasuredGroups,
+from oversquash_ext.graph._csr import (
+    MeasuredSegments,
+    Segments,
     batch_from_sizes,
     can_check_later,
     check_sizes,
@@ -60,12 +60,12 @@ class Complete(GraphValue):
                 + (". This looks like an edge_index." if looks_like_edges else "")
             )
 
-    def _set(self, found: MeasuredGroups, self_pairs: bool) -> None:
+    def _set(self, found: MeasuredSegments, self_pairs: bool) -> None:
         self._graphs, self._extents, self._host_ptr = found
         self._self_pairs = self_pairs
 
     @classmethod
-    def _of(cls, found: MeasuredGroups, self_pairs: bool) -> Self:
+    def _of(cls, found: MeasuredSegments, self_pairs: bool) -> Self:
         graph = object.__new__(cls)
         graph._set(found, self_pairs)
         return graph
@@ -77,7 +77,7 @@ class Complete(GraphValue):
             return cls(batch, host_sizes.size(0), self_pairs=self_pairs)
         found = Sorted(*group_unchecked(batch, host_sizes.size(0)), is_sorted=True)
         host_ptr = torch.nn.functional.pad(host_sizes.cumsum(0, dtype=torch.int32), (1, 0))
-        return cls._of(MeasuredGroups.of(measured(found, host_ptr)), self_pairs)
+        return cls._of(MeasuredSegments.of(measured(found, host_ptr)), self_pairs)
 
     @classmethod
     def _of_equal_sizes(cls, count: int, size: int, device: torch.device, self_pairs: bool) -> Self:
@@ -87,8 +87,8 @@ class Complete(GraphValue):
             torch.arange(count + 1, dtype=torch.int32, device=own) * size for own in (device, "cpu")
         )
         nodes = torch.arange(count * size, dtype=torch.int32, device=device)
-        graphs = Groups(ptr, nodes, nodes // torch.sym_max(size, 1))
-        return cls._of(MeasuredGroups(graphs, extents_of(ptr, size, size), host_ptr), self_pairs)
+        graphs = Segments(ptr, nodes, nodes // torch.sym_max(size, 1))
+        return cls._of(MeasuredSegments(graphs, extents_of(ptr, size, size), host_ptr), self_pairs)
 
     @classmethod
     def from_sizes(cls, sizes: Tensor | Sequence[int], *, self_pairs: bool = True) -> "Complete":
@@ -124,7 +124,7 @@ class Complete(GraphValue):
 
     @property
     def num_nodes(self) -> int:
-        return self._graphs.group_of.size(0)
+        return self._graphs.segment_of.size(0)
 
     @property
     def num_graphs(self) -> int:
@@ -134,7 +134,7 @@ class Complete(GraphValue):
     def batch(self) -> Tensor:
         """An int64 copy of the graph of each node."""
         self._join_stream()
-        return self._graphs.group_of.long()
+        return self._graphs.segment_of.long()
 
     @property
     def device(self) -> torch.device:
@@ -197,7 +197,7 @@ class Complete(GraphValue):
 
     def _map(self, move: Move) -> Self:
         moved = self._copy()
-        moved._graphs, moved._extents = Groups(*map(move, self._graphs)), move(self._extents)
+        moved._graphs, moved._extents = Segments(*map(move, self._graphs)), move(self._extents)
         return moved
 
     def _with_self_pairs(self, self_pairs: bool) -> "Complete":

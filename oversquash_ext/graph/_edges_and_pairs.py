@@ -2,6 +2,7 @@ from typing import Self
 
 import torch
 
+from oversquash_ext._compat.tracing import assume
 from oversquash_ext.graph._adjacency import Adjacency
 from oversquash_ext.graph._checks import as_count
 from oversquash_ext.graph._complete import Complete
@@ -29,7 +30,7 @@ class EdgesAndPairs(GraphValue):
             raise ValueError(f"edges is on {edges.device}, but pairs is on {pairs.device}")
         for count in (edges.num_sources, edges.num_targets):
             if torch.compiler.is_compiling():
-                torch._check(count == pairs.num_nodes)
+                assume(count == pairs.num_nodes)
             elif count != pairs.num_nodes:
                 raise ValueError(f"edges has {count} nodes, but pairs has {pairs.num_nodes}")
         self._edges, self._pairs = edges, pairs

@@ -7,35 +7,33 @@ from torch import Tensor
 
 from oversquash_ext import _library, _native
 from oversquash_ext.graph._checks import check_count
-from oversquash_ext.graph._links import Links, sort_edges_unchecked
+from oversquash_ext.graph._csr import CsrCsc, sort_edges_unchecked
 
 
 def add_self_loops(
-    edges: Tensor, links: Links, dtype: torch.dtype
-) -> tuple[Tensor, Links, Tensor, Tensor]:
-    """Returns the edges and then the loops, their `Links`, `weight` and `weight_index`.
+    edges: Tensor, csr: CsrCsc, dtype: torch.dtype
+) -> tuple[Tensor, CsrCsc, Tensor, Tensor]:
+    """Returns the edges and then the loops, their `CsrCsc`, `weight` and `weight_index`.
 
     See csrc/common/self_loops.h for the last two.
     """
     if not _native.has_kernels(edges.device):
-        return in_plain_torch(edges, links.target_ptr.size(0) - 1, dtype)  # type: ignore[union-attr]
-    looped, *arrays, weight, weight_index = _op(edges, *links, dtype == torch.float64)
-    return looped, Links(*arrays), weight, weight_index
+        return in_plain_torch(edges, csr.target_ptr.size(0) - 1, dtype)  # type: ignore[union-attr]
+    looped, *arrays, weight, weight_index = _op(edges, *csr, dtype == torch.float64)
+    return looped, CsrCsc(*arrays), weight, weight_index
 
 
 def in_plain_torch(
     edges: Tensor, nodes: int, dtype: torch.dtype
-) -> tuple[Tensor, Links, Tensor, Tensor]:
+) -> tuple[Tensor, CsrCsc, Tensor, Tensor]:
     loops = torch.arange(nodes, dtype=torch.int32, device=edges.device)
-    looped, links, _ = sort_edges_unchecked(
-        torch.cat([edges, loops.expand(2, -1)], 1), nodes, nodes
-    )
+    looped, csr, _ = sort_edges_unchecked(torch.cat([edges, loops.expand(2, -1)], 1), nodes, nodes)
     target, is_loop = edges[1].long(), edges[0] == edges[1]
     places = 2 + torch.arange(edges.size(1), dtype=torch.int32, device=edges.device)
     of_loops = torch.zeros_like(loops).scatter_reduce(0, target, places * is_loop, "amax")
     weight_index = torch.cat([places.masked_fill(is_loop, 1), of_loops])
     degree = torch.ones_like(loops).index_add(0, target, (~is_loop).int()).to(dtype)
-    return looped, links, degree[looped].prod(0).rsqrt() * (weight_index != 1), weight_index
+    return looped, csr, degree[looped].prod(0).rsqrt() * (weight_index != 1), weight_index
 
 
 def _empty_results(edges: Tensor, ptr: Tensor, *others: Any) -> tuple[Tensor, ...]:

@@ -7,30 +7,30 @@ from torch import Tensor
 
 from oversquash_ext import _library
 from oversquash_ext.graph._checks import check_count, check_offsets, check_range
-from oversquash_ext.graph._links import Groups
+from oversquash_ext.graph._csr import Segments
 from oversquash_ext.graph._transfers import upload
 
 DEFAULT_MAX_PAIRS = 5_000_000
 
 
-def _degrees(graphs: Groups, targets: Tensor, self_pairs: bool) -> Tensor:
-    return graphs.counts()[graphs.group_of[targets]].long() - int(not self_pairs)
+def _degrees(graphs: Segments, targets: Tensor, self_pairs: bool) -> Tensor:
+    return graphs.counts()[graphs.segment_of[targets]].long() - int(not self_pairs)
 
 
-def _all_nodes(graphs: Groups) -> Tensor:
-    return torch.arange(graphs.group_of.size(0), device=graphs.ptr.device)
+def _all_nodes(graphs: Segments) -> Tensor:
+    return torch.arange(graphs.segment_of.size(0), device=graphs.ptr.device)
 
 
-def _with_sources(graphs: Groups, target: Tensor, rank: Tensor, self_pairs: bool) -> Tensor:
+def _with_sources(graphs: Segments, target: Tensor, rank: Tensor, self_pairs: bool) -> Tensor:
     """Joins each `target` to the one of its sources that has the given `rank`."""
-    place = graphs.ptr[graphs.group_of[target]] + rank
-    if not self_pairs:  # A graph's members ascend, so this steps over the target itself.
-        place += graphs.members[place] >= target
-    return torch.stack([graphs.members[place].long(), target])
+    place = graphs.ptr[graphs.segment_of[target]] + rank
+    if not self_pairs:  # A graph's nodes ascend, so this steps over the target itself.
+        place += graphs.perm[place] >= target
+    return torch.stack([graphs.perm[place].long(), target])
 
 
 def pairs_into(
-    graphs: Groups, targets: Tensor, self_pairs: bool, total: int | None = None
+    graphs: Segments, targets: Tensor, self_pairs: bool, total: int | None = None
 ) -> Tensor:
     """In the order of `targets`, then of the sources. Given their `total`, a GPU is not asked."""
     degrees = _degrees(graphs, targets, self_pairs)
@@ -42,7 +42,7 @@ def pairs_into(
 
 
 def random_pairs(
-    graphs: Groups, self_pairs: bool, total: int, fraction: float, seed: int
+    graphs: Segments, self_pairs: bool, total: int, fraction: float, seed: int
 ) -> Tensor:
     degrees = _degrees(graphs, _all_nodes(graphs), self_pairs)
     check_count(round(fraction * total), "the number of pairs")
@@ -69,11 +69,11 @@ def _random_subset(total: int, fraction: float, seed: int) -> Tensor:
 
 
 def _all_pairs(
-    ptr: Tensor, members: Tensor, batch: Tensor, self_pairs: bool, limit: int, user: str
+    ptr: Tensor, perm: Tensor, batch: Tensor, self_pairs: bool, limit: int, user: str
 ) -> Tensor:
-    graphs = Groups(ptr, members, batch)
+    graphs = Segments(ptr, perm, batch)
     check_offsets(ptr.tolist(), batch.size(0))
-    check_range(members, "members", batch.size(0), "num_nodes")
+    check_range(perm, "perm", batch.size(0), "num_nodes")
     check_range(batch, "batch", graphs.size, "num_graphs")
     nodes = _all_nodes(graphs)
     check_pair_count(total := int(_degrees(graphs, nodes, self_pairs).sum()), limit, user)
@@ -90,7 +90,7 @@ def check_pair_count(total: int, limit: int, user: str) -> None:
 
 
 _all_pairs_op = _library.define(
-    "all_pairs(Tensor ptr, Tensor members, Tensor batch, bool self_pairs, SymInt limit, str user)"
+    "all_pairs(Tensor ptr, Tensor perm, Tensor batch, bool self_pairs, SymInt limit, str user)"
     " -> Tensor",
     _all_pairs,
     lambda ptr, *_: ptr.new_empty(2, _library.unbacked_size(), dtype=torch.int64),
@@ -98,6 +98,6 @@ _all_pairs_op = _library.define(
 )
 
 
-def all_pairs(graphs: Groups, self_pairs: bool, limit: int, user: str) -> Tensor:
+def all_pairs(graphs: Segments, self_pairs: bool, limit: int, user: str) -> Tensor:
     """Sorted by target. `user` names who needs them, for the error above `limit`."""
     return _all_pairs_op(*graphs, self_pairs, limit, user)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from oversquash_ext.graph._links import Groups, group_unchecked
+from oversquash_ext.graph._csr import Segments, group_unchecked
 
 # The slots that share a matrix in a batched product.
 TILE = 256
@@ -22,8 +22,8 @@ class Slots(NamedTuple):
     ptr: Tensor | None
     nodes: Tensor
     of_edges: Tensor
-    tiles: Groups | None = None
-    by_node: Groups | None = None
+    tiles: Segments | None = None
+    by_node: Segments | None = None
 
     @property
     def count(self) -> int:  # type: ignore[override]
@@ -44,15 +44,15 @@ def exact_slots(types: Tensor, nodes: Tensor, relations: int) -> Slots:
     return Slots(torch.searchsorted(keys, bounds).cpu(), _nodes(keys), of_edges.int())
 
 
-def sort_keys(types: Tensor, by_node: Groups, relations: int) -> tuple[Tensor, Tensor, Tensor]:
+def sort_keys(types: Tensor, by_node: Segments, relations: int) -> tuple[Tensor, Tensor, Tensor]:
     """Each edge's (relation, node) as one number; those sorted; and where each relation starts."""
-    keys = _keys(types, by_node.group_of)
-    by_type = group_unchecked(types.index_select(0, by_node.members), relations)
-    order = by_node.members.index_select(0, by_type.members)
+    keys = _keys(types, by_node.segment_of)
+    by_type = group_unchecked(types.index_select(0, by_node.perm), relations)
+    order = by_node.perm.index_select(0, by_type.perm)
     return keys, keys.index_select(0, order), by_type.ptr
 
 
-def tiled_slots(types: Tensor, by_node: Groups, relations: int) -> Slots:
+def tiled_slots(types: Tensor, by_node: Segments, relations: int) -> Slots:
     """Fills whole tiles for each relation, and as many in all as any such graph could need.
 
     So the host learns nothing from the device. A spare slot repeats the one before it, and no edge
@@ -72,4 +72,4 @@ def tiled_slots(types: Tensor, by_node: Groups, relations: int) -> Slots:
     slots = group_unchecked(_nodes(padded), by_node.size)
     of_edges = torch.searchsorted(padded, keys, out_int32=True)
     by_relation = group_unchecked(padded[::TILE] >> _NODE_BITS, relations)
-    return Slots(None, slots.group_of, of_edges, by_relation, slots)
+    return Slots(None, slots.segment_of, of_edges, by_relation, slots)

@@ -27,7 +27,7 @@ class Limit(NamedTuple):
 
 
 class Sorted(NamedTuple):
-    """The arrays of a `Groups`, and if asked for, what the host knows of them."""
+    """The arrays of a `Segments`, and if asked for, what the host knows of them."""
 
     ptr: Tensor
     order: Tensor
@@ -59,7 +59,7 @@ class RangeCheck:
         return found
 
 
-class GroupSort:
+class SegmentSort:
     """A checked sort of a 1-D index on a GPU. The host waits only in `finish`."""
 
     def __init__(self, index: Tensor, limit: Limit, measures: bool) -> None:
@@ -92,7 +92,7 @@ def measured(found: Sorted, host_ptr: Tensor) -> Sorted:
 def sort_into_groups(index: Tensor, limit: Limit, measures: bool = False) -> Sorted:
     """Checks a 1-D index. Synchronises a GPU once."""
     if has_cuda_kernels(index):
-        return GroupSort(index, limit, measures).finish()
+        return SegmentSort(index, limit, measures).finish()
     keys, (size,) = _narrow(index, [limit])
     if index.is_cpu:
         ptr, order = keys.new_empty(size + 1), torch.empty_like(keys)
@@ -111,7 +111,7 @@ def sort_into_groups_unchecked(index: Tensor, size: int) -> tuple[Tensor, Tensor
 
 
 def sort_both_ways(edge_index: Tensor, limits: Sequence[Limit]) -> tuple[Tensor, ...]:
-    """Returns an int32 copy of [2, E], the arrays of a `Links`, and findings for a `RangeCheck`.
+    """Returns an int32 copy of [2, E], the arrays of a `CsrCsc`, and findings for a `RangeCheck`.
 
     Other devices than a GPU check at once, and have no findings.
     """
@@ -119,12 +119,12 @@ def sort_both_ways(edge_index: Tensor, limits: Sequence[Limit]) -> tuple[Tensor,
         return _launch(edge_index, limits)
     edges, (sources, targets) = _narrow(edge_index, limits)
     if edges.is_cpu:
-        links = _empty_links(edges, sources, targets)
-        _native.binary.sort_edges(links, edges)
+        csr = _empty_links(edges, sources, targets)
+        _native.binary.sort_edges(csr, edges)
     else:
         source, target = edges.unbind()
-        links = *_torch_sort(target, targets, source), *_torch_sort(source, sources, target)
-    return edges, *links, edges.new_empty(0, dtype=torch.int64)
+        csr = *_torch_sort(target, targets, source), *_torch_sort(source, sources, target)
+    return edges, *csr, edges.new_empty(0, dtype=torch.int64)
 
 
 def _empty_copy(index: Tensor, name: str) -> Tensor:
@@ -150,7 +150,7 @@ def _narrow(index: Tensor, limits: Sequence[Limit]) -> tuple[Tensor, list[int]]:
 
 
 def _launch(index: Tensor, limits: Sequence[Limit]) -> tuple[Tensor, ...]:
-    """The clamped copy, then (ptr, order) or the arrays of a `Links`, then the findings."""
+    """The clamped copy, then (ptr, order) or the arrays of a `CsrCsc`, then the findings."""
     for limit in limits:
         check_count(limit.bound or 0, limit.bound_name)
     copy, sizes = _empty_copy(index, limits[0].name), [limit.bound or 0 for limit in limits]

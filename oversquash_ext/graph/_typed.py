@@ -7,8 +7,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from oversquash_ext._compat.tracing import is_transformed
 from oversquash_ext.graph._adjacency import Adjacency
-from oversquash_ext.graph._links import Groups, group_unchecked
+from oversquash_ext.graph._csr import Segments, group_unchecked
 from oversquash_ext.graph._slots import Slots, exact_slots, sort_keys, tiled_slots
 from oversquash_ext.graph._sorting import has_cuda_kernels
 from oversquash_ext.graph._transfers import is_capturing
@@ -19,7 +20,7 @@ Part = TypeVar("Part")
 
 def _is_traced() -> bool:
     """Tensors made while tracing must not outlive it."""
-    return torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
+    return torch.compiler.is_compiling() or is_transformed()
 
 
 def _keep(parts: dict[Any, Any], key: object, make: Callable[[], Part]) -> Part:
@@ -50,9 +51,9 @@ class TypedEdges:
     def _order(self, edges: Adjacency, types: Tensor) -> None:
         relations = group_unchecked(types, self.num_relations)
         self.ptr = relations.ptr.cpu()
-        self.types = types.index_select(0, relations.members)
+        self.types = types.index_select(0, relations.perm)
         self.source, self.target = (
-            end.index_select(0, relations.members) for end in edges._edge_index.unbind()
+            end.index_select(0, relations.perm) for end in edges._edge_index.unbind()
         )
 
     @staticmethod
@@ -100,21 +101,21 @@ class TypedEdges:
         return Adjacency._unchecked(ends, sources.count, targets.count)
 
     @_kept
-    def target_slots_by_node(self) -> Groups:
+    def target_slots_by_node(self) -> Segments:
         slots = self.target_slots()
         if slots.by_node is not None:
             return slots.by_node
         return group_unchecked(slots.nodes, self.num_targets)
 
     @_kept
-    def edges_by_target_slot(self) -> Groups:
+    def edges_by_target_slot(self) -> Segments:
         slots = self.target_slots()
         return group_unchecked(slots.of_edges, slots.count)
 
     def relation_degrees(self) -> Tensor:
         """For each edge, the edges of its relation into its target."""
         by_slot = self.edges_by_target_slot()
-        return by_slot.counts().index_select(0, by_slot.group_of)
+        return by_slot.counts().index_select(0, by_slot.segment_of)
 
 
 class TiledEdges(TypedEdges):
@@ -131,7 +132,7 @@ class TiledEdges(TypedEdges):
     def edge_slots(self) -> Slots:
         """A slot for each edge."""
         edges = torch.arange(self.types.size(0) + 1, dtype=torch.int32, device=self.types.device)
-        return tiled_slots(self.types, Groups(edges, edges[:-1], edges[:-1]), self.num_relations)
+        return tiled_slots(self.types, Segments(edges, edges[:-1], edges[:-1]), self.num_relations)
 
     def relation_degrees(self) -> Tensor:
         keys, in_order, _ = sort_keys(self.types, self._by_end[1], self.num_relations)

@@ -3,7 +3,7 @@ from torch import Tensor
 from oversquash_ext import _native, reference
 from oversquash_ext.graph import Adjacency, Complete
 from oversquash_ext.ops._aggregate_complete import aggregate_complete
-from oversquash_ext.ops._aggregate_links import aggregate_links
+from oversquash_ext.ops._aggregate_csr import aggregate_csr
 from oversquash_ext.ops._checks import check_edge_weight, check_features, parse_reduce
 from oversquash_ext.ops._rows import as_dtype, as_matrix, shaped_like_rows_of
 
@@ -36,7 +36,7 @@ def aggregate(
     if _native.needs_reference(x.device):
         out = reference.aggregate(rows, graph, reduce, edge_weight)
     elif isinstance(graph, Adjacency):
-        out = aggregate_links(rows, graph._links, reduce, edge_weight)
+        out = aggregate_csr(rows, graph._csr, reduce, edge_weight)
     else:
         out = aggregate_complete(rows, graph._graphs, reduce, graph.self_pairs)
     return shaped_like_rows_of(out, x)

@@ -6,19 +6,19 @@ import torch
 from torch import Tensor
 
 from oversquash_ext import _library, _native
-from oversquash_ext.graph._links import Groups
+from oversquash_ext.graph._csr import Segments
 from oversquash_ext.ops._rows import dense_rows
 from oversquash_ext.reference import accumulator
 
 
-def aggregate_complete(x: Tensor, graphs: Groups, reduce: str, self_pairs: bool) -> Tensor:
+def aggregate_complete(x: Tensor, graphs: Segments, reduce: str, self_pairs: bool) -> Tensor:
     return _op(x, reduce, self_pairs, *graphs)
 
 
 def _kernel(
-    x: Tensor, reduce: str, self_pairs: bool, ptr: Tensor, members: Tensor, batch: Tensor
+    x: Tensor, reduce: str, self_pairs: bool, ptr: Tensor, perm: Tensor, batch: Tensor
 ) -> Tensor:
-    out, by_graph, by_node = x.new_empty(x.shape), (ptr, members, None), (None, batch, None)
+    out, by_graph, by_node = x.new_empty(x.shape), (ptr, perm, None), (None, batch, None)
     _native.binary.aggregate_complete(out, dense_rows(x), by_graph, by_node, reduce, self_pairs)
     return out
 
@@ -34,7 +34,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     saved = ctx.saved_tensors
-    graphs, no_grads = Groups(*saved[:3]), (None,) * 5
+    graphs, no_grads = Segments(*saved[:3]), (None,) * 5
     if ctx.reduce in ("sum", "mean"):  # Both are symmetric maps.
         return aggregate_complete(grad, graphs, ctx.reduce, ctx.self_pairs), *no_grads
 
@@ -59,7 +59,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 _op = _library.define_differentiable(
     "aggregate_complete(Tensor x, str reduce, bool self_pairs, "
-    "Tensor ptr, Tensor members, Tensor batch) -> Tensor",
+    "Tensor ptr, Tensor perm, Tensor batch) -> Tensor",
     _kernel,
     _fake,
     _save,

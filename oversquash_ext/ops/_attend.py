@@ -9,7 +9,7 @@ from torch import Tensor
 
 from oversquash_ext import _library, _native, reference
 from oversquash_ext.graph import Adjacency, Complete
-from oversquash_ext.graph._links import Groups, Links
+from oversquash_ext.graph._csr import CsrCsc, Segments
 from oversquash_ext.ops import _attend_kernels as kernels
 from oversquash_ext.ops._rows import as_dtype
 from oversquash_ext.reference import Settings, accumulator
@@ -49,7 +49,7 @@ def attend(
         seed = torch.randint(-(2**31), 2**31, (2,), dtype=torch.int32, device=value.device)
 
     if _native.needs_reference(value.device):
-        listed = graph._links if isinstance(graph, Adjacency) else graph._graphs
+        listed = graph._csr if isinstance(graph, Adjacency) else graph._graphs
         return reference.attention(query, key, value, weight, bias, seed, settings, listed)
 
     padding = -width % _native.HEAD_MULTIPLE
@@ -59,7 +59,7 @@ def attend(
         if score != "gat":
             query, key = _pad(query, padding), _pad(key, padding)
     if isinstance(graph, Adjacency):
-        arrays: Sequence[Tensor | None] = graph._links
+        arrays: Sequence[Tensor | None] = graph._csr
     else:
         arrays = *graph._graphs, graph._extents, None, None
     out = _attend_op(query, key, value, weight, bias, seed, *settings, *arrays)[0]
@@ -106,7 +106,7 @@ def _second_derivatives(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | No
     """Through the reference, which finds `out` and `stats` again from the inputs."""
     grad, *saved = ctx.saved_tensors
     seed, arrays = saved[5], saved[6:]
-    graph = Links(*arrays) if ctx.settings.over == "edges" else Groups(*arrays[:3])
+    graph = CsrCsc(*arrays) if ctx.settings.over == "edges" else Segments(*arrays[:3])
     plain = partial(reference.attention, seed=seed, settings=ctx.settings, graph=graph)
     used = upstream if ctx.wants_bias else upstream[:4]
     of_grad, *of_inputs = _library.second_derivatives(plain, saved[:5], grad, used)

@@ -1,7 +1,7 @@
 """Allocates attention's results, and calls the kernel that suits the graph.
 
 `inputs` are (query, key, value, weight, bias, seed), with heads already padded. `arrays` are a
-`Links`, or a `Groups` followed by its `extents` (see `MeasuredGroups`).
+`CsrCsc`, or a `Segments` followed by its `extents` (see `MeasuredSegments`).
 """
 
 from collections.abc import Sequence
@@ -118,8 +118,8 @@ def _run(
     if settings.over == "edges":
         _native.binary.attend_edges(*shared, tuple(arrays[:3]), tuple(arrays[3:]), settings.loops)
         return
-    ptr, members, batch = arrays[:3]
-    graph = (ptr, members, None), (None, batch, None)
+    ptr, perm, batch = arrays[:3]
+    graph = (ptr, perm, None), (None, batch, None)
     if _sorts(settings, arrays):
         sort = partial(_sort_events, events, key, query, batch, ptr.size(0) - 1)
         _native.binary.attend_sorted(*shared, *graph, events, sort)

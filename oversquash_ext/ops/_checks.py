@@ -6,6 +6,7 @@ import sys
 import torch
 from torch import Tensor
 
+from oversquash_ext._compat.tracing import assume
 from oversquash_ext._native import MAX_COUNT
 from oversquash_ext.graph import Adjacency, Complete
 from oversquash_ext.graph._checks import check_dense, check_elements, check_same_device
@@ -41,7 +42,7 @@ def check_features(x: Tensor, graph: Adjacency | Complete, name: str = "x") -> N
     check_same_device(x, name, graph.device, "the graph")
     sources = graph.num_sources if isinstance(graph, Adjacency) else graph.num_nodes
     if torch.compiler.is_compiling():  # Either count may be unknown until run time.
-        torch._check(x.size(0) == sources)
+        assume(x.size(0) == sources)
     elif x.size(0) != sources:
         raise ValueError(f"{name} has {x.size(0)} rows, but the graph has {sources} source nodes")
     elif x.numel() > MAX_COUNT:
@@ -69,7 +70,7 @@ def check_shape(
     check_same_device(tensor, name, graph.device, "the graph")
     if torch.compiler.is_compiling() and tensor.dim() == len(shape):
         for found, wanted in zip(tensor.shape, shape, strict=True):
-            torch._check(found == wanted)  # The count of nodes may be unknown until run time.
+            assume(found == wanted)  # The count of nodes may be unknown until run time.
     elif tensor.shape != shape:
         raise ValueError(f"{name} must have shape {list(shape)}, not {list(tensor.shape)}")
 

@@ -7,13 +7,13 @@ from torch import Tensor
 
 from oversquash_ext import _library, _native, reference
 from oversquash_ext.graph import Adjacency, Complete
-from oversquash_ext.graph._links import Groups, Links
+from oversquash_ext.graph._csr import CsrCsc, Segments
 from oversquash_ext.ops._checks import check_features, check_finite, check_shape, count_targets
 from oversquash_ext.ops._rows import as_dtype, dense_rows, promoted
 
 ACTIVATIONS = ("identity", "leaky_relu", *reference.ACTIVATIONS)
 
-# The arrays are a Links, or a Groups and then None.
+# The arrays are a CsrCsc, or a Segments and then None.
 _SHARED_SCHEMA = (
     "Tensor x, Tensor? gate, Tensor shift, str activation, float slope, bool self_pairs, "
     "Tensor graph0, Tensor graph1, Tensor graph2, Tensor? graph3, Tensor? graph4, Tensor? graph5"
@@ -63,7 +63,7 @@ def film_sum(
     x, shift, *gates = (as_dtype(tensor, reference.accumulator(dtype)) for tensor in given)
     inputs = x, gates[0] if gates else None, shift
     settings = activation, float(negative_slope), isinstance(graph, Adjacency) or graph.self_pairs
-    listed = graph._links if isinstance(graph, Adjacency) else graph._graphs
+    listed = graph._csr if isinstance(graph, Adjacency) else graph._graphs
     if _native.needs_reference(x.device):
         return reference.film_sum(*inputs, *settings, listed).to(dtype)
     return as_dtype(_forward_op(*inputs, *settings, *listed, *[None] * (6 - len(listed))), dtype)
@@ -120,7 +120,7 @@ def _first_derivatives(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 def _second_derivatives(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
     grad, x, gate, shift, *arrays = ctx.saved_tensors
-    graph = Groups(*arrays[:3]) if arrays[3] is None else Links(*arrays)
+    graph = Segments(*arrays[:3]) if arrays[3] is None else CsrCsc(*arrays)
 
     def plain(x: Tensor, gate: Tensor | None, shift: Tensor) -> Tensor:
         activation, slope, self_pairs = ctx.settings

@@ -25,7 +25,7 @@ def _has_flash_attention(device: torch.device) -> bool:
 
 
 def serves(value: Tensor, settings: Settings, arrays: Sequence[Any]) -> bool:
-    """`arrays` are a `Groups` and its extents. Only shapes decide, as a CUDA graph requires."""
+    """`arrays` are a `Segments` and its extents. Only shapes decide, as a CUDA graph requires."""
     if not (value.is_cuda and value.element_size() == 2 and settings[:2] == ("dot", "pairs")):
         return False
     graphs, largest = arrays[0].size(0) - 1, arrays[3].size(1)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from oversquash_ext import _library, _native, reference
 from oversquash_ext.graph import Complete
-from oversquash_ext.graph._links import Groups
+from oversquash_ext.graph._csr import Segments
 from oversquash_ext.ops._rows import as_dtype, dense_rows
 
 
@@ -31,9 +31,9 @@ def _kernel(
     out, ones = _fake(own), far.new_ones(1, far.size(-1)).expand_as(far)
     own, far, value = map(dense_rows, (own, far, value))
     integral = "sigmoid" if by_slope else "softplus"
-    members, batch = (graphs[0], graphs[1], None), (None, graphs[2], None)
+    perm, batch = (graphs[0], graphs[1], None), (None, graphs[2], None)
     _native.binary.film_sum(
-        out, None, own, ones, far, value, True, integral, 0.0, members, batch, self_pairs
+        out, None, own, ones, far, value, True, integral, 0.0, perm, batch, self_pairs
     )
     return out
 
@@ -51,7 +51,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     own, far, value, *graphs = ctx.saved_tensors
     if ctx.by_slope:
         plain = partial(
-            reference.gated_sum, by_slope=True, self_pairs=ctx.self_pairs, graphs=Groups(*graphs)
+            reference.gated_sum, by_slope=True, self_pairs=ctx.self_pairs, graphs=Segments(*graphs)
         )
         return *torch.func.vjp(plain, own, far, value)[1](grad), *[None] * 5
     over = ctx.self_pairs, *graphs
@@ -62,7 +62,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 _op = _library.define_differentiable(
     "gated_sum(Tensor own, Tensor far, Tensor value, bool by_slope, bool self_pairs, "
-    "Tensor ptr, Tensor members, Tensor batch) -> Tensor",
+    "Tensor ptr, Tensor perm, Tensor batch) -> Tensor",
     _kernel,
     _fake,
     _save,

@@ -12,7 +12,7 @@ from oversquash_ext.graph._checks import (
     check_index_type,
     check_same_device,
 )
-from oversquash_ext.graph._links import Groups, group, group_unchecked
+from oversquash_ext.graph._csr import Segments, group, group_unchecked
 from oversquash_ext.ops._pool import pool
 from oversquash_ext.ops._rows import FLOAT_TYPES, as_matrix, shaped_like_rows_of
 from oversquash_ext.reference import accumulator
@@ -101,7 +101,7 @@ def _scatter_elements(
     return _scatter_rows(values.reshape(-1), groups, reduce, initial).reshape(size, *shape)
 
 
-def _scatter_rows(values: Tensor, groups: Groups, reduce: str, initial: Tensor | None) -> Tensor:
+def _scatter_rows(values: Tensor, groups: Segments, reduce: str, initial: Tensor | None) -> Tensor:
     check_elements(values.shape[1:], "a row of src")
     rows = as_matrix(values)
     initial = None if initial is None else as_matrix(initial)
@@ -114,16 +114,18 @@ def _scatter_rows(values: Tensor, groups: Groups, reduce: str, initial: Tensor |
     return shaped_like_rows_of(result, values)
 
 
-def _pool_onto(initial: Tensor, rows: Tensor, groups: Groups, reduce: str) -> Tensor:
+def _pool_onto(initial: Tensor, rows: Tensor, groups: Segments, reduce: str) -> Tensor:
     if reduce in ("max", "min"):
         own = torch.arange(groups.size, dtype=torch.int32, device=rows.device)
-        joined = group_unchecked(torch.cat([own, groups.group_of]), groups.size)
+        joined = group_unchecked(torch.cat([own, groups.segment_of]), groups.size)
         return pool(torch.cat([initial, rows]), joined, reduce)
     total = initial + pool(rows.to(accumulator(rows.dtype)), groups, "sum")
     return total / _divisors(groups) if reduce == "mean" else total
 
 
-def _reduce_with_torch(rows: Tensor, groups: Groups, reduce: str, initial: Tensor | None) -> Tensor:
+def _reduce_with_torch(
+    rows: Tensor, groups: Segments, reduce: str, initial: Tensor | None
+) -> Tensor:
     wide = rows.dtype
     if rows.dtype in FLOAT_TYPES:
         wide = accumulator(rows.dtype)
@@ -135,7 +137,7 @@ def _reduce_with_torch(rows: Tensor, groups: Groups, reduce: str, initial: Tenso
         start = initial.to(wide, copy=True)  # `out` is overwritten before backward reads this.
     result = start.scatter_reduce(
         0,
-        groups.group_of.long().unsqueeze(1).expand(rows.shape),
+        groups.segment_of.long().unsqueeze(1).expand(rows.shape),
         rows.to(wide),
         _TORCH_NAMES[reduce],
         include_self=initial is not None or reduce not in ("max", "min"),
@@ -145,7 +147,7 @@ def _reduce_with_torch(rows: Tensor, groups: Groups, reduce: str, initial: Tenso
     return result.to(rows.dtype)
 
 
-def _divisors(groups: Groups) -> Tensor:
+def _divisors(groups: Segments) -> Tensor:
     return groups.counts().clamp(min=1).unsqueeze(1)
 
 

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from oversquash_ext.graph._links import Groups
+from oversquash_ext.graph._csr import Segments
 from oversquash_ext.graph._slots import TILE
 from oversquash_ext.ops._pool import broadcast, pool
 from oversquash_ext.ops._slot_products import autocast, define_products
 
 
-def tiled_linear(x: Tensor, weight: Tensor, tiles: Groups, by_node: Groups | None) -> Tensor:
+def tiled_linear(x: Tensor, weight: Tensor, tiles: Segments, by_node: Segments | None) -> Tensor:
     """x[node(s)] @ weight[relation(s)] for each slot s. Without `by_node`, x has a row a slot."""
     node_ptr, slots_by_node, nodes = by_node or (None, None, None)
     return _linear_op(*autocast(x, weight), tiles.ptr, nodes, *tiles[1:], node_ptr, slots_by_node)
@@ -28,17 +28,17 @@ def _groups(
     relations: Tensor,
     node_ptr: Any,
     slots_by_node: Any,
-) -> tuple[Groups, Groups | None]:
-    by_node = None if nodes is None else Groups(node_ptr, slots_by_node, nodes)
-    return Groups(tile_ptr, tiles_by_relation, relations), by_node
+) -> tuple[Segments, Segments | None]:
+    by_node = None if nodes is None else Segments(node_ptr, slots_by_node, nodes)
+    return Segments(tile_ptr, tiles_by_relation, relations), by_node
 
 
-def _in_tiles(x: Tensor, by_node: Groups | None = None) -> Tensor:
+def _in_tiles(x: Tensor, by_node: Segments | None = None) -> Tensor:
     rows = x if by_node is None else broadcast(x, by_node)
     return rows.unflatten(0, (rows.size(0) // TILE, TILE))
 
 
-def _matrices(weight: Tensor, tiles: Groups) -> Tensor:
+def _matrices(weight: Tensor, tiles: Segments) -> Tensor:
     return broadcast(weight.flatten(1), tiles).unflatten(1, weight.shape[1:])
 
 

@@ -38,7 +38,7 @@ def _over_graph(values: Tensor, graph: Complete, reduce: str) -> Tensor:
 def _sum_of_others(values: Tensor, graph: Complete) -> Tensor:
     # Sums of the nodes before and after each node, by doubling. Subtracting a node from its graph's
     # total would lose the others wherever it dwarfs them.
-    order, batch = graph._graphs.members.long(), graph.batch.sort().values
+    order, batch = graph._graphs.perm.long(), graph.batch.sort().values
     ordered = values[order]
     before = _sum_before(ordered, batch)
     after = _sum_before(ordered.flip(0), batch.flip(0)).flip(0)

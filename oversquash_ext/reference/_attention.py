@@ -3,7 +3,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from oversquash_ext.graph._links import Groups, Links
+from oversquash_ext.graph._csr import CsrCsc, Segments
 from oversquash_ext.reference._dropout import keeps
 from oversquash_ext.reference._listing import list_edges, list_pairs
 from oversquash_ext.reference._scatter import accumulator, scatter_rows
@@ -32,11 +32,11 @@ def attention(
     bias: Tensor | None,
     seed: Tensor | None,
     settings: Settings,
-    graph: Links | Groups,
+    graph: CsrCsc | Segments,
 ) -> Tensor:
     """Lists every pair, so it takes [pairs, heads, channels] memory."""
     dtype, (_, heads, width) = accumulator(value.dtype), value.shape
-    if isinstance(graph, Links):
+    if isinstance(graph, CsrCsc):
         source, target, edge = list_edges(graph, settings.loops)
         counter = edge, torch.zeros_like(edge)
     else:

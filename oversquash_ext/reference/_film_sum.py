@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from oversquash_ext.graph._links import Groups, Links
+from oversquash_ext.graph._csr import CsrCsc, Segments
 from oversquash_ext.reference._listing import list_edges, list_pairs
 
 # Beside these there is "leaky_relu", which takes a slope.
@@ -25,10 +25,10 @@ def film_sum(
     activation: str,
     slope: float,
     self_pairs: bool,
-    graph: Links | Groups,
+    graph: CsrCsc | Segments,
 ) -> Tensor:
     """Lists every pair, so it takes [pairs, channels] memory."""
-    if isinstance(graph, Links):
+    if isinstance(graph, CsrCsc):
         source, target, _ = list_edges(graph, 0)
     else:
         source, target = list_pairs(graph, self_pairs, x.size(1))

@@ -1,12 +1,12 @@
 import torch
 from torch import Tensor
 
-from oversquash_ext.graph._links import Groups
+from oversquash_ext.graph._csr import Segments
 from oversquash_ext.reference._listing import list_pairs
 
 
 def gated_sum(
-    own: Tensor, far: Tensor, value: Tensor, by_slope: bool, self_pairs: bool, graphs: Groups
+    own: Tensor, far: Tensor, value: Tensor, by_slope: bool, self_pairs: bool, graphs: Segments
 ) -> Tensor:
     """Lists every pair, so it takes [pairs, channels] memory."""
     source, target = list_pairs(graphs, self_pairs, own.size(1))

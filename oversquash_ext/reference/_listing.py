@@ -3,16 +3,16 @@
 import torch
 from torch import Tensor
 
-from oversquash_ext.graph._links import Groups, Links
+from oversquash_ext.graph._csr import CsrCsc, Segments
 
 MAX_LISTED = 2**27
 
 
-def list_edges(links: Links, loops: int) -> tuple[Tensor, Tensor, Tensor]:
-    assert links.target_ptr is not None
-    assert links.edge_by_target is not None
-    source, edge = links.sources.long(), links.edge_by_target.long()
-    target = torch.repeat_interleave(links.target_ptr.diff().long(), output_size=source.size(0))
+def list_edges(csr: CsrCsc, loops: int) -> tuple[Tensor, Tensor, Tensor]:
+    assert csr.target_ptr is not None
+    assert csr.edge_by_target is not None
+    source, edge = csr.sources.long(), csr.edge_by_target.long()
+    target = torch.repeat_interleave(csr.target_ptr.diff().long(), output_size=source.size(0))
     if loops == 0:
         return source, target, edge
     kept = (source != target) | (target >= loops)
@@ -24,8 +24,8 @@ def list_edges(links: Links, loops: int) -> tuple[Tensor, Tensor, Tensor]:
     )
 
 
-def list_pairs(graphs: Groups, self_pairs: bool, channels: int) -> tuple[Tensor, Tensor]:
-    degrees = graphs.counts()[graphs.group_of].long()
+def list_pairs(graphs: Segments, self_pairs: bool, channels: int) -> tuple[Tensor, Tensor]:
+    degrees = graphs.counts()[graphs.segment_of].long()
     if not torch.compiler.is_compiling() and (pairs := int(degrees.sum())) * channels > MAX_LISTED:
         raise ValueError(
             "Second derivatives, and devices without kernels, list every pair. "
@@ -33,9 +33,9 @@ def list_pairs(graphs: Groups, self_pairs: bool, channels: int) -> tuple[Tensor,
             "use smaller graphs or batches."
         )
     target = torch.repeat_interleave(degrees)
-    shift = graphs.ptr[graphs.group_of] - (degrees.cumsum(0) - degrees)
+    shift = graphs.ptr[graphs.segment_of] - (degrees.cumsum(0) - degrees)
     place = torch.arange(target.size(0), device=target.device) + shift[target]
-    source = graphs.members[place].long()
+    source = graphs.perm[place].long()
     if self_pairs:
         return source, target
     kept = source != target

@@ -8,9 +8,9 @@ import torch
 import torch_geometric.nn as pyg
 
 import oversquash_ext as ox
+from oversquash_ext._convert.patch import change_of
 from oversquash_ext.experiments._relational.config import NAMES
 from oversquash_ext.experiments.tu._config import MODELS
-from oversquash_ext.pyg._changed_layer import change_of
 from oversquash_ext.training._stepper import Stepper
 
 from every_op import sound_calls

@@ -27,8 +27,8 @@ NO_TIES = (None, None, None)
     ],
 )
 def test_the_attention_op_checks_each_argument(place, replacement, message):
-    x, links = torch.ones(3, 2, 8), ox.Adjacency(random_edges(3, 3, 4), 3)._links
-    arguments = [x, x, x, x[0], None, None, "gatv2", "edges", 1.0, 0.2, 0.0, 0, *links]
+    x, csr = torch.ones(3, 2, 8), ox.Adjacency(random_edges(3, 3, 4), 3)._csr
+    arguments = [x, x, x, x[0], None, None, "gatv2", "edges", 1.0, 0.2, 0.0, 0, *csr]
     OPS.attend(*arguments)
     arguments[place] = replacement
     with pytest.raises((TypeError, ValueError), match=message):
@@ -40,9 +40,9 @@ def ints(*values):
 
 
 def test_offsets_that_step_down_are_refused():
-    links = (ints(0, 2, 1, 2), ints(0, 0), None, None, ints(0, 0), None)
+    csr = (ints(0, 2, 1, 2), ints(0, 0), None, None, ints(0, 0), None)
     with pytest.raises(ValueError, match="offsets must climb"):
-        OPS.aggregate(torch.ones(2, 1), None, "sum", False, *links, *NO_TIES)
+        OPS.aggregate(torch.ones(2, 1), None, "sum", False, *csr, *NO_TIES)
 
 
 def storage_freed():

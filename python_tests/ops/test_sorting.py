@@ -38,7 +38,7 @@ def test_edges(backend, set_threads, buckets, count, dtype, sorted_rows, threads
     edges[:sorted_rows] = edges[:sorted_rows].sort().values
     graph = ox.Adjacency(edges.to(backend), (buckets, 70))
     assert_equal(graph.edge_index, edges)
-    for side, size, arrays in ((1, 70, graph._links[:3]), (0, buckets, graph._links[3:])):
+    for side, size, arrays in ((1, 70, graph._csr[:3]), (0, buckets, graph._csr[3:])):
         ptr, order = sorted_by(edges[side], size)
         for found in (arrays, _sorting._torch_sort(edges[side].int(), size, edges[1 - side])):
             for actual, expected in zip(found, (ptr, edges[1 - side][order], order), strict=True):
@@ -96,7 +96,7 @@ def test_self_loops_and_their_weights_are_pygs(backend, nodes, count, dtype):
     looped, weight, places = graph._with_loops(dtype)
     listed = torch.cat([edges, torch.arange(nodes).expand(2, -1)], 1)
     assert_equal(looped.edge_index, listed)
-    for side, arrays in ((1, looped._links[:3]), (0, looped._links[3:])):
+    for side, arrays in ((1, looped._csr[:3]), (0, looped._csr[3:])):
         ptr, order = sorted_by(listed[side], nodes)
         for actual, expected in zip(arrays, (ptr, listed[1 - side][order], order), strict=True):
             assert_equal(actual, expected)
@@ -108,8 +108,8 @@ def test_self_loops_and_their_weights_are_pygs(backend, nodes, count, dtype):
     assert not weight.cpu()[~stays].any()
     assert not chosen[~stays].any()
 
-    _, links, *plain = in_plain_torch(graph._edge_index, nodes, dtype)
-    torch.testing.assert_close((*links, *plain), (*looped._links, weight, places))
+    _, csr, *plain = in_plain_torch(graph._edge_index, nodes, dtype)
+    torch.testing.assert_close((*csr, *plain), (*looped._csr, weight, places))
 
 
 @pytest.mark.parametrize("place", [0, 1023, 2999])

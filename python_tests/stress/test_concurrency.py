@@ -52,7 +52,7 @@ def test_a_refusal_in_one_thread_leaves_the_others_alone(set_threads):
     set_threads(2)
     edges, _, x = problem(0)
     sound, corrupt = ox.Adjacency(edges, NODES), ox.Adjacency(edges, NODES)
-    corrupt._links.sources[-1] = NODES
+    corrupt._csr.sources[-1] = NODES
     with ThreadPoolExecutor(4) as threads:
         calls = [threads.submit(ox.ops.aggregate, x, graph) for graph in [sound, corrupt] * 20]
     expected = ox.ops.aggregate(x, sound)

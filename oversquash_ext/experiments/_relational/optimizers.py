@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from oversquash_ext._layers.relational.base import RelationalLayer
 from oversquash_ext.graph._transfers import upload
-from oversquash_ext.nn._relational.base import RelationalLayer
 
 DECAY, MOMENTUM, EPSILON = 0.98, 0.85, 1e-10
 

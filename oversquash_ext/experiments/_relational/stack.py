@@ -6,9 +6,9 @@ from torch import Tensor
 from torch.nn.functional import dropout
 
 from oversquash_ext import nn
+from oversquash_ext._layers.relational.base import RelationalLayer, layer_norm
 from oversquash_ext.experiments._relational.config import HEADS, RelationalConfig
 from oversquash_ext.graph import Adjacency, Complete
-from oversquash_ext.nn._relational.base import RelationalLayer, layer_norm
 
 _LAYERS = {
     "rgcn": nn.RGCNLayer,

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from oversquash_ext.experiments._packed import runs
 from oversquash_ext.graph import Adjacency, Complete
-from oversquash_ext.graph._links import group_unchecked
+from oversquash_ext.graph._csr import group_unchecked
 from oversquash_ext.graph._transfers import upload
 from oversquash_ext.ops import aggregate
 from oversquash_ext.ops._pool import pool

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn import Embedding, LayerNorm, Linear, Module, ModuleList
 
+from oversquash_ext._layers.gat_scores import value_and_scores
 from oversquash_ext.experiments._gin_mlp import GinMlp
 from oversquash_ext.experiments.tree._config import HEADS, TreeConfig
 from oversquash_ext.experiments.tree._plan import Hop, Plan
 from oversquash_ext.nn import GATConv
-from oversquash_ext.nn._gat_scores import value_and_scores
 from oversquash_ext.ops import aggregate, gat_attention
 
 

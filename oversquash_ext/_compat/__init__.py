@@ -1,0 +1,1 @@
+"""Every private name of torch or PyG that this package uses."""

@@ -1,0 +1,167 @@
+"""Computes PyG's aggregation modules from the sums and extremes that our kernels give."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from oversquash_ext._convert.plans import Case
+from oversquash_ext._layers.layer import GraphLayer
+from oversquash_ext._layers.neighbours import Graph, Reduce, degrees, per_row, reduce_sources
+from oversquash_ext.graph import Complete
+from oversquash_ext.graph._csr import Segments
+from oversquash_ext.ops._checks import parse_reduce
+from oversquash_ext.reference import accumulator
+
+# Where an aggregation can be computed. Each level includes those before it.
+NOWHERE, ON_GROUPS, ON_ALL_PAIRS, ON_ANY_GRAPH = range(4)
+
+BASIC = ("Sum", "Mean", "Max", "Min")
+# On groups these run as they are: each group's result depends on no other's rows.
+_IN_ANY_ORDER = ("Mul", "Var", "Std", "VariancePreserving")
+_SELF_CONTAINED = (*_IN_ANY_ORDER, "Median", "Quantile", "Sort")
+_RECURRENT = ("LSTM", "GRU", "Set2Set")
+_LEAST_VARIANCE = 1e-5  # as in PyG
+
+
+def kind_of(module: Any) -> str:
+    """Such as "Sum" or "Softmax"; empty for a class that is not PyG's, or a module with hooks."""
+    is_pygs = type(module).__module__.startswith("torch_geometric.nn.aggr.")
+    if not is_pygs or module._forward_hooks or module._forward_pre_hooks:
+        return ""
+    return type(module).__name__.replace("Aggregation", "")
+
+
+def reach(module: Any) -> int:
+    kind = kind_of(module)
+    if kind in (*BASIC, "PowerMean") or (kind in ("Var", "Std") and not _has_semi_grad(module)):
+        return ON_ANY_GRAPH
+    if kind == "Softmax":
+        return ON_ALL_PAIRS
+    if kind == "DegreeScaler":
+        return reach(module.aggr)
+    if kind == "Multi" and module.mode != "attn":
+        # PyG's fused form spreads one part's semi_grad to the others.
+        spreads = module.fused_aggr is not None and module.fused_aggr.semi_grad
+        return NOWHERE if spreads else min([reach(part) for part in module.aggrs])
+    return ON_GROUPS if kind in (*_SELF_CONTAINED, *_RECURRENT) else NOWHERE
+
+
+def _has_semi_grad(module: Any) -> bool:
+    return module.semi_grad if kind_of(module) == "Var" else module.var_aggr.semi_grad
+
+
+def as_reduce(module: Any) -> Reduce:
+    kind = kind_of(module)
+    return kind.lower() if kind in BASIC else partial(_aggregate, module)
+
+
+def basic_reduce(layer: Any) -> str | None:
+    """The name of the layer's aggregation, if it is a sum, a mean or an extreme."""
+    if isinstance(layer, GraphLayer):
+        return parse_reduce(layer.aggr)
+    kind = kind_of(layer.aggr_module)
+    return kind.lower() if kind in BASIC else None
+
+
+def reduce_for(layer: Any, case: Case) -> Reduce | None:
+    """For messages that depend on the source alone."""
+    basic = basic_reduce(layer)
+    if basic is not None or isinstance(case.weight, Tensor):
+        return basic
+    needed = ON_ANY_GRAPH if case.edges else ON_GROUPS if case.self_pairs else ON_ALL_PAIRS
+    return as_reduce(layer.aggr_module) if reach(layer.aggr_module) >= needed else None
+
+
+def reduce_in_tiles(module: Any) -> Reduce | None:
+    """A tile is recomputed later, when a parameter of the aggregation may have been swapped."""
+    fits = reach(module) >= ON_GROUPS and len(list(module.parameters())) == 0
+    return as_reduce(module) if fits else None
+
+
+def no_fast_aggregation(layer: Any) -> str:
+    return f"aggr={layer.aggr!r} has no fast form here"
+
+
+def _aggregate(module: Any, x: Tensor, over: Graph | Segments) -> Tensor:
+    kind = kind_of(module)
+    if kind in BASIC:
+        return reduce_sources(x, over, kind.lower())
+    if kind == "Multi":
+        return module.combine([_aggregate(part, x, over) for part in module.aggrs])
+    if kind == "DegreeScaler":
+        return scale_by_degree(module, _aggregate(module.aggr, x, over), degrees(over))
+    if kind == "Softmax":
+        return _softmax(module, x, over)
+    if kind == "PowerMean":
+        return _power_mean(module, x, over)
+    if kind in ("Var", "Std") and not _has_semi_grad(module):
+        return _spread(kind, x, over)
+    assert isinstance(over, Segments)
+    if kind in _IN_ANY_ORDER:
+        return module(x, over.segment_of.long(), dim_size=over.size, dim=0)
+    # A row of zeros at each end, in a group of its own: PyG's median fails on an empty first one.
+    order, pad = over.perm.long(), torch.nn.functional.pad
+    index = pad(pad(over.segment_of[order].long() + 1, (1, 0)), (0, 1), value=over.size + 1)
+    return module(pad(x[order], (0, 0, 1, 1)), index, dim_size=over.size + 2, dim=0)[1:-1]
+
+
+def _spread(kind: str, x: Tensor, over: Graph | Segments) -> Tensor:
+    wide = x.to(accumulator(x.dtype))
+    mean = reduce_sources(wide, over, "mean")
+    variance = reduce_sources(wide.square(), over, "mean") - mean.square()
+    if kind == "Var":
+        return variance.to(x.dtype)
+    deviation = variance.clamp(min=_LEAST_VARIANCE).sqrt()
+    return deviation.masked_fill(deviation <= _LEAST_VARIANCE**0.5, 0).to(x.dtype)
+
+
+def _power_mean(module: Any, x: Tensor, over: Graph | Segments) -> Tensor:
+    if not isinstance(module.p, Tensor) and module.p == 1:
+        return reduce_sources(x, over, "mean")
+    bounds = module.min_value, module.max_value
+    mean = reduce_sources(x.clamp(*bounds).pow(module.p), over, "mean")
+    return mean.clamp(*bounds).pow(1 / module.p)
+
+
+def _softmax(module: Any, x: Tensor, over: Graph | Segments) -> Tensor:
+    score = x * module.t
+    dtype = score.dtype
+    score = (score.detach() if module.semi_grad else score).to(accumulator(dtype))
+
+    def weighted_mean(shifted: Tensor) -> Tensor:
+        weight = shifted.exp()
+        total = reduce_sources(weight, over, "sum")
+        # It is at least 1 wherever the result is used, except for a node without sources.
+        return reduce_sources(weight * x, over, "sum") / total.clamp(min=0.5)
+
+    highest = reduce_sources(score.detach(), over, "max")
+    if isinstance(over, Segments):
+        return weighted_mean(score - highest[over.segment_of]).to(dtype)
+    assert isinstance(over, Complete)
+    # Without self pairs, the node with the highest score needs the runner-up as its shift.
+    top, runner_up = (
+        reduce_sources(highest, over._with_self_pairs(True), e) for e in ("max", "min")
+    )
+    below_runner_up = torch.where(score > runner_up, 0, score - runner_up)
+    below_top = torch.where(score > top, 0, score - top)
+    means = weighted_mean(below_top), weighted_mean(below_runner_up)
+    return torch.where(highest == top, *means).to(dtype)
+
+
+def scale_by_degree(module: Any, out: Tensor, degree: Tensor) -> Tensor:
+    """The second half of PyG's DegreeScalerAggregation."""
+    degree = per_row(degree, out).to(accumulator(out.dtype))
+    linear, logarithmic = module.avg_deg_lin, module.avg_deg_log
+    factors = {
+        "amplification": lambda: degree.log1p() / logarithmic,
+        "attenuation": lambda: logarithmic / degree.clamp(min=1).log1p(),
+        "linear": lambda: degree / linear,
+        "inverse_linear": lambda: linear / degree.clamp(min=1),
+    }
+    parts = [
+        out if name == "identity" else out * factors[name]().to(linear.dtype)
+        for name in module.scaler
+    ]
+    return torch.cat(parts, -1)

@@ -1,0 +1,1 @@
+"""The layers, their formulas and their building blocks."""

@@ -1,0 +1,111 @@
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from oversquash_ext._layers.layer import Features, GraphLayer, keep_in_backward, reset, widths
+from oversquash_ext._layers.linear import linear
+from oversquash_ext._layers.messages import fused_messages, reduce_messages
+from oversquash_ext._layers.neighbours import Graph, Reduce, is_linear
+from oversquash_ext._layers.relations import by_relation, typed_ends
+from oversquash_ext._layers.row_maps import is_linear_map, run_steps, sole_activation, steps_of
+from oversquash_ext.graph._pairs import DEFAULT_MAX_PAIRS
+
+_RELU = torch.nn.ReLU()
+
+
+class FiLMConv(GraphLayer):
+    """Brockschmidt's GNN-FiLM layer: Σᵣ meanⱼ act(gateᵣ(xᵢ) ⊙ xⱼ Wᵣ + shiftᵣ(xᵢ)), and a skip.
+
+    The arguments are those of PyG's `FiLMConv`. With a `Complete`, `edge_type` is one number, by
+    default 0.
+    """
+
+    def __init__(
+        self,
+        in_channels: int | tuple[int, int],
+        out_channels: int,
+        num_relations: int = 1,
+        nn: torch.nn.Module | None = None,
+        act: Callable[[Tensor], Tensor] | None = _RELU,
+        aggr: str = "mean",
+    ) -> None:
+        super().__init__(aggr)
+        if num_relations < 1:
+            raise ValueError(f"num_relations must be positive, not {num_relations}")
+        self.in_channels = in_channels
+        self.out_channels = out_channels
+        self.num_relations = num_relations
+        self.act = torch.nn.ReLU() if act is _RELU else act
+        source, target = widths(in_channels)
+
+        def modulation(bias: bool) -> torch.nn.Module:
+            return linear(target, 2 * out_channels, bias=bias) if nn is None else copy.deepcopy(nn)
+
+        relations = range(num_relations)
+        self.lins = torch.nn.ModuleList(linear(source, out_channels, bias=False) for _ in relations)
+        self.films = torch.nn.ModuleList(modulation(True) for _ in relations)
+        self.lin_skip = linear(target, out_channels, bias=False)
+        self.film_skip = modulation(False)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        for part in (self.lins, self.films, self.lin_skip, self.film_skip):
+            reset(part)
+
+    def forward(
+        self, x: Features, edge_index: Graph | Tensor, edge_type: Tensor | int | None = None
+    ) -> Tensor:
+        return film(self, x, edge_index, self.aggr, edge_type)
+
+
+def film(
+    layer: Any,
+    x: Features,
+    graph: Graph | Tensor,
+    reduce: Reduce,
+    edge_type: Tensor | int | None,
+    max_pairs: int = DEFAULT_MAX_PAIRS,
+) -> Tensor:
+    source, target, graph, relation = typed_ends(layer, x, graph, edge_type)
+    out = _modulate(layer.film_skip(target), layer.lin_skip(target))
+    out = out if layer.act is None else layer.act(out)
+    # With one relation, PyG's layer does not read the edge types.
+    graphs = (
+        by_relation(graph, layer.num_relations, relation) if layer.num_relations > 1 else {0: graph}
+    )
+    unused = []
+    for kind in range(layer.num_relations):
+        modulation, lin = layer.films[kind], layer.lins[kind]
+        if kind in graphs:
+            ends = modulation(target), lin(source)
+            out = out + _messages(layer.act, *ends, graphs[kind], reduce, max_pairs)
+        else:  # They run, on no rows where that is the same, so that lazy ones find their sizes.
+            unused += [
+                modulation(target[:0] if is_linear_map(modulation) else target),
+                lin(source[:0]),
+            ]
+    return keep_in_backward(out, unused)
+
+
+def _modulate(modulation: Tensor, value: Tensor) -> Tensor:
+    shift, gate = modulation.chunk(2, 1)
+    return torch.addcmul(shift, gate, value)
+
+
+def _messages(
+    act: Any, modulation: Tensor, value: Tensor, graph: Graph, reduce: Reduce, max_pairs: int
+) -> Tensor:
+    steps = steps_of(act)
+    fused = sole_activation(steps)
+    if fused is not None and isinstance(reduce, str) and is_linear(reduce):
+        shift, gate = modulation.chunk(2, 1)
+        return fused_messages(value, gate, shift, graph, reduce, fused)
+
+    def message(at_target: Tensor, at_source: Tensor) -> Tensor:
+        modulated = _modulate(at_target, at_source)
+        return act(modulated) if steps is None else run_steps(steps, modulated)
+
+    return reduce_messages(message, modulation, value, graph, reduce, max_pairs, steps is not None)

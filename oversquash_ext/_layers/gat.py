@@ -1,0 +1,134 @@
+import warnings
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from oversquash_ext._layers import attention_layer as shared
+from oversquash_ext._layers.gat_scores import scores, value_and_scores
+from oversquash_ext._layers.layer import Features, as_bipartite, widths
+from oversquash_ext._layers.linear import linear
+from oversquash_ext._layers.neighbours import Graph
+from oversquash_ext.graph import Complete
+from oversquash_ext.ops._attend import attend
+from oversquash_ext.ops._checks import check_finite, count_targets
+
+
+class GATConv(shared.AttentionLayer):
+    """The graph attention layer of Veličković et al., with the arguments of PyG's `GATConv`.
+
+    `add_self_loops` overrides a `Complete` without self pairs.
+    """
+
+    def __init__(
+        self,
+        in_channels: int | tuple[int, int],
+        out_channels: int,
+        heads: int = 1,
+        concat: bool = True,
+        negative_slope: float = 0.2,
+        dropout: float = 0.0,
+        add_self_loops: bool = True,
+        edge_dim: int | None = None,
+        fill_value: float | Tensor | str = "mean",
+        bias: bool = True,
+        residual: bool = False,
+    ) -> None:
+        super().__init__(in_channels, out_channels, heads, concat, dropout, edge_dim)
+        check_finite(negative_slope, "negative_slope")
+        self.negative_slope = negative_slope
+        self.add_self_loops = add_self_loops
+        self.fill_value = fill_value
+        self.residual = residual
+
+        def project(width: int, to: int = heads * out_channels) -> torch.nn.Linear:
+            return linear(width, to, bias=False, glorot=True)
+
+        def vectors() -> torch.nn.Parameter:
+            return torch.nn.Parameter(torch.empty(1, heads, out_channels))
+
+        source, target = widths(in_channels)
+        is_shared, total = isinstance(in_channels, int), out_channels * (heads if concat else 1)
+        self.lin = project(source) if is_shared else None
+        self.lin_src = None if is_shared else project(source)
+        self.lin_dst = None if is_shared else project(target)
+        self.att_src = vectors()
+        self.att_dst = vectors()
+        self.lin_edge = None if edge_dim is None else project(edge_dim)
+        self.att_edge = None if edge_dim is None else vectors()
+        self.res = project(target, total) if residual else None
+        self.bias = torch.nn.Parameter(torch.empty(total)) if bias else None
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        shared.glorot(self.att_src, self.att_dst, self.att_edge)
+        if self.bias is not None:
+            torch.nn.init.zeros_(self.bias)
+
+    def forward(
+        self,
+        x: Features,
+        edge_index: Graph | Tensor,
+        edge_attr: Tensor | None = None,
+        size: tuple[int, int] | None = None,
+    ) -> Tensor:
+        return gat(self, x, edge_index, edge_attr, size)
+
+
+def gat(
+    layer: Any,
+    x: Features,
+    graph: Graph | Tensor,
+    edge_attr: Tensor | None = None,
+    size: tuple[int, int] | None = None,
+    *,
+    pair_attr: Tensor | None = None,
+    mean: bool = False,
+) -> Tensor:
+    """`pair_attr` is one row of features for all pairs of a `Complete`."""
+    source, target, graph = as_bipartite(x, graph, size)
+    graph, loops = shared.with_loops(layer, shared.one_kind(layer, graph, edge_attr))
+    lin_src, lin_dst = (layer.lin_src, layer.lin_dst) if layer.lin is None else (layer.lin,) * 2
+    value = lin_src(source)
+    if target is source and lin_dst is lin_src:
+        value, src_score, dst_score = value_and_scores(value, layer.att_src, layer.att_dst)
+    else:
+        value, src_score = value_and_scores(value, layer.att_src)
+        if target is None:
+            dst_score = src_score.new_zeros(count_targets(graph), layer.heads)
+        else:
+            (dst_score,) = scores(lin_dst(target), layer.att_dst)
+
+    if pair_attr is not None:
+        dst_score = dst_score + scores(layer.lin_edge(pair_attr), layer.att_edge)[0]
+    bias = None
+    if edge_attr is not None and (layer.lin_edge is not None or isinstance(graph, Complete)):
+        features, graph = shared.edge_features(layer, edge_attr, graph, loops)
+        (bias,) = scores(features.flatten(1), layer.att_edge)
+    dropout = shared.dropout_now(layer)
+    if dropout > 0 and isinstance(graph, Complete) and not torch.compiler.is_compiling():
+        _warn_of_quadratic_training()
+    out = attend(
+        "gat",
+        dst_score,
+        src_score,
+        shared.split_heads(layer, value),
+        graph,
+        bias=bias,
+        slope=layer.negative_slope,
+        dropout=dropout,
+        loops=loops,
+    )
+    out = shared.averaged(out, graph) if mean else out
+    return shared.finish_gat(layer, out, target, layer.att_src)
+
+
+@cache
+def _warn_of_quadratic_training() -> None:
+    warnings.warn(
+        "A fully-adjacent GATConv with attention dropout takes time quadratic in a graph's nodes "
+        "while training. Set that layer's `dropout` to 0 for O(n log n).",
+        stacklevel=2,
+    )

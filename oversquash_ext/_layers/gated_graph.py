@@ -1,0 +1,74 @@
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from oversquash_ext._layers.layer import GraphLayer, as_graph
+from oversquash_ext._layers.neighbours import (
+    Graph,
+    Reduce,
+    Weight,
+    aggregate_then,
+    aggregated,
+    is_linear,
+)
+from oversquash_ext._layers.row_maps import has_hooks
+
+
+class GatedGraphConv(GraphLayer):
+    """The gated layer of Li et al.: `num_layers` steps of hᵢ ← GRU(Σⱼ hⱼ W, hᵢ).
+
+    The arguments are those of PyG's `GatedGraphConv`. Narrower input is padded with zeros.
+    """
+
+    def __init__(
+        self, out_channels: int, num_layers: int, aggr: str = "add", bias: bool = True
+    ) -> None:
+        super().__init__(aggr)
+        self.out_channels = out_channels
+        self.num_layers = num_layers
+        self.weight = torch.nn.Parameter(torch.empty(num_layers, out_channels, out_channels))
+        self.rnn = torch.nn.GRUCell(out_channels, out_channels, bias=bias)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        bound = self.out_channels**-0.5
+        torch.nn.init.uniform_(self.weight, -bound, bound)
+        self.rnn.reset_parameters()
+
+    def forward(
+        self, x: Tensor, edge_index: Graph | Tensor, edge_weight: Tensor | None = None
+    ) -> Tensor:
+        return gated_graph(self, x, edge_index, self.aggr, edge_weight)
+
+
+def gated_graph(
+    layer: Any, x: Tensor, graph: Graph | Tensor, reduce: Reduce, edge_weight: Weight
+) -> Tensor:
+    graph = as_graph(x, graph)
+    missing = layer.out_channels - x.size(1)
+    if missing < 0:
+        raise ValueError(f"x has {x.size(1)} channels, more than out_channels={layer.out_channels}")
+    if missing > 0:
+        x = torch.nn.functional.pad(x, (0, missing))
+    for step in range(layer.num_layers):
+        transform = partial(torch.matmul, other=layer.weight[step])
+        if is_linear(reduce):
+            message = aggregate_then(transform, x, graph, reduce, edge_weight)
+        else:
+            message = aggregated(transform(x), graph, reduce, edge_weight)
+        x = _gru(layer.rnn, message, x)
+    return x
+
+
+def _gru(cell: Any, message: Tensor, state: Tensor) -> Tensor:
+    """torch.compile cannot trace the fused kernel that a `GRUCell` calls on CUDA."""
+    is_stock = type(cell) is torch.nn.GRUCell and not has_hooks(cell)
+    if not (is_stock and state.is_cuda and torch.compiler.is_compiling()):
+        return cell(message, state)
+    driven = torch.nn.functional.linear(message, cell.weight_ih, cell.bias_ih).chunk(3, 1)
+    held = torch.nn.functional.linear(state, cell.weight_hh, cell.bias_hh).chunk(3, 1)
+    reset, update = ((driven[gate] + held[gate]).sigmoid() for gate in (0, 1))
+    candidate = (driven[2] + reset * held[2]).tanh()
+    return candidate + update * (state.to(candidate.dtype) - candidate)

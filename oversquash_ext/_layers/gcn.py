@@ -1,0 +1,89 @@
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from oversquash_ext._layers.layer import GraphLayer, as_graph
+from oversquash_ext._layers.linear import linear
+from oversquash_ext._layers.neighbours import Graph, Reduce, Weight, aggregate_then, is_linear
+from oversquash_ext._layers.normalised import (
+    loops_weigh_as_pairs,
+    normalised_hop,
+    uniform_propagate,
+)
+from oversquash_ext._layers.row_maps import commutes_with_sums
+from oversquash_ext.graph import Complete, EdgesAndPairs
+from oversquash_ext.ops._checks import check_edge_weight
+from oversquash_ext.ops._rows import as_dtype
+
+
+class GCNConv(GraphLayer):
+    """The graph convolution of Kipf & Welling: D^-1/2 (A + I) D^-1/2 x W + b.
+
+    The arguments are those of PyG's `GCNConv`. `cached` has no effect: to sort the edges only
+    once, pass an `Adjacency`. `add_self_loops` overrides a `Complete` without self pairs.
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        improved: bool = False,
+        cached: bool = False,
+        add_self_loops: bool | None = None,
+        normalize: bool = True,
+        bias: bool = True,
+    ) -> None:
+        super().__init__("add")
+        if add_self_loops and not normalize:
+            raise ValueError("add_self_loops=True needs normalize=True")
+        self.in_channels = in_channels
+        self.out_channels = out_channels
+        self.improved = improved
+        self.cached = cached
+        self.add_self_loops = normalize if add_self_loops is None else add_self_loops
+        self.normalize = normalize
+        self.lin = linear(in_channels, out_channels, bias=False, glorot=True)
+        self.bias = torch.nn.Parameter(torch.zeros(out_channels)) if bias else None
+
+    def reset_parameters(self) -> None:
+        self.lin.reset_parameters()
+        if self.bias is not None:
+            torch.nn.init.zeros_(self.bias)
+
+    def forward(
+        self, x: Tensor, edge_index: Graph | Tensor, edge_weight: Tensor | None = None
+    ) -> Tensor:
+        return gcn(self, x, edge_index, "sum", edge_weight)
+
+
+def gcn(layer: Any, x: Tensor, graph: Graph | Tensor, reduce: Reduce, weight: Weight) -> Tensor:
+    graph = as_graph(x, graph)
+    if weight is not None and not (isinstance(weight, float) and isinstance(graph, Complete)):
+        listed = graph.edges if isinstance(graph, EdgesAndPairs) else graph
+        check_edge_weight(weight, listed)  # type: ignore[arg-type]
+
+    def finish(out: Tensor) -> Tensor:
+        # Under autocast, PyG's edge weights bring back the input's precision.
+        if layer.normalize or weight is not None:
+            out = as_dtype(out, torch.promote_types(out.dtype, x.dtype))
+        return out if layer.bias is None else out + layer.bias
+
+    loops = loop_weight(layer)
+    is_even = isinstance(graph, Complete) and loops_weigh_as_pairs(graph.self_pairs, weight, loops)
+    pools_first = is_even and is_linear(reduce) and commutes_with_sums(layer.lin)
+    source = x if pools_first else layer.lin(x)
+    then = (lambda row: finish(layer.lin(row))) if pools_first else finish
+    if not layer.normalize:
+        return aggregate_then(then, source, graph, reduce, weight)
+    if is_even:
+        assert isinstance(graph, Complete)
+        return uniform_propagate(then, source, graph, reduce, loops is not None)
+    return then(normalised_hop(graph, weight, loops, reduce, source.dtype)(source))
+
+
+def loop_weight(layer: Any) -> float | None:
+    """None for a layer that adds no loops."""
+    if not (getattr(layer, "add_self_loops", False) and getattr(layer, "normalize", True)):
+        return None
+    return 2.0 if getattr(layer, "improved", False) else 1.0

@@ -1,0 +1,57 @@
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from oversquash_ext._layers.layer import Features, GraphLayer, as_bipartite, reset
+from oversquash_ext._layers.neighbours import Graph, Reduce, aggregated
+
+
+class GINConv(GraphLayer):
+    """The graph isomorphism layer of Xu et al.: nn((1 + eps) xᵢ + Σⱼ xⱼ).
+
+    The arguments are those of PyG's `GINConv`, which also resets the parameters of `nn`.
+    """
+
+    eps: Tensor
+
+    def __init__(
+        self,
+        nn: Callable[[Tensor], Tensor],
+        eps: float = 0.0,
+        train_eps: bool = False,
+        *,
+        aggr: str = "add",
+    ) -> None:
+        super().__init__(aggr)
+        self.nn = nn
+        self.initial_eps = eps
+        if train_eps:
+            self.eps = torch.nn.Parameter(torch.empty(1))
+        else:
+            self.register_buffer("eps", torch.empty(1))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        reset(self.nn)
+        torch.nn.init.constant_(self.eps, self.initial_eps)
+
+    def forward(
+        self, x: Features, edge_index: Graph | Tensor, size: tuple[int, int] | None = None
+    ) -> Tensor:
+        return gin(self, x, edge_index, self.aggr, size)
+
+
+def gin(
+    layer: Any,
+    x: Features,
+    graph: Graph | Tensor,
+    reduce: Reduce,
+    size: tuple[int, int] | None = None,
+) -> Tensor:
+    source, target, graph = as_bipartite(x, graph, size)
+    out = aggregated(source, graph, reduce)
+    if target is not None:
+        out = torch.addcmul(out, 1 + layer.eps, target)
+    return layer.nn(out)

@@ -1,0 +1,134 @@
+"""What the layers share.
+
+Each layer's formula is a function of a module, not a method, and reads only attributes that PyG's
+layer of the same name has too. So one formula serves both.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from oversquash_ext._compat.tracing import assume
+from oversquash_ext._layers.neighbours import Graph
+from oversquash_ext.graph import Adjacency, Complete, EdgesAndPairs
+from oversquash_ext.graph._checks import check_dense
+from oversquash_ext.ops._checks import check_features, count_targets, parse_reduce
+
+# Node features, or those of (sources, targets).
+Features = Tensor | tuple[Tensor, Tensor | None]
+
+
+class GraphLayer(torch.nn.Module):
+    """Base of our layers."""
+
+    def __init__(self, aggr: str) -> None:
+        super().__init__()
+        parse_reduce(aggr, "aggr")
+        self.aggr = aggr
+
+
+def qualified_name(kind: type) -> str:
+    """PyG's classes are known by name, so that PyG need not be imported."""
+    return f"{kind.__module__}.{kind.__qualname__}"
+
+
+def is_reversed(layer: Any) -> bool:
+    return getattr(layer, "flow", None) == "target_to_source"
+
+
+def widths(in_channels: int | tuple[int, int]) -> tuple[int, int]:
+    """Of the sources and the targets."""
+    return (in_channels, in_channels) if isinstance(in_channels, int) else in_channels
+
+
+def check_matrix(x: Tensor) -> None:
+    check_dense(x, "x")
+    if x.dim() != 2:
+        raise ValueError(
+            f"x must have shape [N, d], not {list(x.shape)}. For padded [B, N, d] input, wrap the "
+            "layer in oversquash_ext.nn.FullyAdjacent."
+        )
+
+
+def as_graph(x: Tensor, graph: Graph | Tensor) -> Graph:
+    """For layers whose sources and targets are the same nodes."""
+    check_matrix(x)
+    return as_bipartite(x, graph, None)[2]
+
+
+def both_ends(
+    layer: Any, x: Features, graph: Graph | Tensor, edge_type: Tensor | None = None
+) -> tuple[Tensor, Tensor, Graph]:
+    source, target, graph = as_bipartite(x, graph, None, edge_type)
+    if target is None:
+        raise ValueError(f"{type(layer).__name__} needs the targets' features, which are None")
+    return source, target, graph
+
+
+def as_bipartite(
+    x: Features,
+    graph: Graph | Tensor,
+    size: tuple[int | None, int | None] | None,
+    edge_type: Tensor | None = None,
+) -> tuple[Tensor, Tensor | None, Graph]:
+    """Returns the sources' features, the targets', and the graph."""
+    source, target = x if isinstance(x, (tuple, list)) else (x, x)
+    check_matrix(source)
+    if target is not None:
+        check_matrix(target)
+    if isinstance(graph, Tensor):
+        targets = (source if target is None else target).size(0)
+        counts = zip(size or (None, None), (source.size(0), targets), strict=True)
+        sources, targets = (found if given is None else given for given, found in counts)
+        graph = Adjacency(graph, (sources, targets), edge_type=edge_type)
+    elif not isinstance(graph, (Adjacency, Complete, EdgesAndPairs)):
+        raise TypeError(
+            f"edge_index must be a tensor, an Adjacency or a Complete, not {type(graph).__name__}"
+        )
+    graph._join_stream()
+    nodes = graph.pairs if isinstance(graph, EdgesAndPairs) else graph
+    check_features(source, nodes)
+    if target is not None:
+        targets = count_targets(nodes)
+        if torch.compiler.is_compiling():
+            assume(target.size(0) == targets)
+        elif target.size(0) != targets:
+            raise ValueError(f"x has {target.size(0)} rows, but the graph has {targets} targets")
+    return source, target, graph
+
+
+def keep_in_backward(out: Tensor, unused: Sequence[Tensor]) -> Tensor:
+    """Gives `unused` a gradient of zero. DistributedDataParallel waits for every parameter's."""
+    wanted = [t[None][:0] for t in unused if t.requires_grad and t.layout == torch.strided]
+    if not wanted or not torch.is_grad_enabled():
+        return out
+    return out + torch.stack([nothing.sum().to(out.dtype) for nothing in wanted]).sum()
+
+
+def promise_batch_norm_enough_rows(layer: torch.nn.Module, rows: int) -> None:
+    """BatchNorm branches on the row count, which the compiler cannot know. This checks it later."""
+    if torch.compiler.is_compiling():
+        for part in layer.modules():
+            if isinstance(part, torch.nn.BatchNorm1d):
+                assume(rows >= 1 + part.training)
+
+
+def reset(module: Any) -> None:
+    if hasattr(module, "reset_parameters"):
+        module.reset_parameters()
+    elif isinstance(module, torch.nn.Module):
+        for child in module.children():
+            reset(child)
+
+
+def complete_graph(x: Tensor, batch: Tensor | Complete | None, self_pairs: bool) -> Complete:
+    """All pairs among the rows of `x`, which are one graph if there is no `batch`."""
+    if batch is None:
+        return Complete._of_equal_sizes(1, x.size(0), x.device, self_pairs)
+    return as_complete(batch, self_pairs)
+
+
+def as_complete(batch: Tensor | Complete, self_pairs: bool) -> Complete:
+    return batch if isinstance(batch, Complete) else Complete(batch, self_pairs=self_pairs)

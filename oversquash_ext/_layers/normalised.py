@@ -1,0 +1,103 @@
+"""One hop with the weights D^-1/2 A D^-1/2, which GCN and its relatives share."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from oversquash_ext._layers.neighbours import (
+    Graph,
+    Reduce,
+    Weight,
+    aggregate_then,
+    degrees,
+    scaled,
+)
+from oversquash_ext.graph import Adjacency, Complete, EdgesAndPairs
+from oversquash_ext.ops import aggregate
+from oversquash_ext.ops._pool import broadcast
+from oversquash_ext.reference import accumulator
+
+Hop = Callable[[Tensor], Tensor]
+
+
+def loops_weigh_as_pairs(self_pairs: bool, weight: Weight, loop_weight: float | None) -> bool:
+    """As in PyG 2.8, `loop_weight` counts only for missing loops, and only beside other weights."""
+    return loop_weight is None or self_pairs or weight is None or bool(weight == loop_weight)
+
+
+def uniform_propagate(
+    transform: Hop, x: Tensor, graph: Complete, reduce: Reduce, adds_loops: bool
+) -> Tensor:
+    """A hop over pairs of one weight, and then a `transform` of each row."""
+    if adds_loops:
+        graph = graph._with_self_pairs(True)
+    # All nodes of a graph have one degree, so normalising divides by it: a sum becomes a mean.
+    if isinstance(reduce, str) and reduce == "sum":
+        return aggregate_then(transform, x, graph, "mean")
+    shares = degrees(graph).clamp(min=1).to(accumulator(x.dtype)).reciprocal()
+    return aggregate_then(transform, scaled(x, shares), graph, reduce)
+
+
+def normalised_hop(
+    graph: Graph, weight: Weight, loop_weight: float | None, reduce: Reduce, dtype: torch.dtype
+) -> Hop:
+    """`loop_weight` is None to add no loops. Unless all weights are equal, `reduce` is a sum."""
+    if not isinstance(graph, Complete):
+        assert not isinstance(weight, float)
+        if isinstance(graph, Adjacency) and weight is None:
+            how = loop_weight is not None, accumulator(dtype)
+            return graph._derive(("hop", *how), partial(_unweighted_hop, graph, *how))
+        return _weighted_hop(graph, weight, loop_weight, accumulator(dtype))
+    if loops_weigh_as_pairs(graph.self_pairs, weight, loop_weight):
+        return lambda h: uniform_propagate(
+            lambda row: row, h, graph, reduce, loop_weight is not None
+        )
+    assert weight is not None
+    assert loop_weight is not None
+    total = degrees(graph).to(accumulator(dtype)) * weight + loop_weight
+    return lambda h: scaled(aggregate(h, graph), weight / total) + scaled(h, loop_weight / total)
+
+
+def _unweighted_hop(edges: Adjacency, adds_loops: bool, dtype: torch.dtype) -> Hop:
+    """The commonest case of `_weighted_hop`, in far fewer steps."""
+    if adds_loops:
+        edges, weight, _ = edges._with_loops(dtype)
+    else:
+        source, target = edges._edge_index.unbind()
+        scale = degrees(edges).to(dtype).rsqrt().nan_to_num(posinf=0)
+        weight = scale.index_select(0, source) * scale.index_select(0, target)
+    return lambda h: aggregate(h, edges, "sum", weight)
+
+
+def _weighted_hop(
+    graph: Adjacency | EdgesAndPairs,
+    given: Tensor | None,
+    loop_weight: float | None,
+    dtype: torch.dtype,
+) -> Hop:
+    edges, pairs = (graph, None) if isinstance(graph, Adjacency) else (graph.edges, graph.pairs)
+    ones = torch.ones(edges.num_targets, dtype=dtype, device=edges.device)
+    weight = ones.new_ones(edges.num_edges) if given is None else given.to(dtype)
+    if loop_weight is not None:  # Each node gets exactly one loop, in place of any that it has.
+        listed = edges.num_edges
+        edges, _, places = edges._with_loops(dtype)
+        if given is None or (pairs is not None and pairs.self_pairs):
+            loop_weight, places = 1.0, torch.nn.functional.pad(places[:listed], (0, ones.size(0)))
+        constants = ones.new_full((1,), loop_weight), ones.new_zeros(1)
+        weight = torch.cat([*constants, weight]).index_select(0, places)
+        pairs = None if pairs is None else pairs._with_self_pairs(False)
+
+    degree = aggregate(ones, edges, "sum", weight)
+    degree = degree if pairs is None else degree + degrees(pairs)
+    is_alone = degree == 0
+    scale = degree.masked_fill(is_alone, 1).rsqrt().masked_fill(is_alone, 0)
+    of_source, of_target = (broadcast(scale[:, None], edges._edges_by(end))[:, 0] for end in (0, 1))
+    weight = of_source * weight * of_target
+
+    def hop(h: Tensor) -> Tensor:
+        out = aggregate(h, edges, "sum", weight)
+        return out if pairs is None else out + scaled(aggregate(scaled(h, scale), pairs), scale)
+
+    return hop

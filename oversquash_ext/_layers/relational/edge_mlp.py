@@ -1,0 +1,60 @@
+from torch import Tensor
+from torch.nn.functional import elu
+
+from oversquash_ext._layers.messages import reduce_messages
+from oversquash_ext._layers.relational.base import RelationalLayer, at_edges, at_slots, layer_norm
+from oversquash_ext.graph import Complete
+from oversquash_ext.graph._pairs import DEFAULT_MAX_PAIRS
+from oversquash_ext.graph._typed import TypedEdges
+from oversquash_ext.ops._pool import broadcast, pool
+
+
+class EdgeMLPLayer(RelationalLayer):
+    """LayerNorm(Σ σ([xⱼ, xᵢ] Wᵣ)), or with one hidden layer LayerNorm(Σ σ(ELU([xⱼ, xᵢ] Wᵣ) Vᵣ)).
+
+    These are Edge-MLP0 and Edge-MLP1. `weight` is W, and `out_weight` is V.
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        num_relations: int = 1,
+        *,
+        hidden_layers: int = 0,
+        activation: str = "relu",
+    ) -> None:
+        super().__init__(in_channels, out_channels, num_relations, activation)
+        if hidden_layers not in (0, 1):
+            raise ValueError(f"hidden_layers must be 0 or 1, not {hidden_layers!r}")
+        self.hidden_layers = hidden_layers
+        self.weight = self._matrices(2 * in_channels, out_channels)
+        self.out_weight = self._matrices(out_channels, out_channels) if hidden_layers else None
+        self.norm = layer_norm(out_channels)
+        self.reset_parameters()
+
+    def _over_edges(self, source: Tensor, target: Tensor, edges: TypedEdges) -> Tensor:
+        of_source, of_target = self.weight.chunk(2, 1)
+        source = at_slots(source, of_source, edges.source_slots())
+        target = at_slots(target, of_target, edges.target_slots())
+        if self.out_weight is None:
+            return self._fused_sum(source, None, target, edges)
+        by_source, by_node = map(edges.slots_to_nodes()._edges_by, (0, 1))
+        hidden = elu(broadcast(source, by_source) + broadcast(target, edges.edges_by_target_slot()))
+        messages = self._activate(at_edges(hidden, self.out_weight, edges))
+        return pool(messages, by_node, "sum")
+
+    def _over_pairs(self, source: Tensor, target: Tensor, pairs: Complete, relation: int) -> Tensor:
+        of_source, of_target = self.weight[relation].chunk(2)
+        source, target = source @ of_source, target @ of_target
+        if self.out_weight is None:
+            return self._fused_sum(source, None, target, pairs)
+        matrix = self.out_weight[relation]
+
+        def message(at_target: Tensor, at_source: Tensor) -> Tensor:
+            return self._activate(elu(at_target + at_source) @ matrix)
+
+        return reduce_messages(message, target, source, pairs, "sum", DEFAULT_MAX_PAIRS)
+
+    def _update(self, messages: Tensor, target: Tensor) -> Tensor:
+        return self.norm(messages)

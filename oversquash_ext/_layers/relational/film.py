@@ -1,0 +1,40 @@
+from torch import Tensor
+
+from oversquash_ext._layers.relational.base import RelationalLayer, at_slots, layer_norm
+from oversquash_ext.graph import Complete
+from oversquash_ext.graph._typed import TypedEdges
+
+
+class FiLMLayer(RelationalLayer):
+    """GNN-FiLM: LayerNorm(Σ σ(gate ⊙ xⱼ Wᵣ + shift)), where [gate, shift] = xᵢ `film_weight`ᵣ.
+
+    Unlike `FiLMConv`, it sums, normalises, and has no skip or bias.
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        num_relations: int = 1,
+        *,
+        activation: str = "relu",
+    ) -> None:
+        super().__init__(in_channels, out_channels, num_relations, activation)
+        self.weight = self._matrices(in_channels, out_channels)
+        self.film_weight = self._matrices(in_channels, 2 * out_channels)
+        self.norm = layer_norm(out_channels)
+        self.reset_parameters()
+
+    def _over_edges(self, source: Tensor, target: Tensor, edges: TypedEdges) -> Tensor:
+        value = at_slots(source, self.weight, edges.source_slots())
+        gate, shift = (
+            at_slots(target, half, edges.target_slots()) for half in self.film_weight.chunk(2, 2)
+        )
+        return self._fused_sum(value, gate, shift, edges)
+
+    def _over_pairs(self, source: Tensor, target: Tensor, pairs: Complete, relation: int) -> Tensor:
+        gate, shift = (target @ half for half in self.film_weight[relation].chunk(2, 1))
+        return self._fused_sum(source @ self.weight[relation], gate, shift, pairs)
+
+    def _update(self, messages: Tensor, target: Tensor) -> Tensor:
+        return self.norm(messages)

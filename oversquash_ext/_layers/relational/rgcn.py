@@ -1,0 +1,61 @@
+import torch
+from torch import Tensor
+
+from oversquash_ext._layers.neighbours import aggregate_then, degrees, scaled
+from oversquash_ext._layers.relational.base import RelationalLayer, at_slots
+from oversquash_ext.graph import Complete
+from oversquash_ext.graph._typed import TypedEdges
+from oversquash_ext.ops import aggregate
+from oversquash_ext.reference import accumulator
+
+
+class RGCNLayer(RelationalLayer):
+    """σ(Σ xⱼ Wᵣ / (cᵣᵢ + 10⁻⁷)), where cᵣᵢ counts the edges of relation r into node i.
+
+    Unlike `RGCNConv`, it has an activation, and no root weight or bias.
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        num_relations: int = 1,
+        *,
+        activation: str = "relu",
+    ) -> None:
+        super().__init__(in_channels, out_channels, num_relations, activation)
+        self.weight = self._matrices(in_channels, out_channels)
+        self.reset_parameters()
+
+    def _over_edges(self, source: Tensor, target: Tensor, edges: TypedEdges) -> Tensor:
+        dtype = accumulator(source.dtype)
+        shares = edges.keep(("shares", dtype), lambda: _inverse(edges.relation_degrees(), dtype))
+        return self._share_of_edges(source, edges, shares)
+
+    def _over_pairs(self, source: Tensor, target: Tensor, pairs: Complete, relation: int) -> Tensor:
+        return self._share_of_pairs(source, pairs, relation, degrees(pairs))
+
+    def _over_both(
+        self, source: Tensor, target: Tensor, edges: TypedEdges, pairs: Complete, relation: int
+    ) -> Tensor:
+        """Listed edges may have the pairs' relation, and then the two are counted together."""
+        paired, is_shared = degrees(pairs), (edges.types == relation).int()
+        of_edges = edges.relation_degrees() + is_shared * paired[edges.target]
+        of_nodes = paired.index_add(0, edges.target, is_shared)
+        listed = self._share_of_edges(source, edges, _inverse(of_edges, source.dtype))
+        return listed + self._share_of_pairs(source, pairs, relation, of_nodes)
+
+    def _share_of_edges(self, source: Tensor, edges: TypedEdges, shares: Tensor) -> Tensor:
+        messages = at_slots(source, self.weight, edges.source_slots())
+        return aggregate(messages, edges.slots_to_nodes(), "sum", shares)
+
+    def _share_of_pairs(
+        self, source: Tensor, pairs: Complete, relation: int, counts: Tensor
+    ) -> Tensor:
+        # The mean stays in range in 16 bits, where the sum may not.
+        mean = aggregate_then(lambda row: row @ self.weight[relation], source, pairs, "mean")
+        return scaled(mean, degrees(pairs) * _inverse(counts, source.dtype))
+
+
+def _inverse(counts: Tensor, dtype: torch.dtype) -> Tensor:
+    return (counts.to(accumulator(dtype)) + 1e-7).reciprocal()

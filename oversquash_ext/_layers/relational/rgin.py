@@ -1,0 +1,37 @@
+from torch import Tensor
+
+from oversquash_ext._layers.relational.base import RelationalLayer, at_slots, layer_norm
+from oversquash_ext.graph import Complete
+from oversquash_ext.graph._typed import TypedEdges
+from oversquash_ext.ops import aggregate
+
+
+class RGINLayer(RelationalLayer):
+    """LayerNorm(σ(Σ σ(σ(xⱼ Wᵣ) Vᵣ))), with `weight` as W and `out_weight` as V."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        num_relations: int = 1,
+        *,
+        activation: str = "relu",
+    ) -> None:
+        super().__init__(in_channels, out_channels, num_relations, activation)
+        self.weight = self._matrices(in_channels, out_channels)
+        self.out_weight = self._matrices(out_channels, out_channels)
+        self.norm = layer_norm(out_channels)
+        self.reset_parameters()
+
+    def _over_edges(self, source: Tensor, target: Tensor, edges: TypedEdges) -> Tensor:
+        slots = edges.source_slots()
+        hidden = self._activate(at_slots(source, self.weight, slots))
+        messages = self._activate(at_slots(hidden, self.out_weight, slots, gathers=False))
+        return aggregate(messages, edges.slots_to_nodes())
+
+    def _over_pairs(self, source: Tensor, target: Tensor, pairs: Complete, relation: int) -> Tensor:
+        hidden = self._activate(source @ self.weight[relation])
+        return aggregate(self._activate(hidden @ self.out_weight[relation]), pairs)
+
+    def _update(self, messages: Tensor, target: Tensor) -> Tensor:
+        return self.norm(self._activate(messages))

@@ -1,0 +1,65 @@
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from oversquash_ext._layers.layer import Features, GraphLayer, as_bipartite, reset, widths
+from oversquash_ext._layers.linear import linear
+from oversquash_ext._layers.neighbours import Graph, Reduce, aggregate_then
+
+
+class SAGEConv(GraphLayer):
+    """The GraphSAGE layer of Hamilton et al.: lin_l(meanⱼ xⱼ) + lin_r(xᵢ).
+
+    The arguments are those of PyG's `SAGEConv`.
+    """
+
+    def __init__(
+        self,
+        in_channels: int | tuple[int, int],
+        out_channels: int,
+        aggr: str = "mean",
+        normalize: bool = False,
+        root_weight: bool = True,
+        project: bool = False,
+        bias: bool = True,
+    ) -> None:
+        super().__init__(aggr)
+        self.in_channels = in_channels
+        self.out_channels = out_channels
+        self.normalize = normalize
+        self.root_weight = root_weight
+        self.project = project
+        source, target = widths(in_channels)
+        if project:
+            if source == -1:
+                raise ValueError("project=True needs in_channels, which cannot be -1")
+            self.lin = linear(source, source, bias=True)
+        self.lin_l = linear(source, out_channels, bias=bias)
+        if root_weight:
+            self.lin_r = linear(target, out_channels, bias=False)
+
+    def reset_parameters(self) -> None:
+        for child in self.children():
+            reset(child)
+
+    def forward(
+        self, x: Features, edge_index: Graph | Tensor, size: tuple[int, int] | None = None
+    ) -> Tensor:
+        return sage(self, x, edge_index, self.aggr, size)
+
+
+def sage(
+    layer: Any,
+    x: Features,
+    graph: Graph | Tensor,
+    reduce: Reduce,
+    size: tuple[int, int] | None = None,
+) -> Tensor:
+    source, target, graph = as_bipartite(x, graph, size)
+    if layer.project:
+        source = layer.lin(source).relu()
+    out = aggregate_then(layer.lin_l, source, graph, reduce)
+    if layer.root_weight and target is not None:
+        out = out + layer.lin_r(target)
+    return torch.nn.functional.normalize(out, dim=-1) if layer.normalize else out
