@@ -5,7 +5,8 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from oversquash_ext import nn, ops
-from oversquash_ext._convert import accelerate, explain, fully_adjacent, restore
+from oversquash_ext._convert.api import accelerate, fully_adjacent, restore
+from oversquash_ext._convert.explain import explain
 from oversquash_ext._native import __version__
 from oversquash_ext.graph import Adjacency, Complete, EdgesAndPairs
 

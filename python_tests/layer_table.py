@@ -6,10 +6,10 @@ import torch_geometric.nn as pyg
 from torch import nn
 
 import oversquash_ext as ox
-from oversquash_ext._convert.accelerate import forecast
+from oversquash_ext._convert.on_edges import plans_on_edges
+from oversquash_ext._convert.on_pairs import FullyAdjacentForward
 from oversquash_ext._convert.pair_values import PairValues
 from oversquash_ext._convert.plans import Plan
-from oversquash_ext._convert.runner import Runner
 
 from pyg_support import ALL_CLASSES, FAST, edge_conv, make_default, mlp
 from support import ROOT
@@ -38,12 +38,12 @@ OPTIONS = {
 
 
 def _plan(layer):
-    runner = Runner(layer, PairValues.checked(None, None, None, 0), "")
-    return runner.forecast(layer, self_pairs=True, keep_edges=False)[0]
+    values = PairValues(layer, None, None, None, 0)
+    return FullyAdjacentForward(layer, values, "", self_pairs=True).static_plans(layer)[1]
 
 
 def _row(name, option, layer):
-    plan, sparse = _plan(layer), forecast(layer)[0]
+    plan, sparse = _plan(layer), plans_on_edges(layer)[1]
     how = plan[1:3] if isinstance(plan, Plan) else ("explicit edges", "n² d time and memory")
     cells = [
         ", ".join(filter(None, [f"`{name}`", option])),

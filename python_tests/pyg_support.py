@@ -9,7 +9,7 @@ from torch import nn
 
 import oversquash_ext as ox
 
-from support import complete_edges, random_edges, randomized, shuffled_batch
+from support import complete_edges, randomized, shuffled_batch
 
 DEGREES = torch.tensor([1, 4, 3, 2])
 SCALERS = ["identity", "amplification", "attenuation", "linear", "inverse_linear"]
@@ -212,9 +212,15 @@ class Chain(nn.Module):
         return x
 
 
+def edges_within(batch, count=20):
+    """Random edges, of which none joins two graphs."""
+    pairs = complete_edges(batch)
+    return pairs[:, torch.randint(pairs.size(1), (count,))]
+
+
 def problem(sizes=(4, 1, 6), device="cpu"):
-    nodes = sum(sizes)
-    tensors = torch.randn(nodes, 5).double(), random_edges(nodes, nodes, 20), shuffled_batch(sizes)
+    batch = shuffled_batch(sizes)
+    tensors = torch.randn(len(batch), 5).double(), edges_within(batch), batch
     return [tensor.to(device) for tensor in tensors]
 
 
@@ -242,3 +248,47 @@ STOCK = {
 def twins(model, device="cpu"):
     plain = randomized(model).to(device)
     return ox.accelerate(copy.deepcopy(plain)), plain
+
+
+def ran_fast(model):
+    """Whether the model has a changed layer, and the latest call of each took its fast form."""
+    text = ox.explain(model)
+    slow = ("explicit edges", "its own forward", "left alone", "No layer")
+    routes = [line for line in text.splitlines() if "has not run" not in line]
+    has_run = any("cost" in line for line in routes)
+    return has_run and not any(word in line for word in slow for line in routes)
+
+
+class Mean(pyg.MessagePassing):
+    """A user's layer without weights."""
+
+    def __init__(self):
+        super().__init__("mean")
+
+    def forward(self, x, edge_index):
+        return self.propagate(edge_index, x=x)
+
+
+def assert_autocast_is_as_accurate(ours, theirs, run_ours, run_theirs, x):
+    """In bfloat16, the output and all gradients err at most thrice as much as PyG's own do."""
+
+    def results(module, run, dtype):
+        module, leaf = module.to(dtype), x.detach().to(dtype).requires_grad_()
+        with torch.autocast(x.device.type, torch.bfloat16, enabled=dtype != torch.float64):
+            out = run(module, leaf)
+        upstream = torch.linspace(-1, 2, out.numel(), device=x.device).sin().view(out.shape)
+        leaves = [leaf, *module.parameters()]
+        grads = torch.autograd.grad(out, leaves, upstream.to(out.dtype), materialize_grads=True)
+        weights = torch.cat([grad.flatten() for grad in grads[1:]] or [grads[0].flatten()])
+        return out.detach(), grads[0], weights
+
+    exact = results(copy.deepcopy(theirs), run_theirs, torch.float64)
+    found, plain = (
+        results(ours, run_ours, torch.float32),
+        results(theirs, run_theirs, torch.float32),
+    )
+    assert found[0].dtype == plain[0].dtype
+    for own, peer, right in zip(found, plain, exact, strict=True):
+        floor = torch.finfo(torch.bfloat16).eps * right.norm()
+        bound = 3 * torch.maximum((peer - right).norm(), floor)
+        assert (own - right).norm() <= bound < right.norm(), "or a result of zeros would pass"

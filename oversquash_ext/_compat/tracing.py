@@ -1,6 +1,11 @@
-"""Talks to torch.compile and torch.func."""
+"""Talks to torch.compile, torch.export and torch.func."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Tells the compiler a fact about sizes that it cannot know yet, and checks it at run time.
 assume = torch._check
@@ -8,3 +13,55 @@ assume = torch._check
 assert_on_device = torch._assert_async
 # Whether the call runs under a transform of torch.func.
 is_transformed = torch._C._are_functorch_transforms_active
+is_jit_tracing: Callable[[], bool] = torch.jit.is_tracing  # type: ignore[attr-defined]
+
+
+def is_traced() -> bool:
+    """Whether the tensors made now belong to a compiler or a transform, and must not outlive it."""
+    if torch.compiler.is_compiling() or is_transformed():
+        return True
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
+def unbacked_size(at_least: int = 0) -> Any:
+    """Returns a count that only the data can tell, for the shape function of an op.
+
+    The public `new_dynamic_size` would break the graph unless it is compiled with fullgraph=True.
+    """
+    from torch._library import fake_impl
+
+    context = torch.library.get_ctx()
+    shapes = getattr(context, "_shape_env", None)
+    if shapes is None or not hasattr(fake_impl, "allocate_size"):
+        return context.new_dynamic_size(min=at_least)
+    return fake_impl.allocate_size(shapes, at_least)
+
+
+def runs_while_tracing(function: Function) -> Function:
+    """Makes torch.compile call a function instead of tracing it, and keep its result.
+
+    This is `torch.compiler.assume_constant_result`, which takes a second to import.
+    """
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+def record(log: list[Any], value: Any, place: int | None = None) -> None:
+    """Appends `value` or puts it at `place`, even where compiled code is checkpointed.
+
+    There the compiler refuses side effects, since the replay skips them.
+    """
+    if torch.compiler.is_compiling():
+        from torch._dynamo import utils
+
+        if hasattr(utils, "_disable_side_effect_safety_checks_for_current_subtracer"):
+            utils._disable_side_effect_safety_checks_for_current_subtracer(_put, log, value, place)
+            return
+    _put(log, value, place)
+
+
+def _put(log: list[Any], value: Any, place: int | None) -> None:
+    if place is None:
+        log.append(value)
+    else:
+        log[place] = value

@@ -1,17 +1,32 @@
+"""`fully_adjacent`, `accelerate` and `restore`, which change a model in place."""
+
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from oversquash_ext._convert import patch
-from oversquash_ext._convert.adjacent_layer import AdjacentLayer
-from oversquash_ext._convert.context import Boundary
-from oversquash_ext._convert.find_layers import Model, graph_layers, last_layers, named_layers
+from oversquash_ext._convert import gps, patch
+from oversquash_ext._convert.arguments import LayerSignature
+from oversquash_ext._convert.batches import BatchRules
+from oversquash_ext._convert.context import ModelContext, context_of
+from oversquash_ext._convert.find_layers import (
+    Layers,
+    check_model,
+    find_graph_layers,
+    graph_layers,
+    last_layers,
+    named_layers,
+    without_scorers,
+)
+from oversquash_ext._convert.in_model import FullyAdjacentInModel
+from oversquash_ext._convert.on_edges import AcceleratedForward, UnpackGraph, plans_on_edges
 from oversquash_ext._convert.pair_values import PairValues
-from oversquash_ext._convert.plans import adapter_of
-from oversquash_ext._convert.runner import Runner
+from oversquash_ext._convert.plans import Plan
+from oversquash_ext._layers.layer import GraphLayer
 from oversquash_ext.graph._pairs import DEFAULT_MAX_PAIRS
+
+Model = TypeVar("Model", bound=torch.nn.Module)
 
 
 def fully_adjacent(
@@ -20,6 +35,7 @@ def fully_adjacent(
     *,
     example: Any = None,
     single_graph: bool = False,
+    check_batch: bool = True,
     self_pairs: bool = True,
     keep_edges: bool = False,
     edge_weight: float | None = None,
@@ -39,6 +55,8 @@ def fully_adjacent(
         example: input for a dry run that finds the layer which runs last: one argument, a tuple of
             them, or a dict of keyword arguments.
         single_graph: take input without a batch to be one graph.
+        check_batch: raise if a real edge joins two graphs of the batch, or if another of the
+            model's batches fits the layer as well. Turn it off for groups chosen on purpose.
         self_pairs: whether each node is its own neighbour.
         keep_edges: add the pairs to the real edges, as one more relation, and do not replace them.
         edge_weight: the weight of every pair; by default 1.
@@ -46,17 +64,18 @@ def fully_adjacent(
         edge_type: the relation of every pair; by default 0, and with `keep_edges` the last one.
         max_pairs: the most pairs to list as explicit edges, for a layer without a fast form.
     """
-    layers = _candidates(model)
-    values = PairValues.checked(edge_weight, edge_attr, edge_type, max_pairs)
+    layers = _unchanged_layers(model)
+    values = PairValues(model, edge_weight, edge_attr, edge_type, max_pairs)
     names = last_layers(model, layers, example) if layer is None else named_layers(layers, layer)
 
     # All refusals come before the first change.
-    runners, plans = {}, {}
+    runners = {}
     for name in names:
         try:
-            runners[name] = _runner(name, layers[name], values)
-            plans[name] = runners[name].forecast(
-                layers[name], self_pairs=self_pairs, keep_edges=keep_edges
+            if patch.has_own_forward(layers[name]):
+                raise TypeError("its forward was replaced on the instance.")
+            runners[name] = FullyAdjacentInModel(
+                layers[name], name, values, self_pairs=self_pairs, keep_edges=keep_edges
             )
         except (TypeError, ValueError) as error:
             raise type(error)(f"Cannot make '{name}' fully adjacent: {error}") from None
@@ -64,34 +83,30 @@ def fully_adjacent(
         if not any(chosen in runner.signature.names for runner in runners.values()):
             raise ValueError(f"{chosen} was set, but '{names[0]}' takes none")
     for name, runner in runners.items():
-        runner.warn_if_explicit(plans[name][0])
+        runner.warn_if_explicit(runner.static_plans(layers[name])[1])
 
-    is_dense = [adapter_of(layers[name]).is_dense for name in names]
-    boundary = Boundary(
-        model,
-        names,
-        guessed=layer is None,
-        needs_batch=not (single_graph or all(is_dense)),
-        takes_mask=any(is_dense),
-    )
-    for name, module in layers.items():
-        if name in runners:
-            how = {"self_pairs": self_pairs, "keep_edges": keep_edges}
-            patch.apply(module, AdjacentLayer(name, runners[name], boundary, **how))
-        elif boundary.guessed:
-            boundary.watch(name, module)
-    boundary.attach(model)
+    context = context_of(model) or ModelContext(model)
+    is_dense = [runner.is_dense for runner in runners.values()]
+    context.rules = BatchRules(not (single_graph or all(is_dense)), any(is_dense), check_batch)
+    for name, runner in runners.items():
+        runner.context = context
+        patch.apply(layers[name], runner)
+    if layer is None:
+        context.guessed = names
+        for name, module in without_scorers(model, layers).items():
+            if name not in runners:
+                context.watch(name, module)
     return model
 
 
-def _candidates(model: torch.nn.Module) -> dict[str, torch.nn.Module]:
+def _unchanged_layers(model: torch.nn.Module) -> Layers:
     layers = graph_layers(model)
     if "" in layers:
         raise ValueError(
             f"{type(model).__name__} is itself a graph layer: use oversquash_ext.nn.FullyAdjacent."
         )
     for name, module in layers.items():
-        if isinstance(patch.change_of(module), AdjacentLayer):
+        if isinstance(patch.runner_of(module), FullyAdjacentInModel):
             raise ValueError(
                 f"'{name}' is already fully adjacent. To change several layers, name them all in "
                 "one call: fully_adjacent(model, layer=[...])."
@@ -99,7 +114,53 @@ def _candidates(model: torch.nn.Module) -> dict[str, torch.nn.Module]:
     return layers
 
 
-def _runner(name: str, layer: torch.nn.Module, values: PairValues) -> Runner:
-    if patch.has_own_forward(layer):
-        raise TypeError("its forward was replaced on the instance.")
-    return Runner(layer, values, f"The fully-adjacent {type(layer).__name__} '{name}'")
+def accelerate(model: Model) -> Model:
+    """Runs a model's sparse layers on the fused kernels, in place, and returns the model.
+
+    Its results stay the same, up to rounding and the random stream of attention dropout. Layers
+    without a fused form are left alone, and `explain` lists them. The model then takes a built
+    `Adjacency` wherever it took an `edge_index`.
+    """
+    check_model(model)
+    blocks = list(filter(gps.is_gps_conv, model.modules()))
+    layers = (find_graph_layers(model) if blocks else graph_layers(model)).values()
+    unchanged = [layer for layer in layers if patch.runner_of(layer) is None]
+    is_fused = [any(isinstance(own, Plan) for own in plans_on_edges(layer)) for layer in unchanged]
+    context = context_of(model) or ModelContext(model)
+    for layer, has_plan in zip(unchanged, is_fused, strict=True):
+        if has_plan:
+            patch.apply(layer, AcceleratedForward(layer, context))
+        elif not context.is_accelerated and LayerSignature(layer).edges is not None:
+            hook = UnpackGraph(layer, context)
+            context.handles.append(layer.register_forward_pre_hook(hook, with_kwargs=True))
+    for block in blocks:
+        if patch.runner_of(block) is None and gps.unsupported_reason(block) is None:
+            patch.apply(block, gps.AcceleratedGPS(block, context))
+    context.is_accelerated = True
+    context.unpacks_graphs = not all(isinstance(layer, GraphLayer) for layer in layers)
+    return model
+
+
+def restore(model: Model) -> Model:
+    """Undoes `fully_adjacent` and `accelerate`, in place, and returns the model.
+
+    The weights stay as they are now. A model that was never changed is returned as it is.
+    """
+    check_model(model)
+    contexts = {context_of(module): module for module in model.modules()}
+    changed = []
+    for name, module in model.named_modules():
+        if (runner := patch.runner_of(module)) is None:
+            continue
+        if runner.context not in contexts:
+            raise ValueError(
+                f"'{name or type(module).__name__}' was changed as part of a larger model. "
+                "Restore that model."
+            )
+        changed.append(module)
+    for module in changed:
+        patch.undo(module)
+    for context, module in contexts.items():
+        if context is not None:
+            context.detach(module)
+    return model

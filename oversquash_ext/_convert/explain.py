@@ -1,66 +1,62 @@
-from collections.abc import Callable, Iterator
-from functools import partial
+"""Says in words how each changed layer runs."""
+
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from oversquash_ext._convert import accelerated_gps as gps
-from oversquash_ext._convert.accelerate import AcceleratedLayer, forecast
+from oversquash_ext._convert import gps
 from oversquash_ext._convert.adapters.pairwise import IN_TILES
-from oversquash_ext._convert.adjacent_layer import AdjacentLayer
+from oversquash_ext._convert.call import LayerRunner
+from oversquash_ext._convert.context import context_of
 from oversquash_ext._convert.find_layers import check_model, find_graph_layers
 from oversquash_ext._convert.module import FullyAdjacent
-from oversquash_ext._convert.patch import change_of
-from oversquash_ext._convert.plans import Plan
-from oversquash_ext._convert.runner import Runner
-from oversquash_ext._convert.scope import scopes_of
-from oversquash_ext._convert.shared_graphs import SharedGraphs
+from oversquash_ext._convert.on_edges import plans_on_edges
+from oversquash_ext._convert.on_pairs import FullyAdjacentForward
+from oversquash_ext._convert.patch import runner_of
+from oversquash_ext._convert.plans import Plan, Unsupported
 
 
 def explain(model: torch.nn.Module) -> str:
     """Says which layers were changed, by what method and at what cost, and what to beware of.
 
-    Costs leave out the linear maps: n is a graph's nodes, E its edges, d the width and K the hops.
+    It reports each layer's latest call in training and in evaluation. For a mode that has not run,
+    it gives the method that is expected, and says so. Costs leave out the linear maps: n is a
+    graph's nodes, E its edges, d the width and K the hops.
     """
     check_model(model)
-    is_accelerated = any(
-        isinstance(scope, SharedGraphs) and scope.is_accelerated for scope in scopes_of(model)
-    )
-    layers, lines = find_graph_layers(model), []
+    is_accelerated = any(own.is_accelerated for own in map(context_of, model.modules()) if own)
+    layers, lines, details = find_graph_layers(model), [], list[str]()
     for name, module in model.named_modules():
-        change = change_of(module)
-        layer = module.conv if isinstance(module, FullyAdjacent) else module
+        layer, runner = module, runner_of(module)
         if isinstance(module, FullyAdjacent):
-            found = _fully_adjacent(layer, module._runner, module.self_pairs, keep_edges=False)
-        elif isinstance(change, AdjacentLayer):
-            found = _fully_adjacent(layer, change.runner, change.self_pairs, change.keep_edges)
-        elif isinstance(change, AcceleratedLayer):
-            found = iter(["accelerated", *_by_mode(forecast(layer), _on_edges)])
-        elif is_accelerated and gps.is_gps_conv(module):
-            found = iter(_of_gps(module))
-        elif is_accelerated and name in layers:
-            reason = forecast(layer)[0]
-            found = iter([f"left alone: {reason}" if isinstance(reason, str) else "left alone"])
+            layer, runner = module.conv, module._runner  # type: ignore[assignment]
+        if isinstance(runner, LayerRunner):
+            title, *details = _of_changed(layer, runner)
+        elif is_accelerated and (name in layers or gps.is_gps_conv(layer)):
+            why = plans_on_edges(layer)[1] if name in layers else gps.unsupported_reason(layer)
+            title, details = "left alone", []
+            title += f": {why.reason}" if isinstance(why, Unsupported) else ""
         else:
             continue
-        lines.append(f"{name or 'model'} ({type(layer).__name__}): {next(found)}")
-        lines += [f"  {line}" for line in found]
+        lines += [f"{name or 'model'} ({type(layer).__name__}): {title}"]
+        lines += [f"  {line}" for line in details]
     return "\n".join(lines) or "No layer of this model is changed."
 
 
-def _of_gps(block: torch.nn.Module) -> list[str]:
-    if (reason := gps.obstacle(block)) is not None:
-        return [f"left alone: {reason}"]
-    return ["left alone"] if change_of(block) is None else ["accelerated", gps.METHOD]
-
-
-def _fully_adjacent(
-    layer: Any, runner: Runner, self_pairs: bool, keep_edges: bool
-) -> Iterator[str]:
-    notes = ["without self pairs"] * (not self_pairs) + ["beside the real edges"] * keep_edges
-    yield ", ".join(["fully adjacent", *notes])
-    plans = runner.forecast(layer, self_pairs=self_pairs, keep_edges=keep_edges)
-    yield from _by_mode(plans, partial(_on_pairs, runner.values.max_pairs, keep_edges))
+def _of_changed(layer: Any, runner: LayerRunner) -> Iterator[str]:
+    ran, expected = runner.last_plans, runner.static_plans(layer)
+    plans = [
+        ran[mode] or _expectation(expected[mode], expected[not mode], ran[not mode])
+        for mode in (True, False)
+    ]
+    if not isinstance(runner, FullyAdjacentForward):
+        yield "accelerated"
+        yield from _by_mode(runner, [_on_edges(runner, plan) for plan in plans])
+        return
+    notes = ["without self pairs"] * (not runner.self_pairs)
+    yield ", ".join(["fully adjacent", *notes, *["beside the real edges"] * runner.keep_edges])
+    yield from _by_mode(runner, [_on_pairs(runner, plan) for plan in plans])
     fast = [plan for plan in plans if isinstance(plan, Plan)]
     if any(plan.method == IN_TILES for plan in fast):
         yield f"under torch.compile: one tile, of at most {runner.values.max_pairs:,} pairs"
@@ -74,20 +70,35 @@ def _fully_adjacent(
         )
 
 
-def _by_mode(plans: list[Plan | str], describe: Callable[[Plan | str], str]) -> list[str]:
-    training, evaluation = map(describe, plans)
-    if training == evaluation:
-        return [training]
-    return [f"in training: {training}", f"in evaluation: {evaluation}"]
+def _expectation(
+    plan: Plan | Unsupported, other: Plan | Unsupported, other_ran: Plan | Unsupported | None
+) -> Plan | Unsupported:
+    """Expects of one mode what ran in the other, unless their own plans differ."""
+    is_alike = type(plan) is type(other) and plan[1:3] == other[1:3]
+    return other_ran if other_ran is not None and is_alike else plan
 
 
-def _on_pairs(max_pairs: int, keep_edges: bool, plan: Plan | str) -> str:
-    if isinstance(plan, str):
-        return f"explicit edges, at most {max_pairs:,} ({plan}); cost n² d time and memory"
-    if keep_edges:
+def _by_mode(runner: LayerRunner, texts: list[str]) -> list[str]:
+    """Lays out the texts for training and for evaluation, and marks what has not run."""
+    has_run = [runner.last_plans[mode] is not None for mode in (True, False)]
+    marks = ["" if ran else " (expected: it has not run yet)" for ran in has_run]
+    if texts[0] == texts[1]:
+        return [texts[0] + min(marks)]
+    return [f"in training: {texts[0]}{marks[0]}", f"in evaluation: {texts[1]}{marks[1]}"]
+
+
+def _on_pairs(runner: FullyAdjacentForward, plan: Plan | Unsupported) -> str:
+    if isinstance(plan, Unsupported):
+        limit = runner.values.max_pairs
+        return f"explicit edges, at most {limit:,} ({plan.reason}); cost n² d time and memory"
+    if runner.keep_edges:
         return f"{plan.method}, and {plan.on_edges} over the edges; cost E d + {plan.cost}"
     return f"{plan.method}; cost {plan.cost}"
 
 
-def _on_edges(plan: Plan | str) -> str:
-    return f"its own forward ({plan})" if isinstance(plan, str) else f"{plan.on_edges}; cost E d"
+def _on_edges(runner: LayerRunner, plan: Plan | Unsupported) -> str:
+    if isinstance(plan, Unsupported):
+        return f"its own forward ({plan.reason})"
+    if isinstance(runner, gps.AcceleratedGPS):
+        return f"{plan.method}; cost {plan.cost}"
+    return f"{plan.on_edges}; cost E d"

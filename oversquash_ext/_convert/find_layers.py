@@ -1,16 +1,17 @@
 """Finds a model's graph layers, and the one that runs last."""
 
-import copy
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
 from oversquash_ext._convert.adapters import dense
-from oversquash_ext._convert.context import ModelArgument
-from oversquash_ext._layers.layer import GraphLayer, qualified_name
+from oversquash_ext._convert.arguments import model_signature
+from oversquash_ext._convert.batches import without_added
+from oversquash_ext._convert.copying import trial_copy
+from oversquash_ext._layers.layer import GraphLayer
+from oversquash_ext._layers.row_maps import qualified_name
 
-Model = TypeVar("Model", bound=torch.nn.Module)
 Layers = dict[str, torch.nn.Module]
 
 _CONV = "torch_geometric.nn.conv."
@@ -31,7 +32,7 @@ def _is_one_of(module: torch.nn.Module, *names: str) -> bool:
 
 
 def find_graph_layers(model: torch.nn.Module) -> Layers:
-    """By name, in the order of registration. Layers within a graph layer are part of it."""
+    """Returns the graph layers by name, in the order of registration, but not those within one."""
     layers: Layers = {}
     for name, module in model.named_modules():
         is_layer = isinstance(module, GraphLayer) or _is_one_of(module, *_GRAPH_LAYERS)
@@ -41,7 +42,7 @@ def find_graph_layers(model: torch.nn.Module) -> Layers:
 
 
 def graph_layers(model: torch.nn.Module) -> Layers:
-    """Raises if there are none."""
+    """Like `find_graph_layers`, but raises if there are none."""
     check_model(model)
     layers = find_graph_layers(model)
     if not layers:
@@ -57,7 +58,7 @@ def is_within(name: str, outer: str) -> bool:
 
 
 def named_layers(layers: Layers, wanted: str | Sequence[str]) -> list[str]:
-    """The name of a block, such as a GPSConv, stands for the graph layers within it."""
+    """Resolves the user's names. That of a block, such as a GPSConv, stands for its layers."""
     names = []
     for outer in [wanted] if isinstance(wanted, str) else wanted:
         found = [name for name in layers if outer and is_within(name, outer)]
@@ -69,9 +70,35 @@ def named_layers(layers: Layers, wanted: str | Sequence[str]) -> list[str]:
     return list(dict.fromkeys(names))
 
 
+def without_scorers(model: torch.nn.Module, layers: Layers) -> Layers:
+    """Leaves out the layers that only score nodes for a pooling, as in SAGPooling."""
+    pools = {name: own for name, own in model.named_modules() if name and name not in layers}
+    pools = {
+        name: own
+        for name, own in pools.items()
+        if "pool" in type(own).__name__.lower() or _is_pygs_pooling(own)
+    }
+
+    def is_scorer(name: str, layer: torch.nn.Module) -> bool:
+        around = [pool for outer, pool in pools.items() if is_within(name, outer)]
+        is_scalar = getattr(layer, "out_channels", None) == 1
+        return any(is_scalar or _is_pygs_pooling(pool) for pool in around)
+
+    return {name: layer for name, layer in layers.items() if not is_scorer(name, layer)}
+
+
+def _is_pygs_pooling(module: torch.nn.Module) -> bool:
+    packages = ("torch_geometric.nn.pool.", "torch_geometric.nn.aggr.")
+    return any(kind.__module__.startswith(packages) for kind in type(module).__mro__)
+
+
 def last_layers(model: torch.nn.Module, layers: Layers, example: Any) -> list[str]:
-    """The last graph layer, or both halves of a last DirGNNConv."""
-    last = next(reversed(layers)) if example is None else _last_to_run(model, example)
+    """Names the last graph layer, or both halves of a last DirGNNConv."""
+    if not (layers := without_scorers(model, layers)):
+        raise ValueError(
+            "The model's graph layers only score nodes for a pooling. Name one with layer=..."
+        )
+    last = next(reversed(layers)) if example is None else _last_to_run(model, layers, example)
     for name, module in model.named_modules():
         if not is_within(last, name):
             continue
@@ -88,20 +115,19 @@ def last_layers(model: torch.nn.Module, layers: Layers, example: Any) -> list[st
     return [last]
 
 
-def _last_to_run(model: torch.nn.Module, example: Any) -> str:
-    """The run is on a copy, so buffers, caches and lazy parameters stay as they are."""
-    if isinstance(example, tuple):
-        args, kwargs = example, {}
-    elif isinstance(example, Mapping):
-        args, kwargs = (), dict(example)
-        for added in ("batch", "mask"):
-            kwargs = ModelArgument(model, added).for_forward(kwargs)
+def _last_to_run(model: torch.nn.Module, layers: Layers, example: Any) -> str:
+    """Runs a copy of the model on a copy of the example, so that neither changes."""
+    if isinstance(example, Mapping):
+        signature = model_signature(model)
+        args, kwargs = without_added(
+            signature, signature.bind((), dict(example)), "batch", "mask"
+        ).unbind()
     else:
-        args, kwargs = (example,), {}
-
-    trial = copy.deepcopy(model)
+        args, kwargs = example if isinstance(example, tuple) else (example,), {}
+    trial, args, kwargs = trial_copy((model, args, kwargs))
     order: list[str] = []
-    for name, layer in find_graph_layers(trial).items():
+    for name in layers:
+        layer = trial.get_submodule(name)
         layer.register_forward_pre_hook(lambda _module, _args, name=name: order.append(name))
     cards = {tensor.get_device() for tensor in model.parameters() if tensor.is_cuda}
     with torch.no_grad(), torch.random.fork_rng(devices=cards):

@@ -8,23 +8,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from oversquash_ext._compat.tensors import version
+from oversquash_ext._compat.tracing import assert_on_device
+from oversquash_ext._convert.arguments import Call
 from oversquash_ext.graph import Adjacency
+from oversquash_ext.graph._cache import built_for_training
 
 
 class GivenGraphs:
-    """Those of one forward pass."""
+    """The built graphs among the arguments of one forward pass."""
 
     def __init__(self) -> None:
         self._graphs: list[tuple[Tensor, Adjacency]] = []
         self._holders: list[tuple[Any, Tensor, Adjacency]] = []
 
-    def unpack(
-        self, positional: list[str], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def unpack(self, call: Call) -> Call:
         """Replaces arguments whose names hold "edge_index", and that attribute of a `Data`."""
-        names = positional + [""] * (len(args) - len(positional))
-        args = tuple([self._unpacked(names[place], value) for place, value in enumerate(args)])
-        return args, {name: self._unpacked(name, value) for name, value in kwargs.items()}
+        unpacked = {name: self._unpacked(name, value) for name, value in call.arguments.items()}
+        return Call(unpacked, call.positional)
 
     def _unpacked(self, name: str, value: Any) -> Any:
         if value is None or isinstance(value, Tensor):
@@ -39,7 +40,7 @@ class GivenGraphs:
         return self._as_tensors(value) if "edge_index" in name or "edge_indices" in name else value
 
     def _as_tensors(self, value: Any) -> Any:
-        """For a graph, or for a dict, list or tuple that holds some."""
+        """Unpacks a graph, or a dict, list or tuple that holds some."""
         if isinstance(value, Adjacency):
             return self._as_tensor(value)
         if type(value) is dict and any(isinstance(own, Adjacency) for own in value.values()):
@@ -49,21 +50,20 @@ class GivenGraphs:
         return value
 
     def _as_tensor(self, graph: Adjacency) -> Tensor:
-        if torch.compiler.is_compiling():
-            edge_index = graph.edge_index
-        else:
-            with torch.inference_mode(False):  # So that it counts its changes.
-                edge_index = graph.edge_index
+        edge_index = built_for_training(lambda: graph.edge_index)  # So that it counts its changes.
         self._graphs.append((edge_index, graph))
         return edge_index
 
     def graph_of(self, edge_index: Any) -> Adjacency | None:
+        """Returns the graph that the model's caller built, if `edge_index` is or stands for one."""
+        if isinstance(edge_index, Adjacency):
+            return edge_index
         for tensor, graph in self._graphs:
             if tensor is not edge_index:
                 continue
             if not torch.compiler.is_compiling():
-                return graph if tensor._version == 0 else None
-            torch._assert_async(
+                return graph if version(tensor) == 0 else None
+            assert_on_device(
                 (tensor == graph._edge_index).all(),
                 "A compiled model changed its edge_index in place. Give it the tensor, and not an "
                 "Adjacency.",
@@ -73,5 +73,5 @@ class GivenGraphs:
 
     def put_back(self) -> None:
         for data, tensor, graph in self._holders:
-            if data.edge_index is tensor and (torch.compiler.is_compiling() or not tensor._version):
+            if data.edge_index is tensor and (torch.compiler.is_compiling() or not version(tensor)):
                 data.edge_index = graph

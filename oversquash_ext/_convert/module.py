@@ -1,17 +1,25 @@
-from collections.abc import Sequence
+"""`FullyAdjacent`, the module that runs one layer on all pairs."""
+
+from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from oversquash_ext._convert.arguments import Call
+from oversquash_ext._compat import modules
+from oversquash_ext._convert.arguments import EDGE_ARGUMENTS, Call
+from oversquash_ext._convert.lazy_edges.tensor import is_unread
+from oversquash_ext._convert.on_pairs import FullyAdjacentForward, Pairs
 from oversquash_ext._convert.padding import Padding
-from oversquash_ext._convert.pair_values import EDGE_ARGUMENTS, PairValues
-from oversquash_ext._convert.runner import Runner
+from oversquash_ext._convert.pair_values import PairValues
+from oversquash_ext._convert.patch import has_own_forward
+from oversquash_ext._convert.plans import Unsupported
 from oversquash_ext._layers.layer import (
     as_graph,
     complete_graph,
     promise_batch_norm_enough_rows,
+    refuse_script,
+    refuse_trace,
     reset,
 )
 from oversquash_ext.graph import Complete, EdgesAndPairs
@@ -23,7 +31,7 @@ class FullyAdjacent(torch.nn.Module):
     """One layer, run as if every node neighboured every node of its graph.
 
     It shares the layer's parameters under the layer's own names, so the two exchange checkpoints.
-    The layer itself is not changed, and hooks registered on it do not run.
+    The layer itself is not changed. Its hooks run, and see all pairs as its edges.
 
     Args:
         conv: a PyG layer, one from `oversquash_ext.nn`, or any module that takes `(x, edge_index)`.
@@ -33,6 +41,7 @@ class FullyAdjacent(torch.nn.Module):
     """
 
     conv: torch.nn.Module
+    __prepare_scriptable__ = refuse_script
 
     def __init__(
         self,
@@ -48,19 +57,28 @@ class FullyAdjacent(torch.nn.Module):
         super().__init__()
         if not isinstance(conv, torch.nn.Module):
             raise TypeError(f"conv must be a torch.nn.Module, not {type(conv).__name__}")
-        values = PairValues.checked(edge_weight, edge_attr, edge_type, max_pairs)
-        self._runner = Runner(conv, values, f"The fully-adjacent {type(conv).__name__}")
+        values = PairValues(conv, edge_weight, edge_attr, edge_type, max_pairs)
+        label = f"The fully-adjacent {type(conv).__name__}"
+        self._runner = FullyAdjacentForward(conv, values, label, self_pairs=self_pairs)
         _check_arguments(conv, self._runner)
-        self._runner.warn_if_explicit(
-            self._runner.forecast(conv, self_pairs=self_pairs, keep_edges=False)[0]
-        )
+        self._runner.warn_if_explicit(self._runner.static_plans(conv)[1])
         self.self_pairs = self_pairs
         self.single_graph = single_graph
         self.training = conv.training
-        # Adopting the layer's tables, not the layer as a child, keeps a prefix off every key.
-        for table in ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules"):
-            self.__dict__[table] = conv.__dict__[table]
-        self.__dict__["conv"] = conv
+        # Adopting the layer's members, not the layer as a child, keeps a prefix off every key.
+        modules.share_members(self, conv)
+        is_learned = isinstance(edge_attr, torch.nn.Parameter) and values.attr_path is None
+        learned = torch.nn.ParameterList([edge_attr]) if is_learned else None
+        vars(self).update(conv=conv, _learned=learned)
+
+    def named_modules(
+        self, memo: Any = None, prefix: str = "", remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, torch.nn.Module]]:
+        yield from super().named_modules(memo, prefix, remove_duplicate)
+        # A learned `edge_attr` is another module's. As a tied duplicate it gets no key of its own,
+        # and yet `functional_call` swaps it here too.
+        if self._learned is not None and not remove_duplicate:
+            yield f"{prefix}._learned".lstrip("."), self._learned  # type: ignore[misc]
 
     def train(self, mode: bool = True) -> Self:
         self.conv.train(mode)
@@ -83,11 +101,36 @@ class FullyAdjacent(torch.nn.Module):
 
         The result has the same layout. Padding is never read, and gets zero output and gradient.
         """
+        refuse_trace()
         check_dense(x, "x")
+        padding, runner = None, self._runner
         if x.dim() == 3:
             if batch is not None:
                 raise ValueError("padded [B, N, d] input takes `mask=`, by keyword, and no batch")
-            return self._run_padded(x, mask)
+            padding = Padding(x, mask)
+            x, batch = padding.pack(x), padding.complete(self.self_pairs)
+            if mask is not None:
+                promise_batch_norm_enough_rows(self, x.size(0))
+        else:
+            batch = self._graph(x, batch, mask)
+
+        conv = modules.as_replica(self.conv, self)
+        learned: Any = self._learned
+        pairs = Pairs(batch, runner.values.features_in(conv) if learned is None else learned[0])
+        arguments = {runner.signature.nodes or "x": x}
+        if "batch" in runner.signature.names:
+            arguments["batch"] = pairs.complete.batch
+        if modules.is_hooked(conv):
+            out = self._run_with_hooks(conv, Call(arguments, 0), pairs)
+        else:
+            if modules.has_pre_hooks(conv):  # They only make its weights.
+                modules.run_pre_hooks(conv, (x,), {})
+            out = runner.run(conv, *runner.signature.in_order(arguments).unbind(), pairs)
+        return out if padding is None else padding.unpack(out)
+
+    def _graph(
+        self, x: Tensor, batch: Tensor | Complete | EdgesAndPairs | None, mask: Tensor | None
+    ) -> Complete | EdgesAndPairs:
         if x.dim() != 2:
             raise ValueError(f"x must have shape [N, d] or [B, N, d], not {list(x.shape)}")
         if mask is not None:
@@ -97,39 +140,51 @@ class FullyAdjacent(torch.nn.Module):
                 "FullyAdjacent needs `batch`, the graph of each node, to keep graphs apart. If x "
                 "is always one graph, say so with FullyAdjacent(conv, single_graph=True)."
             )
-        graph = (
-            batch if isinstance(batch, EdgesAndPairs) else complete_graph(x, batch, self.self_pairs)
+        if not isinstance(batch, EdgesAndPairs):
+            batch = complete_graph(x.size(0), x.device, batch, self.self_pairs)
+        elif batch.pair_type is None:
+            batch = EdgesAndPairs(batch.edges, batch.pairs, pair_type=self._runner.values.edge_type)
+        as_graph(x if x.is_floating_point() else x.float(), batch)  # Some layers take integers.
+        return batch
+
+    def _run_with_hooks(self, conv: torch.nn.Module, call: Call, pairs: Pairs) -> Any:
+        """Shows the layer's hooks all pairs, and keeps its fast form unless they use them."""
+        runner, signature = self._runner, self._runner.signature
+        listed = signature.in_order(
+            runner.on_lazy_edges(conv, runner.bind(conv, call, pairs)).arguments
         )
-        as_graph(x if x.is_floating_point() else x.float(), graph)  # Some layers take integers.
-        return self._run(x, graph)
-
-    def _run(self, x: Tensor, graph: Complete | EdgesAndPairs) -> Any:
-        conv: Any = self.conv
-        if "_hook" in conv.__dict__ and hasattr(conv, "initialize_parameters"):
-            conv.initialize_parameters(conv, (x,))  # A lazy PyG layer's hook, which is bypassed.
-        arguments = {self._runner.nodes: x}
-        pairs = graph.pairs if isinstance(graph, EdgesAndPairs) else graph
-        if isinstance(graph, EdgesAndPairs) and graph.pair_type is None:
-            graph = EdgesAndPairs(graph.edges, pairs, pair_type=self._runner.values.edge_type)
-        if "batch" in self._runner.signature.names:
-            arguments["batch"] = pairs.batch
-        return self._runner.run(conv, Call(arguments, 1), graph)
-
-    def _run_padded(self, x: Tensor, mask: Tensor | None) -> Tensor:
-        padding = Padding(x, mask)
-        rows = padding.pack(x)
-        if mask is not None:
-            promise_batch_norm_enough_rows(self, rows.size(0))
-        return padding.unpack(self._run(rows, padding.complete(self.self_pairs)))
+        if modules.has_backward_hooks(conv) or has_own_forward(conv):
+            why = Unsupported("it has a backward hook, or its forward was replaced")
+            out = runner.run_listed(conv, listed, pairs, why, _call_with_hooks)
+            return runner.noted(conv, why, out)
+        args, kwargs = modules.run_pre_hooks(conv, *listed.unbind())
+        hooked = signature.bind(args, kwargs)
+        lazy = {name: own for name, own in listed.arguments.items() if name not in call.arguments}
+        is_intact = (
+            hooked.arguments.get(name) is own and is_unread(own) for name, own in lazy.items()
+        )
+        if not modules.has_pre_hooks(conv) or all(is_intact):
+            others = {name: own for name, own in hooked.arguments.items() if name not in lazy}
+            out = runner.run(conv, *signature.in_order(others).unbind(), pairs)
+        else:
+            why = Unsupported("a pre-hook uses its edges")
+            out = runner.noted(conv, why, runner.run_listed(conv, hooked, pairs, why, Call.run))
+        return modules.run_forward_hooks(conv, args, kwargs, out)
 
 
-def _check_arguments(conv: torch.nn.Module, runner: Runner) -> None:
-    supplied = (runner.nodes, runner.edges, "batch", *EDGE_ARGUMENTS)
-    if missing := [name for name in runner.signature.required if name not in supplied]:
+def _call_with_hooks(call: Call, conv: torch.nn.Module) -> Any:
+    args, kwargs = call.unbind()
+    return conv(*args, **kwargs)
+
+
+def _check_arguments(conv: torch.nn.Module, runner: FullyAdjacentForward) -> None:
+    signature = runner.signature
+    supplied = (signature.nodes, signature.edges, "batch", *EDGE_ARGUMENTS)
+    if missing := [name for name in signature.required if name not in supplied]:
         raise TypeError(
             f"{type(conv).__name__} also needs {', '.join(missing)}, which FullyAdjacent does not "
             "take. Call the layer in a model, and use fully_adjacent(model)."
         )
     for name in runner.values.chosen():
-        if name not in runner.signature.names:
+        if name not in signature.names:
             raise ValueError(f"{name} was set, but {type(conv).__name__} takes none")

@@ -10,29 +10,36 @@ from typing import Any, Protocol
 
 import torch
 
-from oversquash_ext._convert.arguments import unchanged_type
+from oversquash_ext._layers.layer import refuse_script
 
-_ATTRIBUTE = "_oversquash_change"
+_ATTRIBUTE = "_oversquash_runner"
 
 
-class Change(Protocol):
+class Runner(Protocol):
+    """Stands in for a changed layer's `forward`."""
+
     title: str
-    scope: Any
+    context: Any
 
     def run(self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
 
 
-def change_of(layer: torch.nn.Module) -> Change | None:
+def unchanged_type(layer: torch.nn.Module) -> Any:
+    """Returns the layer's class as it was before any change."""
+    return getattr(type(layer), "_unchanged_type", type(layer))
+
+
+def runner_of(layer: torch.nn.Module) -> Runner | None:
     return vars(layer).get(_ATTRIBUTE)
 
 
 def has_own_forward(layer: torch.nn.Module) -> bool:
-    """A `forward` that was set on the instance would hide that of the subclass."""
+    """Whether a `forward` was set on the instance, which hides that of any class."""
     return "forward" in vars(layer)
 
 
-def apply(layer: torch.nn.Module, change: Change) -> None:
-    vars(layer)[_ATTRIBUTE] = change
+def apply(layer: torch.nn.Module, runner: Runner) -> None:
+    vars(layer)[_ATTRIBUTE] = runner
     layer.__class__ = _subclass(unchanged_type(layer))
 
 
@@ -42,7 +49,7 @@ def undo(layer: torch.nn.Module) -> None:
 
 
 def _repr(self: Any) -> str:
-    return f"{self._oversquash_change.title}({self._unchanged_type.__repr__(self)})"
+    return f"{self._oversquash_runner.title}({self._unchanged_type.__repr__(self)})"
 
 
 def _reduce_ex(self: Any, protocol: int) -> tuple[Any, ...]:
@@ -56,11 +63,18 @@ def _blank_instance(original: type) -> Any:
 @cache
 def _subclass(original: Any) -> type:
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return self._oversquash_change.run(self, args, kwargs)
+        return self._oversquash_runner.run(self, args, kwargs)
 
     # Some models read the signature to decide what to hand a layer.
     vars(forward)["__signature__"] = inspect.signature(original.forward)
-    # PyG finds its generated `propagate` by module and class name, and would generate it anew.
-    names = {"__module__": original.__module__, "__qualname__": original.__qualname__}
-    members = {"forward": forward, "__repr__": _repr, "__reduce_ex__": _reduce_ex}
-    return type(original.__name__, (original,), {**names, **members, "_unchanged_type": original})
+    members = {
+        "forward": forward,
+        "_unchanged_type": original,
+        "__repr__": _repr,
+        "__reduce_ex__": _reduce_ex,
+        "__prepare_scriptable__": refuse_script,
+        # PyG finds its generated `propagate` by these names, and would generate it anew.
+        "__module__": original.__module__,
+        "__qualname__": original.__qualname__,
+    }
+    return type(original.__name__, (original,), members)

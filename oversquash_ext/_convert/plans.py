@@ -1,52 +1,55 @@
-"""Which layers have a fast form, and when. `oversquash_ext.pyg` fills the table."""
+"""What an adapter is asked, and what it answers."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
-from oversquash_ext._layers.layer import qualified_name
-from oversquash_ext._layers.neighbours import Weight, is_linear
 from oversquash_ext.graph._pairs import DEFAULT_MAX_PAIRS
 
 
-class Case(NamedTuple):
-    """One call of a layer: over listed `edges`, over all `pairs`, or over both."""
+class CallSpec(NamedTuple):
+    """All that a plan may know of a call: one over listed `edges`, all `pairs`, or both."""
 
-    options: Mapping[str, Any]  # the call's arguments, by name
     edges: bool = False
     pairs: bool = False
     self_pairs: bool = False
-    weight: Weight = None
-    edge_attr: Tensor | None = None
-    pair_attr: Tensor | None = None  # one row for all pairs
+    has_edge_weight: bool = False  # a tensor, for the listed edges
+    has_edge_attr: bool = False
+    pair_weight: float | None = None
+    has_pair_attr: bool = False
     pair_attr_is_zero: bool = True
     relation: int | None = None  # of a `Complete`
     max_pairs: int = DEFAULT_MAX_PAIRS
+    has_samples: bool = False  # x is [..., N, d]
+    return_attention_weights: bool | None = None
+    add_loop: bool = True  # of the dense layers
 
 
 class Plan(NamedTuple):
-    """A fast form, with what `explain` and the docs say about it."""
+    """A fast form, with what `explain` and the docs say about it.
 
-    run: Callable[[Any, Any], Tensor]  # takes the node features and the graph
+    `run(layer, x, graph, **inputs)` gets those inputs that `arguments` names: the call's own, or
+    `pair_attr`, one row of features for all pairs. It holds neither the layer nor any tensor.
+    """
+
+    run: Callable[..., Tensor] | None
     method: str
     cost: str = "n d"
     on_edges: str = "fused aggregation"
+    arguments: tuple[str, ...] = ()
+    then: str | None = None  # a child that takes the result, in the layout of the layer's input
     takes_bipartite: bool = False
     makes_nodes_equal: bool = False
     unused: tuple[str, ...] = ()
-    edge_index: Tensor | None = None  # to run on, in place of the one in the call
-    keeps_input: bool = False  # for the backward pass, even with a sum or a mean
+    on_cached_graph: bool = False  # It runs on the graph that the layer kept, not on the call's.
+    saves_input: bool = False  # for the backward pass
 
 
-def run_plan(layer: Any, case: Case, plan: Plan, x: Any, graph: Any) -> Tensor:
-    """Where PyG keeps gathered rows for backward, we keep a copy, so `x += layer(x)` works."""
-    only_sums = is_linear(getattr(layer, "aggr", "sum"))
-    learns_weights = isinstance(case.weight, Tensor) and case.weight.requires_grad
-    if torch.is_grad_enabled() and (plan.keeps_input or learns_weights or not only_sums):
-        x = x.clone() if isinstance(x, Tensor) else tuple(end.clone() for end in x)
-    return plan.run(x, graph)
+class Unsupported(NamedTuple):
+    """Why a call has no fast form, and so runs the layer's own `forward`."""
+
+    reason: str
 
 
 def stated_edge_width(layer: Any, node_width: int) -> int | None:
@@ -54,20 +57,21 @@ def stated_edge_width(layer: Any, node_width: int) -> int | None:
 
 
 class Adapter(NamedTuple):
-    """Is asked at each call, so a layer's options may change at any time."""
+    """Plans the calls of one class of layer. `plan` raises if its `forward` cannot serve either.
 
-    # Gives a plan, or the reason why there is none. Raises if explicit edges cannot serve either.
-    plan: Callable[[Any, Case], Plan | str]
+    Users hook and replace a layer's children. A fast form calls those in `calls_as_is` just as the
+    layer does, so they may be anything. `plan` itself vets those in `inspects`. Any other child
+    must be a plain linear map, or one of PyG's aggregations.
+    """
+
+    plan: Callable[[Any, CallSpec], Plan | Unsupported]
+    calls_as_is: tuple[str, ...] = ()
+    inspects: tuple[str, ...] = ()
     # The width of the layer's edge features, given that of its node features.
     edge_width: Callable[[Any, int], int | None] = stated_edge_width
     edge_attr_is_optional: bool = False
     is_dense: bool = False
 
 
-# By exact type, since a subclass may change the message.
-ADAPTERS: dict[str, Adapter] = {}
-UNKNOWN = Adapter(lambda layer, case: "no fast form is known for this class")
-
-
-def adapter_of(layer: Any) -> Adapter:
-    return ADAPTERS.get(qualified_name(type(layer)), UNKNOWN)
+UNKNOWN_CLASS = Unsupported("no fast form is known for this class")
+NO_ADAPTER = Adapter(lambda layer, spec: UNKNOWN_CLASS)

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from oversquash_ext._layers.layer import GraphLayer, reset
-from oversquash_ext._layers.neighbours import Graph, degrees, scaled
+from oversquash_ext._layers.neighbours import Graph, degrees, reduce_sources, scaled
 from oversquash_ext.graph import Adjacency, Complete, EdgesAndPairs
 from oversquash_ext.graph._checks import check_dense, check_same_device
+from oversquash_ext.graph._csr import Segments, group_unchecked
 from oversquash_ext.graph._pairs import DEFAULT_MAX_PAIRS
 from oversquash_ext.graph._transfers import upload
 from oversquash_ext.ops import aggregate
@@ -46,14 +47,14 @@ class AttentionLayer(GraphLayer):
 
 
 def glorot(*parameters: Tensor | None) -> None:
-    """As in PyG, the fans are the last two dimensions."""
+    """Initialises attention vectors. As in PyG, the fans are the last two dimensions."""
     for parameter in parameters:
         if parameter is not None:
             torch.nn.init.xavier_uniform_(parameter[0].detach())
 
 
 def one_kind(layer: Any, graph: Graph, edge_attr: Tensor | None) -> Adjacency | Complete:
-    """A softmax spans both parts of an `EdgesAndPairs`, so they become one list."""
+    """Joins the parts of an `EdgesAndPairs` into one list, since one softmax spans them both."""
     if not isinstance(graph, EdgesAndPairs):
         return graph
     user = f"On an EdgesAndPairs, {type(layer).__name__}"
@@ -69,7 +70,7 @@ def one_kind(layer: Any, graph: Graph, edge_attr: Tensor | None) -> Adjacency | 
 
 
 def averaged(out: Tensor, graph: Graph) -> Tensor:
-    """For PyG's aggr="mean", which divides once more after the softmax."""
+    """Divides by the degree after the softmax, as PyG's aggr="mean" does."""
     dtype = torch.promote_types(out.dtype, torch.float32)
     return scaled(out, degrees(graph).clamp(min=1).to(dtype).reciprocal())
 
@@ -92,7 +93,7 @@ def finish_gat(layer: Any, out: Tensor, target: Tensor | None, att: Tensor) -> T
 
 
 def writable(out: Tensor) -> Tensor:
-    """The backward pass reads attention's own result, and models change theirs in place."""
+    """Copies attention's result, which backward reads, so that a model may change it in place."""
     return out.clone() if out.requires_grad else out
 
 
@@ -133,25 +134,37 @@ def edge_features(
 
 def _loop_features(rows: Tensor, graph: Adjacency, loops: int, fill: Any) -> Tensor:
     if isinstance(fill, str):
-        source, target = graph._edge_index.unbind()
-        # Listed loops go to a segment that is dropped.
-        segment = target.masked_fill(source == target, loops).clamp_(max=loops)
-        return scatter_unchecked(rows, segment, loops + 1, fill)[:loops]
+        segments = graph._derive(("loop features", loops), lambda: _by_loop(graph, loops))
+        if fill == "mul":
+            return scatter_unchecked(rows, segments.segment_of, loops + 1, fill)[:loops]
+        return reduce_sources(rows, segments, fill)[:loops]
     if isinstance(fill, Tensor):
         return upload(fill, rows.device).to(rows.dtype).expand(loops, rows.size(1))
     return rows.new_full((loops, rows.size(1)), 1 if fill is None else fill)
 
 
+def _by_loop(graph: Adjacency, loops: int) -> Segments:
+    """Groups the edges by their target. Listed loops go to one more segment, which is dropped."""
+    source, target = graph._edge_index.unbind()
+    return group_unchecked(target.masked_fill(source == target, loops).clamp_(max=loops), loops + 1)
+
+
 def through_edges(graph: Adjacency, loops: int, *sources: Tensor) -> tuple[Adjacency, list[Tensor]]:
-    """For features within a score: a graph whose sources are the edges and loops of `graph`.
+    """Returns a graph whose sources are the edges and loops of `graph`, for features in a score.
 
     Also returns each of `sources` with a row for each of those.
     """
-    nodes = torch.arange(loops, dtype=torch.int32, device=graph.device)
-    source, target = torch.cat([graph._edge_index, nodes.expand(2, loops)], 1).unbind()
-    count = source.size(0)
-    edge = torch.arange(count, dtype=torch.int32, device=graph.device)
+
+    def make() -> tuple[Adjacency, Adjacency]:
+        nodes = torch.arange(loops, dtype=torch.int32, device=graph.device)
+        source, target = torch.cat([graph._edge_index, nodes.expand(2, loops)], 1).unbind()
+        count = source.size(0)
+        edge = torch.arange(count, dtype=torch.int32, device=graph.device)
+        return (
+            Adjacency._unchecked(torch.stack([source, edge]), graph.num_sources, count),
+            Adjacency._unchecked(torch.stack([edge, target]), count, graph.num_targets),
+        )
+
     # Unlike indexing, `aggregate` has a bitwise repeatable gradient.
-    gather = Adjacency._unchecked(torch.stack([source, edge]), graph.num_sources, count)
-    by_edge = Adjacency._unchecked(torch.stack([edge, target]), count, graph.num_targets)
+    gather, by_edge = graph._derive(("through edges", loops), make)
     return by_edge, [aggregate(rows, gather) for rows in sources]

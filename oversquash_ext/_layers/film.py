@@ -85,7 +85,7 @@ def film(
         else:  # They run, on no rows where that is the same, so that lazy ones find their sizes.
             unused += [
                 modulation(target[:0] if is_linear_map(modulation) else target),
-                lin(source[:0]),
+                lin(source[:0] if is_linear_map(lin) else source),
             ]
     return keep_in_backward(out, unused)
 

@@ -10,7 +10,6 @@ from oversquash_ext._layers.neighbours import (
     Reduce,
     Weight,
     aggregate_then,
-    aggregated,
     is_linear,
 )
 from oversquash_ext._layers.row_maps import has_hooks
@@ -57,15 +56,15 @@ def gated_graph(
         if is_linear(reduce):
             message = aggregate_then(transform, x, graph, reduce, edge_weight)
         else:
-            message = aggregated(transform(x), graph, reduce, edge_weight)
+            message = aggregate_then(None, transform(x), graph, reduce, edge_weight)
         x = _gru(layer.rnn, message, x)
     return x
 
 
 def _gru(cell: Any, message: Tensor, state: Tensor) -> Tensor:
-    """torch.compile cannot trace the fused kernel that a `GRUCell` calls on CUDA."""
-    is_stock = type(cell) is torch.nn.GRUCell and not has_hooks(cell)
-    if not (is_stock and state.is_cuda and torch.compiler.is_compiling()):
+    """Runs a `GRUCell`, by its formula where torch.compile cannot trace its CUDA kernel."""
+    is_traced = state.is_cuda and torch.compiler.is_compiling()
+    if not (is_traced and type(cell) is torch.nn.GRUCell and not has_hooks(cell)):
         return cell(message, state)
     driven = torch.nn.functional.linear(message, cell.weight_ih, cell.bias_ih).chunk(3, 1)
     held = torch.nn.functional.linear(state, cell.weight_hh, cell.bias_hh).chunk(3, 1)

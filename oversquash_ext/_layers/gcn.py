@@ -57,33 +57,38 @@ class GCNConv(GraphLayer):
         return gcn(self, x, edge_index, "sum", edge_weight)
 
 
-def gcn(layer: Any, x: Tensor, graph: Graph | Tensor, reduce: Reduce, weight: Weight) -> Tensor:
+def gcn(
+    layer: Any, x: Tensor, graph: Graph | Tensor, reduce: Reduce, edge_weight: Weight
+) -> Tensor:
     graph = as_graph(x, graph)
-    if weight is not None and not (isinstance(weight, float) and isinstance(graph, Complete)):
+    is_of_pairs = isinstance(edge_weight, float) and isinstance(graph, Complete)
+    if edge_weight is not None and not is_of_pairs:
         listed = graph.edges if isinstance(graph, EdgesAndPairs) else graph
-        check_edge_weight(weight, listed)  # type: ignore[arg-type]
+        check_edge_weight(edge_weight, listed)  # type: ignore[arg-type]
+    lin, loops = layer.lin, loop_weight(layer)
+    is_uniform = isinstance(graph, Complete) and loops_weigh_as_pairs(
+        graph.self_pairs, edge_weight, loops
+    )
+    pools_first = is_uniform and is_linear(reduce) and commutes_with_sums(lin)
 
     def finish(out: Tensor) -> Tensor:
+        out = lin(out) if pools_first else out
         # Under autocast, PyG's edge weights bring back the input's precision.
-        if layer.normalize or weight is not None:
+        if layer.normalize or edge_weight is not None:
             out = as_dtype(out, torch.promote_types(out.dtype, x.dtype))
-        return out if layer.bias is None else out + layer.bias
+        return out if (bias := layer.bias) is None else out + bias
 
-    loops = loop_weight(layer)
-    is_even = isinstance(graph, Complete) and loops_weigh_as_pairs(graph.self_pairs, weight, loops)
-    pools_first = is_even and is_linear(reduce) and commutes_with_sums(layer.lin)
-    source = x if pools_first else layer.lin(x)
-    then = (lambda row: finish(layer.lin(row))) if pools_first else finish
+    source = x if pools_first else lin(x)
     if not layer.normalize:
-        return aggregate_then(then, source, graph, reduce, weight)
-    if is_even:
+        return aggregate_then(finish, source, graph, reduce, edge_weight)
+    if is_uniform:
         assert isinstance(graph, Complete)
-        return uniform_propagate(then, source, graph, reduce, loops is not None)
-    return then(normalised_hop(graph, weight, loops, reduce, source.dtype)(source))
+        return uniform_propagate(graph, reduce, loops is not None, finish)(source)
+    return finish(normalised_hop(graph, edge_weight, loops, reduce, source.dtype)(source))
 
 
 def loop_weight(layer: Any) -> float | None:
-    """None for a layer that adds no loops."""
+    """Returns the weight of the loops that the layer adds, or None if it adds none."""
     if not (getattr(layer, "add_self_loops", False) and getattr(layer, "normalize", True)):
         return None
     return 2.0 if getattr(layer, "improved", False) else 1.0

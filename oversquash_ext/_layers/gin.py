@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from oversquash_ext._layers.layer import Features, GraphLayer, as_bipartite, reset
-from oversquash_ext._layers.neighbours import Graph, Reduce, aggregated
+from oversquash_ext._layers.neighbours import Graph, Reduce, aggregate_then
 
 
 class GINConv(GraphLayer):
@@ -40,18 +40,17 @@ class GINConv(GraphLayer):
     def forward(
         self, x: Features, edge_index: Graph | Tensor, size: tuple[int, int] | None = None
     ) -> Tensor:
-        return gin(self, x, edge_index, self.aggr, size)
+        return self.nn(gin_sum(self, x, edge_index, self.aggr, size))
 
 
-def gin(
+def gin_sum(
     layer: Any,
     x: Features,
     graph: Graph | Tensor,
     reduce: Reduce,
     size: tuple[int, int] | None = None,
 ) -> Tensor:
+    """Computes the input of GIN's network."""
     source, target, graph = as_bipartite(x, graph, size)
-    out = aggregated(source, graph, reduce)
-    if target is not None:
-        out = torch.addcmul(out, 1 + layer.eps, target)
-    return layer.nn(out)
+    out = aggregate_then(None, source, graph, reduce)
+    return out if target is None else torch.addcmul(out, 1 + layer.eps, target)

@@ -6,8 +6,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from oversquash_ext._compat.modules import reset_attention
 from oversquash_ext._layers.gps_parts import activation, normalisation
-from oversquash_ext._layers.layer import as_graph, check_matrix, complete_graph, reset
+from oversquash_ext._layers.layer import (
+    as_graph,
+    check_matrix,
+    complete_graph,
+    refuse_script,
+    reset,
+)
 from oversquash_ext.graph import Complete
 from oversquash_ext.ops import dot_attention
 
@@ -67,9 +74,10 @@ class GPSLayer(torch.nn.Module):
         )
         self.norm_with_batch = norm is not None and _takes_batch(self.norm1)
 
+    __prepare_scriptable__ = refuse_script
+
     def reset_parameters(self) -> None:
-        self.attn.out_proj.reset_parameters()
-        self.attn._reset_parameters()
+        reset_attention(self.attn)
         for part in (self.conv, self.mlp, self.norm1, self.norm2, self.norm3):
             reset(part)
 
@@ -85,8 +93,8 @@ class GPSLayer(torch.nn.Module):
                 "GPSLayer needs `batch`, the graph of each node, to keep graphs apart. If x is "
                 "always one graph, say so with GPSLayer(..., single_graph=True)."
             )
-        pairs = complete_graph(x, batch, self_pairs=True)
-        return gps(self, x, edge_index, lambda: pairs, pairs, kwargs)
+        pairs = complete_graph(x.size(0), x.device, batch, self_pairs=True)
+        return gps(self, x, lambda: pairs, edge_index, pairs, kwargs)
 
 
 def _takes_batch(norm: Any) -> bool:
@@ -96,12 +104,12 @@ def _takes_batch(norm: Any) -> bool:
 def gps(
     layer: Any,
     x: Tensor,
-    edge_index: Any,
     pairs: Callable[[], Complete],
+    edge_index: Any,
     batch: Any,
     for_conv: dict[str, Any],
 ) -> Tensor:
-    """`batch` is what the layer's norms take, if they take any.
+    """Computes a GPS block. `batch` is what the layer's norms take, if they take any.
 
     `pairs` is asked after the local layer has begun to check its edges, so the host waits once.
     """
@@ -117,17 +125,19 @@ def gps(
     convolved = None if layer.conv is None else layer.conv(x, edge_index, **for_conv)
     as_graph(x, graph := pairs())
     local = None if convolved is None else branch(layer.norm1, convolved)
-    out = branch(layer.norm2, _self_attention(layer.attn, x, graph))
+    attn = layer.attn
+    heads = dot_attention(*_project(attn, x), graph, dropout=attn.dropout * attn.training)
+    attended = functional.linear(heads.flatten(1), attn.out_proj.weight, attn.out_proj.bias)
+    out = branch(layer.norm2, attended)
     if local is not None:
         out = local + out
     return normalise(layer.norm3, out + layer.mlp(out))
 
 
-def _self_attention(attn: torch.nn.MultiheadAttention, x: Tensor, pairs: Complete) -> Tensor:
+def _project(attn: torch.nn.MultiheadAttention, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     biases = [None] * 3 if attn.in_proj_bias is None else attn.in_proj_bias.chunk(3)
     query, key, value = (
         functional.linear(x, weight, bias).unflatten(1, (attn.num_heads, attn.head_dim))
         for weight, bias in zip(attn.in_proj_weight.chunk(3), biases, strict=True)
     )
-    out = dot_attention(query, key, value, pairs, dropout=attn.dropout * attn.training)
-    return functional.linear(out.flatten(1), attn.out_proj.weight, attn.out_proj.bias)
+    return query, key, value

@@ -5,12 +5,12 @@ layer of the same name has too. So one formula serves both.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
-from oversquash_ext._compat.tracing import assume
+from oversquash_ext._compat.tracing import assume, is_jit_tracing
 from oversquash_ext._layers.neighbours import Graph
 from oversquash_ext.graph import Adjacency, Complete, EdgesAndPairs
 from oversquash_ext.graph._checks import check_dense
@@ -20,8 +20,26 @@ from oversquash_ext.ops._checks import check_features, count_targets, parse_redu
 Features = Tensor | tuple[Tensor, Tensor | None]
 
 
+def refuse_script(*_: Any) -> NoReturn:
+    """Serves as `__prepare_scriptable__`, which `torch.jit.script` calls first."""
+    raise ValueError(
+        "TorchScript cannot hold a model that uses oversquash_ext's layers, or that it has "
+        "changed. Use torch.export or torch.compile."
+    )
+
+
+def refuse_trace() -> None:
+    if is_jit_tracing():
+        raise ValueError(
+            "torch.jit.trace would freeze the number of nodes in a layer of oversquash_ext, or one "
+            "that it has changed. Use torch.export or torch.compile."
+        )
+
+
 class GraphLayer(torch.nn.Module):
     """Base of our layers."""
+
+    __prepare_scriptable__ = refuse_script
 
     def __init__(self, aggr: str) -> None:
         super().__init__()
@@ -29,17 +47,12 @@ class GraphLayer(torch.nn.Module):
         self.aggr = aggr
 
 
-def qualified_name(kind: type) -> str:
-    """PyG's classes are known by name, so that PyG need not be imported."""
-    return f"{kind.__module__}.{kind.__qualname__}"
-
-
 def is_reversed(layer: Any) -> bool:
     return getattr(layer, "flow", None) == "target_to_source"
 
 
 def widths(in_channels: int | tuple[int, int]) -> tuple[int, int]:
-    """Of the sources and the targets."""
+    """Returns the widths of the sources and of the targets."""
     return (in_channels, in_channels) if isinstance(in_channels, int) else in_channels
 
 
@@ -53,7 +66,7 @@ def check_matrix(x: Tensor) -> None:
 
 
 def as_graph(x: Tensor, graph: Graph | Tensor) -> Graph:
-    """For layers whose sources and targets are the same nodes."""
+    """Checks the input of a layer whose sources and targets are the same nodes."""
     check_matrix(x)
     return as_bipartite(x, graph, None)[2]
 
@@ -108,7 +121,7 @@ def keep_in_backward(out: Tensor, unused: Sequence[Tensor]) -> Tensor:
 
 
 def promise_batch_norm_enough_rows(layer: torch.nn.Module, rows: int) -> None:
-    """BatchNorm branches on the row count, which the compiler cannot know. This checks it later."""
+    """Tells the compiler that each BatchNorm gets the rows it needs, and checks that later."""
     if torch.compiler.is_compiling():
         for part in layer.modules():
             if isinstance(part, torch.nn.BatchNorm1d):
@@ -123,12 +136,10 @@ def reset(module: Any) -> None:
             reset(child)
 
 
-def complete_graph(x: Tensor, batch: Tensor | Complete | None, self_pairs: bool) -> Complete:
-    """All pairs among the rows of `x`, which are one graph if there is no `batch`."""
+def complete_graph(
+    nodes: int, device: torch.device, batch: Tensor | Complete | None, self_pairs: bool
+) -> Complete:
+    """Returns all pairs among the nodes, which are one graph if there is no `batch`."""
     if batch is None:
-        return Complete._of_equal_sizes(1, x.size(0), x.device, self_pairs)
-    return as_complete(batch, self_pairs)
-
-
-def as_complete(batch: Tensor | Complete, self_pairs: bool) -> Complete:
+        return Complete._of_equal_sizes(1, nodes, device, self_pairs)
     return batch if isinstance(batch, Complete) else Complete(batch, self_pairs=self_pairs)

@@ -17,6 +17,9 @@ class _LazyGlorotLinear(torch.nn.LazyLinear, _GlorotLinear):
             _GlorotLinear.reset_parameters(self)
 
 
+GLOROT_LINEARS = (_GlorotLinear, _LazyGlorotLinear)
+
+
 def linear(
     in_channels: int, out_channels: int, *, bias: bool, glorot: bool = False
 ) -> torch.nn.Linear:

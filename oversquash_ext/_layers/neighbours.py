@@ -5,10 +5,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from oversquash_ext._layers.row_maps import is_linear_map
 from oversquash_ext.graph import Adjacency, Complete, EdgesAndPairs
 from oversquash_ext.graph._csr import Segments
 from oversquash_ext.ops._aggregate import aggregate
-from oversquash_ext.ops._checks import check_features, parse_reduce
+from oversquash_ext.ops._checks import check_edge_weight, check_features, parse_reduce
 from oversquash_ext.ops._pool import broadcast, pool
 from oversquash_ext.ops._rows import as_matrix, shaped_like_rows_of
 
@@ -69,27 +70,34 @@ def merge(reduce: str, a: Tensor, b: Tensor, count_a: Tensor, count_b: Tensor) -
 
 
 def aggregate_then(
-    transform: Callable[[Tensor], Tensor],
+    transform: Callable[[Tensor], Tensor] | None,
     x: Tensor,
     graph: Graph,
     reduce: Reduce,
     weight: Weight = None,
 ) -> Tensor:
-    """`transform(reduce_sources(...))`, for a `transform` that treats each row on its own.
+    """Reduces `x` over each node's sources, and applies `transform`, if any, to the result.
 
-    Where all nodes of a graph aggregate to the same row, that row is transformed only once.
+    Where all nodes of a graph aggregate to the same row, that row is transformed only once. So a
+    function must treat each row on its own. A module that might not is given every node's row.
     """
-    if isinstance(graph, Complete) and graph.self_pairs and not isinstance(weight, Tensor):
-        check_features(x, graph)
-        pooled = transform(reduce_sources(x, graph._graphs, reduce, weight))
-        return shaped_like_rows_of(broadcast(as_matrix(pooled), graph._graphs), pooled)
-    return transform(reduce_sources(x, graph, reduce, weight))
-
-
-def aggregated(x: Tensor, graph: Graph, reduce: Reduce, weight: Weight = None) -> Tensor:
-    if isinstance(reduce, str):
-        return reduce_sources(x, graph, reduce, weight)
-    return aggregate_then(lambda row: row, x, graph, reduce, weight)
+    is_one_kernel = transform is None and isinstance(reduce, str)
+    if not isinstance(graph, Complete) or not graph.self_pairs or is_one_kernel:
+        if isinstance(graph, EdgesAndPairs) or isinstance(weight, float) or callable(reduce):
+            out = reduce_sources(x, graph, reduce, weight)
+        else:
+            out = aggregate(x, graph, reduce, weight)
+        return out if transform is None else transform(out)
+    check_features(x, graph)
+    if isinstance(weight, Tensor):
+        check_edge_weight(weight, graph)
+    rows, graphs = x if weight is None or weight == 1 else x * weight, graph._graphs
+    rows = reduce(rows, graphs) if callable(reduce) else pool(rows, graphs, parse_reduce(reduce))
+    if transform is None:
+        return broadcast(rows, graphs)
+    if isinstance(transform, torch.nn.Module) and not is_linear_map(transform):
+        return transform(broadcast(rows, graphs))
+    return broadcast(transform(rows), graphs)
 
 
 def is_linear(reduce: Reduce) -> bool:

@@ -23,37 +23,44 @@ Hop = Callable[[Tensor], Tensor]
 
 
 def loops_weigh_as_pairs(self_pairs: bool, weight: Weight, loop_weight: float | None) -> bool:
-    """As in PyG 2.8, `loop_weight` counts only for missing loops, and only beside other weights."""
+    """Whether the added loops have the pairs' weight.
+
+    As in PyG 2.8, `loop_weight` counts only for missing loops, and only beside other weights.
+    """
     return loop_weight is None or self_pairs or weight is None or bool(weight == loop_weight)
 
 
 def uniform_propagate(
-    transform: Hop, x: Tensor, graph: Complete, reduce: Reduce, adds_loops: bool
-) -> Tensor:
-    """A hop over pairs of one weight, and then a `transform` of each row."""
-    if adds_loops:
+    graph: Complete, reduce: Reduce, adds_loops: bool, transform: Hop | None = None
+) -> Hop:
+    """Returns a hop over pairs of one weight, followed by a `transform` of each row."""
+    if adds_loops and not graph.self_pairs:
         graph = graph._with_self_pairs(True)
     # All nodes of a graph have one degree, so normalising divides by it: a sum becomes a mean.
     if isinstance(reduce, str) and reduce == "sum":
-        return aggregate_then(transform, x, graph, "mean")
-    shares = degrees(graph).clamp(min=1).to(accumulator(x.dtype)).reciprocal()
-    return aggregate_then(transform, scaled(x, shares), graph, reduce)
+        return partial(aggregate_then, transform, graph=graph, reduce="mean")
+
+    def hop(x: Tensor) -> Tensor:
+        shares = degrees(graph).clamp(min=1).to(accumulator(x.dtype)).reciprocal()
+        return aggregate_then(transform, scaled(x, shares), graph, reduce)
+
+    return hop
 
 
 def normalised_hop(
     graph: Graph, weight: Weight, loop_weight: float | None, reduce: Reduce, dtype: torch.dtype
 ) -> Hop:
-    """`loop_weight` is None to add no loops. Unless all weights are equal, `reduce` is a sum."""
+    """Returns one hop. `loop_weight` is None to add no loops.
+
+    Unless all weights are equal, `reduce` must be a sum.
+    """
     if not isinstance(graph, Complete):
         assert not isinstance(weight, float)
         if isinstance(graph, Adjacency) and weight is None:
-            how = loop_weight is not None, accumulator(dtype)
-            return graph._derive(("hop", *how), partial(_unweighted_hop, graph, *how))
+            return _unweighted_hop(graph, loop_weight is not None, accumulator(dtype))
         return _weighted_hop(graph, weight, loop_weight, accumulator(dtype))
     if loops_weigh_as_pairs(graph.self_pairs, weight, loop_weight):
-        return lambda h: uniform_propagate(
-            lambda row: row, h, graph, reduce, loop_weight is not None
-        )
+        return uniform_propagate(graph, reduce, loop_weight is not None)
     assert weight is not None
     assert loop_weight is not None
     total = degrees(graph).to(accumulator(dtype)) * weight + loop_weight
@@ -61,14 +68,17 @@ def normalised_hop(
 
 
 def _unweighted_hop(edges: Adjacency, adds_loops: bool, dtype: torch.dtype) -> Hop:
-    """The commonest case of `_weighted_hop`, in far fewer steps."""
-    if adds_loops:
-        edges, weight, _ = edges._with_loops(dtype)
-    else:
+    """Returns the commonest case of `_weighted_hop`, in far fewer steps."""
+
+    def weights() -> Tensor:
         source, target = edges._edge_index.unbind()
         scale = degrees(edges).to(dtype).rsqrt().nan_to_num(posinf=0)
-        weight = scale.index_select(0, source) * scale.index_select(0, target)
-    return lambda h: aggregate(h, edges, "sum", weight)
+        return scale.index_select(0, source) * scale.index_select(0, target)
+
+    if adds_loops:
+        looped, weight, _ = edges._with_loops(dtype)
+        return partial(aggregate, graph=looped, edge_weight=weight)
+    return partial(aggregate, graph=edges, edge_weight=edges._derive(("gcn", dtype), weights))
 
 
 def _weighted_hop(

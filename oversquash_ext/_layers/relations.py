@@ -9,13 +9,13 @@ from oversquash_ext._layers.layer import Features, both_ends
 from oversquash_ext._layers.neighbours import Graph
 from oversquash_ext.graph import Adjacency, Complete, EdgesAndPairs
 from oversquash_ext.graph._checks import as_count
-from oversquash_ext.graph._csr import group_unchecked
+from oversquash_ext.graph._slots import edges_of_type
 
 
 def typed_ends(
     layer: Any, x: Features, graph: Graph | Tensor, edge_type: Tensor | int | None
 ) -> tuple[Tensor, Tensor, Graph, int]:
-    """The sources' features, the targets', the graph, and the relation of its pairs if any."""
+    """Returns the sources' features, the targets', the graph, and the relation of any pairs."""
     if isinstance(graph, Complete):
         if isinstance(edge_type, Tensor):
             raise ValueError("with a Complete, edge_type is one number: the relation of all pairs")
@@ -46,7 +46,7 @@ def pair_relation(layer: Any, chosen: int | None, *, beside_edges: bool) -> int:
 
 
 def by_relation(graph: Graph, count: int, relation: int) -> dict[int, Graph]:
-    """The graph of each relation that may have edges. All pairs, if any, are `relation`."""
+    """Returns the graph of each relation that may have edges. All pairs, if any, are `relation`."""
     if isinstance(graph, Complete):
         return {relation: graph}
     edges = graph.edges if isinstance(graph, EdgesAndPairs) else graph
@@ -63,14 +63,15 @@ def _split(edges: Adjacency, count: int) -> list[Adjacency]:
         return [edges._copy()]  # The graph itself would make a cycle, and be freed late.
     relations, sizes = edges._types, edges._host_type_sizes()
     if relations is None or sizes is None:
-        relations = group_unchecked(types, count)
-    sizes = relations.counts().tolist() if sizes is None else (sizes + [0] * count)[:count]
-    parts = edges._edge_index.index_select(1, relations.perm).split(sizes, 1)
+        parts = [edges_of_type(edges._edge_index, types, kind) for kind in range(count)]
+    else:
+        in_order = edges._edge_index.index_select(1, relations.perm)
+        parts = list(in_order.split((sizes + [0] * count)[:count], 1))
     return [Adjacency._unchecked(part, edges.num_sources, edges.num_targets) for part in parts]
 
 
 def into_relations(edges: Adjacency, count: int) -> Adjacency:
-    """The same edges, each ending in the row target * `count` + its relation."""
+    """Returns the same edges, each ending in the row target * `count` + its relation."""
 
     def make() -> Adjacency:
         source, target = edges._edge_index.unbind()

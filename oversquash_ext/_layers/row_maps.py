@@ -11,8 +11,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.utils import parametrize
 
-from oversquash_ext._layers.layer import qualified_name
+from oversquash_ext._compat.modules import has_pre_hooks, is_observed
+from oversquash_ext._layers.linear import GLOROT_LINEARS
 
 
 class Step(NamedTuple):
@@ -39,34 +41,60 @@ _OTHER_ELEMENTWISE = (nn.CELU, nn.Hardswish, nn.Hardtanh, nn.Mish, nn.ReLU6, nn.
 _PYG = "torch_geometric.nn."
 
 
+def qualified_name(kind: type) -> str:
+    """Returns the full name by which PyG's classes are known, so that PyG need not be imported."""
+    return f"{kind.__module__}.{kind.__qualname__}"
+
+
+_LINEAR_MAPS = frozenset(
+    [
+        *map(qualified_name, (nn.Linear, nn.LazyLinear, *GLOROT_LINEARS)),
+        f"{_PYG}dense.linear.Linear",
+    ]
+)
+
+
 def is_linear_map(part: Any) -> bool:
+    """Whether `part` is x Wᵀ + b and nothing more, so it may run on any rows, or not at all."""
     kind = type(part)
-    return (
-        kind in (nn.Linear, nn.LazyLinear) or qualified_name(kind) == f"{_PYG}dense.linear.Linear"
-    )
+    if kind.__module__ == parametrize.__name__:  # It only computes its weight anew.
+        kind = kind.__bases__[0]
+    return qualified_name(kind) in _LINEAR_MAPS and not is_observed(part)
 
 
 def commutes_with_sums(part: Any) -> bool:
-    """False if the user has put something else in the place of a layer's linear map."""
-    return (isinstance(part, nn.Linear) or is_linear_map(part)) and part.bias is None
+    return is_linear_map(part) and part.bias is None
 
 
 def steps_of(network: Any) -> list[Step] | None:
-    """None if the network may mix rows, as BatchNorm does in training."""
+    """Returns the network's steps, or None if it may mix rows, as BatchNorm does in training."""
     return _steps(_parts(network))
 
 
+def ignores_leading_dimensions(network: Any) -> bool:
+    """Whether the network does to [..., N, d] what it does to those rows as one matrix."""
+    if network is None or is_linear_map(network):
+        return True
+    children = list(network.children())
+    if not children:
+        is_by_channel = isinstance(network, (nn.BatchNorm1d, nn.PReLU))  # theirs is dimension 1
+        return not is_by_channel and steps_of(network) is not None
+    is_stock = type(network).__module__.startswith(("torch.nn.modules.container", _PYG))
+    return is_stock and not has_hooks(network) and all(map(ignores_leading_dimensions, children))
+
+
 def linear_then_steps(network: Any) -> tuple[Any, list[Step]] | None:
-    """For a network that starts with a linear map: that module, and the other steps."""
+    """Splits a network that starts with a linear map into that module and the other steps."""
     parts = _parts(network)
-    if not parts or not is_linear_map(parts[0]) or parts[0]._forward_hooks:
+    if not parts or not is_linear_map(parts[0]):
         return None
     steps = _steps(parts[1:])
     return None if steps is None else (parts[0], steps)
 
 
 def weight_of(linear: Any, like: Tensor, width: int) -> Tensor:
-    if linear._forward_pre_hooks:  # They make the weight of a lazy or pruned module.
+    """Returns the weight that a call of `linear` would use."""
+    if has_pre_hooks(linear):  # They make the weight of a lazy or pruned module.
         linear(like.new_zeros(0, width))
     return linear.weight
 
@@ -85,7 +113,7 @@ def run_steps(steps: Sequence[Step], x: Tensor) -> Tensor:
 
 
 def has_hooks(part: Any) -> bool:
-    return isinstance(part, nn.Module) and bool(part._forward_hooks or part._forward_pre_hooks)
+    return isinstance(part, nn.Module) and (has_pre_hooks(part) or is_observed(part))
 
 
 def _parts(network: Any) -> list[Any]:
@@ -148,7 +176,7 @@ def _step_with_weights(part: Any) -> Step | None:
     if type(part) is nn.PReLU:
         slopes = part.weight
         return Step(lambda x: functional.prelu(x, slopes))
-    if is_linear_map(part):
+    if is_linear_map(part) and not parametrize.is_parametrized(part):  # Reading may update it.
         weight, bias = part.weight, part.bias
         return Step(lambda x: functional.linear(x, weight, bias))
     if type(part) is nn.LayerNorm and len(part.normalized_shape) == 1:

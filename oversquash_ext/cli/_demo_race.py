@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from oversquash_ext._convert import fully_adjacent
+from oversquash_ext._convert.api import fully_adjacent
 from oversquash_ext.cli._command import Report, progress, table
 from oversquash_ext.experiments._measure import median_seconds, peak_bytes, relative_error
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from oversquash_ext._convert import fully_adjacent
+from oversquash_ext._convert.api import fully_adjacent
 from oversquash_ext.cli._command import Report, table
 from oversquash_ext.graph import Adjacency, Complete
 from oversquash_ext.nn import TransformerConv

@@ -8,17 +8,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from oversquash_ext._convert.accelerated_gps import is_gps_conv
-from oversquash_ext._convert.context import Boundary, ModelArgument
+from oversquash_ext._convert.arguments import model_signature
+from oversquash_ext._convert.batches import find, without_added
+from oversquash_ext._convert.context import context_of
+from oversquash_ext._convert.copying import trial_copy
 from oversquash_ext._convert.find_layers import check_model, find_graph_layers, is_within
-from oversquash_ext._convert.scope import scopes_of
+from oversquash_ext._convert.gps import is_gps_conv
 from oversquash_ext._topology.undirected import Undirected
 from oversquash_ext.graph import Adjacency, Complete
 from oversquash_ext.nn import FullyAdjacent, GPSLayer
 
 
 class Probe:
-    """The copy is in evaluation mode. The user's weights, buffers and caches stay as they are."""
+    """Runs a copy in evaluation mode, so the user's weights, buffers and caches stay as is."""
 
     def __init__(
         self, model: torch.nn.Module, inputs: tuple[Any, ...], keywords: dict[str, Any]
@@ -30,15 +32,17 @@ class Probe:
         x, edges = (inputs[0].x, inputs[0].edge_index) if self.takes_data else inputs[:2]
         if not isinstance(x, Tensor) or x.dim() == 0:
             raise TypeError(f"x must be a tensor with a row for each node, not {x!r:.40}")
-        batch = ModelArgument(model, "batch").find(inputs, keywords)
+        signature = model_signature(model)
+        call = signature.bind(inputs, keywords)
+        batch = next((found.value for found in find(call.arguments, "batch")), None)
         edge_index = edges.edge_index if isinstance(edges, Adjacency) else edges
         self.graph = Undirected(
             edge_index, len(x), batch.batch if isinstance(batch, Complete) else batch
         )
-        self.model = copy.deepcopy(model).eval()
+        self.model = trial_copy(model).eval()
         self.x, self._inputs, self._keywords = x, inputs, keywords
-        if not any(isinstance(scope, Boundary) for scope in scopes_of(model, nested=False)):
-            self._keywords = ModelArgument(model, "batch").for_forward(keywords)
+        if (context := context_of(model)) is None or context.rules is None:
+            self._keywords = without_added(signature, call, "batch").unbind()[1]
 
     def layers(self, names: str | Sequence[str] | None = None) -> dict[str, torch.nn.Module]:
         """The named modules, or else the graph layers, of which a GPS block counts as one."""

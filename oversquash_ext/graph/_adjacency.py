@@ -1,11 +1,12 @@
-from collections.abc import Callable
-from typing import Any, NamedTuple, Self, TypeVar
+from collections.abc import Callable, Hashable
+from typing import NamedTuple, Self, TypeVar
 
 import torch
 from torch import Tensor
 
 from oversquash_ext._compat.tracing import is_transformed
 from oversquash_ext.graph import _csr
+from oversquash_ext.graph._cache import GraphCache, built_for_training
 from oversquash_ext.graph._checks import (
     as_count,
     check_edge_type,
@@ -42,8 +43,6 @@ class Adjacency(GraphValue):
         num_types: the number of relations; by default the largest `edge_type` plus one.
     """
 
-    # What layers derive from a graph is kept only where it lives for one pass in one thread.
-    _derived: dict[object, Any] | None = None
     _types: Segments | None = None
     _host_type_ptr: Tensor | None = None  # Unchecked types have none.
 
@@ -55,7 +54,8 @@ class Adjacency(GraphValue):
         edge_type: Tensor | None = None,
         num_types: int | None = None,
     ) -> None:
-        if (check := self._build(edge_index, num_nodes, edge_type, num_types)) is not None:
+        check = built_for_training(lambda: self._build(edge_index, num_nodes, edge_type, num_types))
+        if check is not None:
             check.finish()
         self._published()
 
@@ -169,18 +169,37 @@ class Adjacency(GraphValue):
         moved._types = None if self._types is None else Segments(*map(move, self._types))
         return moved
 
-    def _for_one_pass(self, edge_type: Tensor | None, reverse: bool) -> "Adjacency":
-        """A copy that may keep what layers derive. `edge_type` overrides the graph's own."""
-        self._join_stream()
-        graph = self._copy()
-        if reverse:
+    def _reversed(self) -> "Adjacency":
+        def make() -> Adjacency:
+            graph = self._copy()
             graph._edge_index = self._edge_index.flip(0)
             graph._csr = CsrCsc(*self._csr[3:], *self._csr[:3])
-        if edge_type is not None:
-            graph._set_types(edge_type, None)
-        elif not (reverse or torch.compiler.is_compiling()):
-            vars(graph)["_typed"] = self._typed_indexes()
+            return graph
+
+        return self._derive("reversed", make)
+
+    def _with_types(self, edge_type: Tensor) -> "Adjacency":
+        graph = self._copy()
+        graph._set_types(edge_type, None)
         return graph
+
+    def _repeated(self, copies: int) -> "Adjacency":
+        """Copies of the graph side by side, each with nodes of its own."""
+
+        def make() -> Adjacency:
+            copy = torch.arange(copies, device=self.device).unsqueeze(1)
+            source, target = self._edge_index.unbind()
+            ends = [source + copy * self.num_sources, target + copy * self.num_targets]
+            sizes = copies * self.num_sources, copies * self.num_targets
+            graph = Adjacency._unchecked(torch.stack(ends).flatten(1), *sizes)
+            if self._types is not None:
+                types = self._types.segment_of.repeat(copies)
+                graph._types = _csr.group_unchecked(types, self.num_types)
+                sizes_ptr = self._host_type_ptr
+                graph._host_type_ptr = None if sizes_ptr is None else sizes_ptr * copies
+            return graph
+
+        return self._derive(("repeated", copies), make)
 
     def _edges_by(self, end: int) -> Segments:
         """The edges, grouped by their source (0) or their target (1)."""
@@ -211,16 +230,13 @@ class Adjacency(GraphValue):
             return [self.num_edges]
         return None if self._host_type_ptr is None else self._host_type_ptr.diff().tolist()
 
-    def _typed_indexes(self) -> dict[tuple[int, int | None], Any]:
-        """Where `TypedEdges` keeps its work, by the number of relations and the stream."""
-        return vars(self).setdefault("_typed", {})
-
-    def _derive(self, key: object, make: Callable[[], Derived]) -> Derived:
-        if self._derived is None:
+    def _derive(self, key: Hashable, make: Callable[[], Derived]) -> Derived:
+        """Returns `make()`, which the graph keeps. It must not refer to the graph itself."""
+        if torch.compiler.is_compiling():
             return make()
-        if key not in self._derived:
-            self._derived[key] = make()
-        return self._derived[key]
+        if "_cache" not in vars(self):
+            self._cache = GraphCache()
+        return self._cache.get(key, self.device, make)
 
     def _with_loops(self, dtype: torch.dtype = torch.float32) -> Looped:
         def make() -> Looped:

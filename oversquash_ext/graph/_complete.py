@@ -1,11 +1,13 @@
 import numbers
 from collections.abc import Sequence
+from functools import partial
 from typing import Self
 
 import torch
 from torch import Tensor
 
 from oversquash_ext.graph._adjacency import Adjacency
+from oversquash_ext.graph._cache import built_for_training
 from oversquash_ext.graph._checks import (
     as_count,
     check_count,
@@ -47,7 +49,8 @@ class Complete(GraphValue):
     ) -> None:
         self._check_batch(batch)
         count = None if num_graphs is None else as_count(num_graphs, "num_graphs")
-        self._set(group_and_measure(batch, count, "batch", "num_graphs"), bool(self_pairs))
+        found = built_for_training(lambda: group_and_measure(batch, count, "batch", "num_graphs"))
+        self._set(found, bool(self_pairs))
         self._published()
 
     @staticmethod
@@ -105,7 +108,8 @@ class Complete(GraphValue):
             check_count(sizes.size(0), "the number of sizes")
             host_sizes = Readback(sizes).wait()
             batch = torch.repeat_interleave(sizes.long(), output_size=check_sizes(host_sizes))
-            return cls._unchecked(batch, host_sizes, bool(self_pairs))._published()
+            build = partial(cls._unchecked, batch, host_sizes, bool(self_pairs))
+            return built_for_training(build)._published()
         return cls(batch_from_sizes(sizes), sizes.size(0), self_pairs=self_pairs)
 
     @classmethod
@@ -178,7 +182,8 @@ class Complete(GraphValue):
         )
 
     def _listed(self, pairs: Tensor) -> Adjacency:
-        return Adjacency._unchecked(pairs, self.num_nodes, self.num_nodes)._published()
+        build = partial(Adjacency._unchecked, pairs, self.num_nodes, self.num_nodes)
+        return built_for_training(build)._published()
 
     def _host_sizes(self) -> Tensor:
         return self._host_ptr.cpu().diff().long()  # torch.load may have put it on a GPU.
@@ -199,6 +204,24 @@ class Complete(GraphValue):
         moved = self._copy()
         moved._graphs, moved._extents = Segments(*map(move, self._graphs)), move(self._extents)
         return moved
+
+    def _repeated(self, copies: int) -> "Complete":
+        """Copies of the batch side by side, each with nodes and graphs of its own."""
+
+        def side_by_side(values: Tensor, step: int) -> Tensor:
+            copy = torch.arange(copies, dtype=values.dtype, device=values.device)
+            return (values + copy.unsqueeze(1) * step).flatten()
+
+        def offsets(ptr: Tensor) -> Tensor:
+            return torch.nn.functional.pad(side_by_side(ptr[1:], self.num_nodes), (1, 0))
+
+        ptr, perm, batch = self._graphs
+        repeated = self._copy()
+        repeated._host_ptr = offsets(self._host_ptr)
+        repeated._graphs = Segments(
+            offsets(ptr), side_by_side(perm, self.num_nodes), side_by_side(batch, self.num_graphs)
+        )
+        return repeated
 
     def _with_self_pairs(self, self_pairs: bool) -> "Complete":
         changed = self._copy()

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from oversquash_ext import _library
+from oversquash_ext._compat.tracing import unbacked_size
 from oversquash_ext._native import MAX_COUNT
 from oversquash_ext.graph import _sorting
 from oversquash_ext.graph._checks import check_count
@@ -85,7 +86,7 @@ def _group(index: Tensor, size: int | None, name: str, size_name: str) -> tuple[
 
 
 def _group_fake(index: Tensor, size: int | None, *_: Any) -> tuple[Tensor, ...]:
-    offsets = _library.unbacked_size(at_least=1) if size is None else size + 1
+    offsets = unbacked_size(at_least=1) if size is None else size + 1
     return _int32(index, offsets), _int32(index, *index.shape), _int32(index, *index.shape)
 
 
@@ -99,7 +100,7 @@ def _group_and_measure(
 
 def _group_and_measure_fake(index: Tensor, size: int | None, *_: Any) -> tuple[Tensor, ...]:
     ptr, *others = _group_fake(index, size)
-    extents = extents_of(ptr, _library.unbacked_size(), _library.unbacked_size())
+    extents = extents_of(ptr, unbacked_size(), unbacked_size())
     return ptr, *others, extents, torch.empty_like(ptr, device="cpu")
 
 
@@ -152,7 +153,7 @@ def _batch_from_sizes(sizes: Tensor) -> Tensor:
 
 
 def _batch_from_sizes_fake(sizes: Tensor) -> Tensor:
-    return sizes.new_empty(_library.unbacked_size(), dtype=torch.int64)
+    return sizes.new_empty(unbacked_size(), dtype=torch.int64)
 
 
 def _tensors(count: int) -> str:

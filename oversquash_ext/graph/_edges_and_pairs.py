@@ -57,6 +57,10 @@ class EdgesAndPairs(GraphValue):
         moved._edges, moved._pairs = self._edges._map(move), self._pairs._map(move)
         return moved
 
+    def _repeated(self, copies: int) -> "EdgesAndPairs":
+        parts = self._edges._repeated(copies), self._pairs._repeated(copies)
+        return EdgesAndPairs(*parts, pair_type=self._pair_type)
+
     def _published(self) -> Self:
         self._edges._published()
         self._pairs._published()

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from oversquash_ext import _library
+from oversquash_ext._compat.tracing import unbacked_size
 from oversquash_ext.graph._checks import check_count, check_offsets, check_range
 from oversquash_ext.graph._csr import Segments
 from oversquash_ext.graph._transfers import upload
@@ -93,7 +94,7 @@ _all_pairs_op = _library.define(
     "all_pairs(Tensor ptr, Tensor perm, Tensor batch, bool self_pairs, SymInt limit, str user)"
     " -> Tensor",
     _all_pairs,
-    lambda ptr, *_: ptr.new_empty(2, _library.unbacked_size(), dtype=torch.int64),
+    lambda ptr, *_: ptr.new_empty(2, unbacked_size(), dtype=torch.int64),
     reads_back=True,
 )
 

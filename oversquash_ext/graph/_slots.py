@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from oversquash_ext import _library
+from oversquash_ext._compat.tracing import unbacked_size
 from oversquash_ext.graph._csr import Segments, group_unchecked
 
 # The slots that share a matrix in a batched product.
@@ -38,8 +40,23 @@ def _nodes(keys: Tensor) -> Tensor:
     return keys & ((1 << _NODE_BITS) - 1)
 
 
+# As ops of our own, these do not break the graph of torch.compile, whatever its settings.
+_unique = _library.define(
+    "unique_keys(Tensor keys) -> (Tensor, Tensor)",
+    lambda keys: torch.unique(keys, return_inverse=True),
+    lambda keys: (keys.new_empty(unbacked_size()), keys.new_empty(keys.shape, dtype=torch.int64)),
+    reads_back=True,
+)
+edges_of_type = _library.define(
+    "edges_of_type(Tensor edge_index, Tensor edge_type, int kind) -> Tensor",
+    lambda edge_index, edge_type, kind: edge_index[:, edge_type == kind].contiguous(),
+    lambda edge_index, edge_type, kind: edge_index.new_empty(2, unbacked_size()),
+    reads_back=True,
+)
+
+
 def exact_slots(types: Tensor, nodes: Tensor, relations: int) -> Slots:
-    keys, of_edges = torch.unique(_keys(types, nodes), return_inverse=True)
+    keys, of_edges = _unique(_keys(types, nodes))
     bounds = torch.arange(relations + 1, device=keys.device) << _NODE_BITS
     return Slots(torch.searchsorted(keys, bounds).cpu(), _nodes(keys), of_edges.int())
 

@@ -119,7 +119,7 @@ def sort_both_ways(edge_index: Tensor, limits: Sequence[Limit]) -> tuple[Tensor,
         return _launch(edge_index, limits)
     edges, (sources, targets) = _narrow(edge_index, limits)
     if edges.is_cpu:
-        csr = _empty_links(edges, sources, targets)
+        csr = _empty_csr(edges, sources, targets)
         _native.binary.sort_edges(csr, edges)
     else:
         source, target = edges.unbind()
@@ -132,7 +132,7 @@ def _empty_copy(index: Tensor, name: str) -> Tensor:
     return torch.empty_like(index, dtype=torch.int32, memory_format=torch.contiguous_format)
 
 
-def _empty_links(edges: Tensor, sources: int, targets: int) -> tuple[Tensor, ...]:
+def _empty_csr(edges: Tensor, sources: int, targets: int) -> tuple[Tensor, ...]:
     first, like = edges.new_empty(edges.size(1)), torch.empty_like
     by_target = edges.new_empty(targets + 1), first, like(first)
     return *by_target, edges.new_empty(sources + 1), like(first), like(first)
@@ -158,7 +158,7 @@ def _launch(index: Tensor, limits: Sequence[Limit]) -> tuple[Tensor, ...]:
     if len(sizes) == 1:
         arrays = copy.new_empty(sizes[0] + 1), torch.empty_like(copy)
     else:
-        arrays = _empty_links(copy, *sizes)
+        arrays = _empty_csr(copy, *sizes)
     findings = index.new_empty(3 * len(sizes), dtype=torch.int64)
     keys = index if index.stride(-1) == 1 else index.contiguous()
     _native.binary.sort_keys(findings, copy, arrays, keys)

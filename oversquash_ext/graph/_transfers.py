@@ -56,6 +56,12 @@ class Readback:
         self._copy, self._fence = tensor.to("cpu", non_blocking=True), fence
         fence.event.record(stream)
 
+    def is_ready(self) -> bool:
+        """Whether `wait` would return at once."""
+        if self._fence is not None and not self._fence.is_passed:
+            self._fence.is_passed = self._fence.event.query()
+        return self._fence is None or self._fence.is_passed
+
     def wait(self) -> Tensor:
         if self._fence is not None and not self._fence.is_passed:
             self._fence.event.synchronize()

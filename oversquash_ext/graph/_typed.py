@@ -1,37 +1,20 @@
 """Typed edges, indexed so that each relation's matrix meets only the nodes that need it."""
 
-import copy
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from oversquash_ext._compat.tracing import is_transformed
+from oversquash_ext._compat.tracing import is_traced
 from oversquash_ext.graph._adjacency import Adjacency
+from oversquash_ext.graph._cache import GraphCache
 from oversquash_ext.graph._csr import Segments, group_unchecked
 from oversquash_ext.graph._slots import Slots, exact_slots, sort_keys, tiled_slots
 from oversquash_ext.graph._sorting import has_cuda_kernels
 from oversquash_ext.graph._transfers import is_capturing
-from oversquash_ext.graph._value import stream_key
 
 Part = TypeVar("Part")
-
-
-def _is_traced() -> bool:
-    """Tensors made while tracing must not outlive it."""
-    return torch.compiler.is_compiling() or is_transformed()
-
-
-def _keep(parts: dict[Any, Any], key: object, make: Callable[[], Part]) -> Part:
-    """Builds a part at its first use, fit for any later pass."""
-    if key not in parts:
-        if _is_traced():
-            parts[key] = make()
-        else:
-            with torch.inference_mode(False):
-                parts[key] = make()
-    return parts[key]
 
 
 def _kept(make: Callable[[Any], Part]) -> Callable[[Any], Part]:
@@ -43,7 +26,9 @@ class TypedEdges:
     """The edges of an `Adjacency`, sorted by relation. Without types they are all relation 0."""
 
     def __init__(self, edges: Adjacency, num_relations: int) -> None:
-        self._parts: dict[object, Any] = {}
+        # An index made for one trace or capture is not shared, so it may keep all its parts.
+        is_temporary = is_traced() or is_capturing(edges.device)
+        self._parts: GraphCache | dict[Hashable, Any] = {} if is_temporary else GraphCache()
         self.num_sources, self.num_targets = edges.num_sources, edges.num_targets
         self.num_relations = num_relations
         self._order(edges, edges._types_under(num_relations))
@@ -60,22 +45,15 @@ class TypedEdges:
     def of(edges: Adjacency, num_relations: int) -> "TypedEdges":
         """All layers that run on `edges`, on one stream, share one index."""
         kind = TiledEdges if has_cuda_kernels(edges._edge_index) else TypedEdges
-        if _is_traced():
-            return kind(edges, num_relations)
-        kept = edges._typed_indexes()
-        if not is_capturing(edges.device):
-            key = num_relations, stream_key(edges.device)
-            return _keep(kept, key, lambda: kind(edges, num_relations))
-        # A capture may read what a warm-up built. What it builds exists only in its replays.
-        for (count, _), earlier in list(kept.items()):
-            if count == num_relations:
-                borrowed = copy.copy(earlier)
-                borrowed._parts = dict(earlier._parts)
-                return borrowed
-        return kind(edges, num_relations)
+        return edges._derive(("typed", num_relations), lambda: kind(edges, num_relations))
 
-    def keep(self, key: object, make: Callable[[], Part]) -> Part:
-        return _keep(self._parts, key, make)
+    def keep(self, key: Hashable, make: Callable[[], Part]) -> Part:
+        """Builds a part of the index at its first use."""
+        if isinstance(self._parts, GraphCache):
+            return self._parts.get(key, self.types.device, make)
+        if key not in self._parts:
+            self._parts[key] = make()
+        return self._parts[key]
 
     @_kept
     def source_slots(self) -> Slots:

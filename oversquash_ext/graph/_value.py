@@ -7,14 +7,11 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from oversquash_ext._compat.tensors import stream_key
+from oversquash_ext.graph._cache import built_for_training
 from oversquash_ext.graph._transfers import is_capturing
 
 Move = Callable[[Tensor], Tensor]
-
-
-def stream_key(device: torch.device) -> int | None:
-    """Tells the current CUDA stream from others, in a tenth of the time of `current_stream`."""
-    return torch._C._cuda_getCurrentRawStream(device.index) if device.type == "cuda" else None
 
 
 class _Readers:
@@ -40,7 +37,7 @@ class _Readers:
 class GraphValue(ABC):
     _readers: _Readers | None = None
     # What belongs to one process, and is not pickled.
-    _LOCAL = ("_readers", "_derived", "_typed")
+    _LOCAL = ("_readers", "_cache")
 
     @property
     @abstractmethod
@@ -82,7 +79,7 @@ class GraphValue(ABC):
 
     def _moved(self, move: Move) -> Self:
         self._join_stream()
-        return self._map(move)._published()
+        return built_for_training(lambda: self._map(move))._published()
 
     def _arrays(self) -> list[Tensor]:
         arrays = []
@@ -98,7 +95,7 @@ class GraphValue(ABC):
         """Shares the arrays, and nothing that was derived from them."""
         copy = object.__new__(type(self))
         for name, value in vars(self).items():
-            if name not in ("_derived", "_typed"):
+            if name != "_cache":
                 setattr(copy, name, value)
         return copy
 

@@ -8,7 +8,7 @@ import torch
 import torch_geometric.nn as pyg
 
 import oversquash_ext as ox
-from oversquash_ext._convert.patch import change_of
+from oversquash_ext._convert.patch import runner_of
 from oversquash_ext.experiments._relational.config import NAMES
 from oversquash_ext.experiments.tu._config import MODELS
 from oversquash_ext.training._stepper import Stepper
@@ -62,7 +62,7 @@ def test_an_accelerated_layer_launches_no_more_than_pygs_and_waits_at_most_once(
         )
         assert len(ours.launch) <= len(theirs.launch), (ours.launch, theirs.launch)
         if not any(kernel.startswith("ours.") for kernel in ours.launch):  # It ran PyG's code.
-            assert change_of(model.conv) is None or "edge_attr" in given.others
+            assert runner_of(model.conv) is None or "edge_attr" in given.others
         else:
             assert ours.wait == ["event"]
             with stand_in.capturing():
@@ -200,7 +200,7 @@ def test_relational_layers_take_one_product_however_many_relations(name):
         graph = ox.Adjacency(edge_index, len(x), edge_type=edge_index[0] % relations)
         with stand_in.capturing():
             step(layer, x, graph)
-        assert not graph._typed_indexes(), "what a capture builds holds nothing until a replay"
+        assert not graph._cache, "what a capture builds holds nothing until a replay"
         log = logged_step(layer, x, graph)
         assert log.wait == []
         launches.append(log.launch)

@@ -133,4 +133,4 @@ def test_each_public_use_on_another_cuda_stream_waits_first():
             use()
         assert "waits for" in log.stream[0]
     # What a layer derives from a graph is unfinished too, so each stream derives its own.
-    assert len(sparse._typed_indexes()) == 2
+    assert len(sparse._cache) == 2

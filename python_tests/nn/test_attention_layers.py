@@ -7,8 +7,9 @@ import torch
 import torch_geometric.nn as pyg
 
 import oversquash_ext as ox
-from oversquash_ext.nn import _gat
+from oversquash_ext._layers import gat
 
+from pyg_support import problem
 from support import (
     assert_same_training_step,
     complete_edges,
@@ -132,7 +133,7 @@ def test_dropout_acts_in_training_alone(device, name):
 
 
 def test_a_stock_gat_with_dropout_warns_once_of_quadratic_training():
-    _gat._warn_of_quadratic_training.cache_clear()
+    gat._warn_of_quadratic_training.cache_clear()
     model = ox.fully_adjacent(pyg.GAT(5, 8, num_layers=2, dropout=0.5), single_graph=True)
     with pytest.warns(UserWarning, match="quadratic") as caught:
         [model(torch.randn(6, 5), random_edges(6, 6, 9)) for _ in range(2)]
@@ -143,7 +144,7 @@ def test_a_stock_gat_with_dropout_warns_once_of_quadratic_training():
 def test_a_stock_gat_in_one_line(device, v2):
     plain = randomized(pyg.GAT(5, 8, num_layers=2, out_channels=3, heads=2, v2=v2)).to(device)
     ours = ox.fully_adjacent(copy.deepcopy(plain))
-    batch, edges = shuffled_batch([9, 2]).to(device), random_edges(11, 11, 20).to(device)
+    _, edges, batch = problem([9, 2], device)
     plain.convs[-1].register_forward_pre_hook(lambda _, args: (args[0], complete_edges(batch)))
     assert_same_training_step(
         ours,

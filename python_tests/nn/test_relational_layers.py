@@ -13,6 +13,7 @@ from oversquash_ext.graph._typed import TypedEdges
 from oversquash_ext.ops import _typed_linear
 
 from plain_relational import ACTIVATIONS, by_type, plain_layer
+from pyg_support import edges_within
 from support import (
     assert_same_training_step,
     complete_edges,
@@ -170,7 +171,7 @@ class TwoLayers(torch.nn.Module):
 def test_the_one_line_change_needs_no_explicit_edges(name, keep_edges):
     model, batch = TwoLayers(name).double(), shuffled_batch([3, 7])
     x = torch.randn(10, 8, dtype=torch.float64)
-    edge_index, edge_type = random_edges(10, 10, 30), torch.randint(RELATIONS, (30,))
+    edge_index, edge_type = edges_within(batch, 30), torch.randint(RELATIONS, (30,))
     listed = by_type(edge_index, edge_type, RELATIONS)
     last = [own if keep_edges else own[:, :0] for own in listed]
     last[2] = torch.cat([last[2], complete_edges(batch)], 1)

@@ -18,8 +18,10 @@ from pyg_support import (
     STOCK,
     Chain,
     Holder,
+    assert_autocast_is_as_accurate,
     edge_inputs,
     problem,
+    ran_fast,
     twins,
     with_explicit_edges,
 )
@@ -30,6 +32,21 @@ def count_sorts(run):
     with Recorder() as recorder:
         run()
     return sum("sort_edges" in str(op) for op, _ in recorder.calls)
+
+
+NOT_FUSED = {
+    *("ChebConv", "ChebConv rw", "ChebConv raw", "GCNConv var", "SGConv no loops"),
+    *("GINEConv", "GINEConv plain", "SAGEConv projected multi", "FiLMConv max", "PNAConv towers"),
+    *(
+        "GENConv",
+        "GENConv learned",
+        "GENConv semi_grad",
+        "GATConv mean",
+        "TransformerConv features",
+    ),
+    *(name for name in FAST if name.startswith("ResGated")),
+    *(name for name in PARTLY_FAST if name != "GATConv filled"),
+}
 
 
 @pytest.mark.parametrize("name", FAST | PARTLY_FAST)
@@ -46,13 +63,14 @@ def test_each_layer_keeps_its_outputs_and_gradients(device, name):
             lambda x, o=others: plain(x, edge_index, o),
             x,
         )
+        assert ran_fast(model) != (name in NOT_FUSED), ox.explain(model)
 
 
 @pytest.mark.parametrize("name", STOCK)
 def test_training_gives_the_untouched_models_losses(device, name):
     losses, batches = [], [problem((9, 14), device) for _ in range(3)]
     plain = STOCK[name](norm="batch_norm", jk="cat").double().to(device)
-    for model in (ox.accelerate(copy.deepcopy(plain)), plain):
+    for model in (accelerated := ox.accelerate(copy.deepcopy(plain)), plain):
         optimiser, own = torch.optim.SGD(model.parameters(), 0.05), []
         for x, edge_index, _ in batches * 5:
             own.append((model(x, edge_index)[:, :5] - x).square().mean())
@@ -61,6 +79,7 @@ def test_training_gives_the_untouched_models_losses(device, name):
             optimiser.step()
         losses.append(torch.stack(own))
     torch.testing.assert_close(*losses)
+    assert ran_fast(accelerated) != (name == "EdgeCNN"), "only its BatchNorm is on the edges"
     assert losses[0][-3] < losses[0][0]
 
 
@@ -135,11 +154,12 @@ def test_compiles_whole_and_sorts_once(device, compile_whole, name):
 
 @pytest.mark.parametrize("name", STOCK)
 def test_autocast(device, name):
-    model, plain = (m.float() for m in twins(STOCK[name](layers=2), device))
+    model, plain = twins(STOCK[name](layers=2, act="tanh"), device)
     x, edge_index, _ = problem(device=device)
-    with torch.autocast(device.type, torch.bfloat16):
-        out, expected = model(x.float(), edge_index), plain(x.float(), edge_index)
-    torch.testing.assert_close(out, expected, rtol=0.1, atol=0.05 * expected.abs().max().item())
+    assert_autocast_is_as_accurate(
+        model, plain, lambda m, x: m(x, edge_index), lambda m, x: m(x, edge_index), x
+    )
+    assert ran_fast(model)
 
 
 def test_a_cached_layer_keeps_running_on_its_first_graph():

@@ -10,7 +10,7 @@ from torch_geometric.utils import to_dense_adj, to_dense_batch
 
 import oversquash_ext as ox
 
-from pyg_support import problem
+from pyg_support import edges_within, problem
 from support import assert_same_training_step, randomized
 
 LAYERS = {
@@ -92,8 +92,8 @@ class Densifying(nn.Module):
 
 
 def test_a_layer_without_a_mask_takes_the_models_or_asks_for_one():
-    x, edge_index, batch = problem()
-    batch = batch.sort().values
+    x, _, batch = problem()
+    edge_index = edges_within(batch := batch.sort().values)
     (padded, mask), adj = to_dense_batch(x, batch), torch.zeros(3, 6, 6).double()
     plain = Densifying().double()
     model = ox.fully_adjacent(copy.deepcopy(plain))

@@ -11,17 +11,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import oversquash_ext as ox
-from oversquash_ext.nn import _messages
+from oversquash_ext._layers import messages
 
 from pyg_support import (
     ALL_CLASSES,
     FAST,
     PARTLY_FAST,
     Holder,
+    assert_autocast_is_as_accurate,
     edge_conv,
     edge_inputs,
     make_default,
     problem,
+    ran_fast,
     values_of_pairs,
 )
 from support import Recorder, assert_same_training_step, complete_edges, randomized
@@ -111,7 +113,7 @@ def test_fast_forms_are_exact_and_list_no_pairs(device, name, self_pairs):
     with Recorder() as recorder:
         model = assert_equals_explicit_edges(FAST[name](), device=device, self_pairs=self_pairs)
     assert not any("all_pairs" in str(op) for op, _ in recorder.calls)
-    assert "explicit" not in ox.explain(model)
+    assert ran_fast(model)
 
 
 @pytest.mark.parametrize("name", PARTLY_FAST)
@@ -185,7 +187,7 @@ def test_one_layer_alone_needs_no_edge_inputs(name):
 
 
 @pytest.mark.parametrize("name", [name for name in FAST if " " not in name or "deep" in name])
-def test_autocast_gives_pygs_dtype(device, name):
+def test_autocast_gives_pygs_dtype_and_accuracy(device, name):
     conv = FAST[name]().to(device)
     x, _, batch = problem(SIZES, device)
     edges = complete_edges(batch)
@@ -199,7 +201,15 @@ def test_autocast_gives_pygs_dtype(device, name):
         with torch.autocast(device.type, torch.bfloat16):
             out = ox.nn.FullyAdjacent(conv)(x.to(dtype), batch)
             expected = conv(x.to(dtype), edges, **new)
-        torch.testing.assert_close(out, expected, rtol=0.1, atol=0.15)
+        assert out.dtype == expected.dtype
+
+    def run_pygs(conv, x):
+        return conv(
+            x, edges, **{k: v.to(x.dtype) if v.is_floating_point() else v for k, v in new.items()}
+        )
+
+    ours = ox.nn.FullyAdjacent(copy.deepcopy(conv))
+    assert_autocast_is_as_accurate(ours, conv, lambda m, x: m(x, batch), run_pygs, x)
 
 
 @pytest.mark.parametrize(
@@ -222,7 +232,7 @@ def test_compiles_whole_beside_the_real_edges(compile_whole, name):
 @pytest.mark.parametrize("name", ["EdgeConv deep", "PNAConv deep", "ResGatedGraphConv max"])
 @pytest.mark.parametrize("self_pairs", [True, False])
 def test_many_tiles(device, monkeypatch, name, self_pairs):
-    monkeypatch.setattr(_messages, "TILE_VALUES", {"cpu": 150, "other": 150})
+    monkeypatch.setattr(messages, "TILE_VALUES", {"cpu": 150, "other": 150})
     assert_equals_explicit_edges(
         FAST[name](), (2, 3, 0, 1, 13, 1, 4), device, [True], self_pairs=self_pairs, max_pairs=0
     )

@@ -8,20 +8,41 @@ import torch_geometric.nn as pyg
 
 import oversquash_ext as ox
 
-from pyg_support import FAST, STOCK, Chain, Holder, problem
+from pyg_support import FAST, STOCK, Chain, Holder, Mean, problem, ran_fast
 from support import randomized
 
 
 def test_explain_names_each_layer_its_method_and_its_cost():
     model = Chain(pyg.GATConv(5, 5), pyg.LEConv(5, 5), pyg.GINConv(torch.nn.Identity()))
     assert ox.explain(model) == "No layer of this model is changed."
-    assert ox.explain(ox.accelerate(ox.fully_adjacent(model))).splitlines() == [
+    before = ox.explain(ox.accelerate(ox.fully_adjacent(model)))
+    assert before.count("(expected: it has not run yet)") == 2
+    x, edge_index, batch = problem()
+    model(x.float(), edge_index, batch=batch)
+    assert ox.explain(model).splitlines() == [
         "convs.0 (GATConv): accelerated",
         "  fused edge attention; cost E d",
         "convs.1 (LEConv): left alone: no fast form is known for this class",
         "convs.2 (GINConv): fully adjacent",
         "  pool, broadcast, add the node's own term; cost n d",
     ]
+
+
+@pytest.mark.parametrize("change", [ox.fully_adjacent, ox.accelerate])
+def test_explain_reports_the_route_of_the_latest_call(change):
+    model, (x, edge_index, batch) = change(Chain(pyg.GINConv(torch.nn.Identity()))), problem()
+    keywords = {"batch": batch} if change is ox.fully_adjacent else {}
+    for features, is_fast in ((x, True), (x.long(), False), (x, True)):
+        model(features, edge_index, **keywords)
+        assert ran_fast(model) == is_fast
+        assert ("not a floating-point matrix" in ox.explain(model)) != is_fast
+
+
+def test_explain_claims_no_call_that_failed():
+    model, (x, edge_index, batch) = ox.fully_adjacent(Chain(Mean()), max_pairs=3), problem()
+    with pytest.raises(ValueError, match="max_pairs"):
+        model(x, edge_index, batch=batch)
+    assert "has not run yet" in ox.explain(model)
 
 
 def test_explain_leaves_each_modules_mode_alone():

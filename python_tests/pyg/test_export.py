@@ -10,8 +10,8 @@ from torch.func import functional_call, grad, jacrev, vmap
 
 import oversquash_ext as ox
 
-from pyg_support import FAST, STOCK, Holder, edge_inputs, problem, with_explicit_edges
-from support import random_edges, randomized
+from pyg_support import FAST, STOCK, Holder, edge_inputs, edges_within, problem, with_explicit_edges
+from support import randomized
 
 ANY_SIZE = {"x": {0: Dim.DYNAMIC}, "edge_index": {1: Dim.DYNAMIC}, "batch": {0: Dim.DYNAMIC}}
 
@@ -33,7 +33,7 @@ def test_an_exported_model_serves_other_graphs(device, name, strict):
     )
     assert "oversquash_ext.group_and_measure" in program.graph_module.code
     x, _, batch = problem([3, 40, 1, 2], device)
-    edge_index = random_edges(46, 46, 99).to(device)
+    edge_index = edges_within(batch.cpu(), 99).to(device)
     expected = with_explicit_edges(original, batch)(x, edge_index)
     torch.testing.assert_close(saved_and_loaded(program)(x, edge_index, batch=batch), expected)
 

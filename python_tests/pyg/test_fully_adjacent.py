@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch_geometric.nn as pyg
-from torch.utils.checkpoint import checkpoint
 from torch_geometric.data import Batch, Data
 
 import oversquash_ext as ox
@@ -190,26 +189,6 @@ def test_no_batch_outlives_its_call():
         model(x, edge_index, batch=batch[:5])
     with pytest.raises(RuntimeError, match=r"outside model\(\.\.\.\).*FullyAdjacent"):
         model.convs[1](x, edge_index)
-
-
-def test_checkpointing_the_layer_raises_and_checkpointing_the_model_is_right():
-    class Checkpointed(Chain):
-        def forward(self, x, edge_index):
-            return checkpoint(super().forward, x, edge_index, use_reentrant=False)
-
-    x, edge_index, batch = problem()
-    out = ox.fully_adjacent(Checkpointed().double())(x, edge_index, batch=batch)
-    with pytest.raises(RuntimeError, match="checkpointing"):
-        out.sum().backward()
-
-    def with_another_forward_between(*args, **kwargs):
-        out = checkpoint(model, *args, **kwargs, use_reentrant=False)
-        model(x, edge_index, batch=batch)
-        return out
-
-    original = Chain().double()
-    model = ox.fully_adjacent(copy.deepcopy(original))
-    assert_equals_explicit_edges(model, original, call=with_another_forward_between)
 
 
 def test_threads_keep_their_own_batches():

@@ -11,12 +11,13 @@ import torch_geometric.nn as pyg
 from torch import nn
 
 import oversquash_ext as ox
-from oversquash_ext.nn import _gat
+from oversquash_ext._layers import gat
 
 from pyg_support import (
     STOCK,
     Holder,
     edge_inputs,
+    edges_within,
     make_default,
     problem,
     with_explicit_edges,
@@ -83,8 +84,9 @@ class GPS(nn.Module):
 
 
 def gps_inputs():
-    x, edge_index, batch = problem()
-    return x, edge_index, batch.sort().values, torch.randn(20, 2).double()
+    x, _, batch = problem()
+    batch = batch.sort().values
+    return x, edges_within(batch), batch, torch.randn(20, 2).double()
 
 
 @pytest.mark.parametrize("layer", [None, "blocks.1", "blocks.1.conv"])
@@ -165,7 +167,7 @@ def test_both_halves_of_a_directed_layer_are_changed():
 
 
 def test_stock_gat_with_dropout_warns_once_and_explains_both_costs():
-    _gat._warn_of_quadratic_training.cache_clear()
+    gat._warn_of_quadratic_training.cache_clear()
     original, (x, edge_index, batch) = STOCK["GAT"](dropout=0.5).double(), problem()
     with warnings.catch_warnings(record=True) as said:
         warnings.simplefilter("always")

@@ -1,106 +1,22 @@
-"""Layers that users write, customise, or that keep state, under `fully_adjacent`."""
+"""The arguments of layers that users write, under `fully_adjacent`."""
 
 import copy
-import pickle
 
 import pytest
 import torch
 import torch_geometric.nn as pyg
 from torch import nn
-from torch_geometric.utils import degree
 
 import oversquash_ext as ox
 
 from pyg_support import (
     Chain,
     Holder,
+    Mean,
     problem,
     with_explicit_edges,
 )
-from support import complete_edges, randomized
-
-
-class Remembering(pyg.MessagePassing):
-    """A user's layer that keeps the degrees of the first graph that it sees."""
-
-    def __init__(self):
-        super().__init__("add")
-        self.lin, self.scale, self.gain = nn.Linear(5, 6), None, torch.tensor(3.0)
-
-    def forward(self, h, links):
-        if self.scale is None:
-            self.scale = degree(links[1], len(h), h.dtype).clamp(min=1)[:, None]
-        return self.gain * self.propagate(links, h=self.lin(h)) / self.scale
-
-    def message(self, h_i, h_j):
-        return (h_j - h_i).sin()
-
-
-class OwnMessage(pyg.GCNConv):
-    def forward(self, *args, **kwargs):
-        return super().forward(*args, **kwargs)
-
-    def message(self, x_j, edge_weight):
-        return x_j.square() * edge_weight[:, None]
-
-
-CACHING = {
-    "GCNConv": lambda: pyg.GCNConv(5, 6, cached=True),
-    "SGConv": lambda: pyg.SGConv(5, 6, cached=True),
-    "APPNP": lambda: pyg.APPNP(2, 0.1, cached=True),
-    "SSGConv": lambda: pyg.SSGConv(5, 6, 0.1, cached=True),
-    "EGConv": lambda: pyg.EGConv(5, 8, cached=True),
-    "subclass": lambda: OwnMessage(5, 6, cached=True),
-    "user's": Remembering,
-}
-
-
-@pytest.mark.parametrize("name", CACHING)
-@pytest.mark.parametrize("has_run", [False, True])
-def test_no_state_leaks_in_or_out(name, has_run):
-    fresh = randomized(Chain(CACHING[name]()))
-    model, (x, edge_index, _) = copy.deepcopy(fresh), problem()
-    sparse = copy.deepcopy(fresh)(x, edge_index)
-    if has_run:
-        model(x, edge_index)
-    ox.fully_adjacent(model)
-    for sizes in ([4, 7], [9, 2]):
-        other, _, batch = problem(sizes)
-        expected = with_explicit_edges(fresh, batch)(other, edge_index)
-        torch.testing.assert_close(model(other, edge_index, batch=batch), expected)
-    torch.testing.assert_close(ox.restore(model)(x, edge_index), sparse)
-
-
-@pytest.mark.parametrize("name", ["subclass", "user's"])
-def test_a_users_layer_pickles_and_compiles(compile_whole, name):
-    fresh, (x, edge_index, batch) = randomized(Chain(CACHING[name]())), problem()
-    model = ox.fully_adjacent(copy.deepcopy(fresh))
-    clone = copy.deepcopy(model) if name == "subclass" else pickle.loads(pickle.dumps(model))
-    expected = with_explicit_edges(fresh, batch)(x, edge_index)
-    torch.testing.assert_close(compile_whole(clone)(x, edge_index, batch=batch), expected)
-
-
-def test_what_is_not_about_a_graph_stays_with_the_layer():
-    class Growing(pyg.MessagePassing):
-        def __init__(self):
-            super().__init__()
-            self.lin, self.prior, self.calls = None, None, 0
-
-        def set_prior(self, prior):
-            self.prior = prior
-
-        def forward(self, x, edge_index):
-            self.calls += 1
-            if self.lin is None:
-                self.lin = nn.Linear(5, 5).double()
-            return self.lin(self.propagate(edge_index, x=x)) + self.prior
-
-    x, edge_index, batch = problem()
-    model = Holder(Growing())
-    model.conv.set_prior(torch.ones(5))
-    first = ox.fully_adjacent(model)(x, edge_index, batch=batch)
-    torch.testing.assert_close(ox.restore(model)(x, complete_edges(batch)), first)
-    assert model.conv.calls == 2
+from support import complete_edges
 
 
 @pytest.mark.parametrize(
@@ -131,21 +47,111 @@ def test_a_per_edge_argument_of_unknown_meaning_is_refused():
         ox.fully_adjacent(Holder(Gated()))(x, edge_index, {"gates": torch.ones(20, 1)}, batch=batch)
 
 
-@pytest.mark.parametrize("change", [ox.fully_adjacent, ox.accelerate])
-def test_a_hook_on_the_message_still_runs(change):
-    x, edge_index, batch = problem()
-    model = Chain(pyg.SAGEConv(5, 6)).double()
-    model.convs[0].register_message_forward_hook(lambda _layer, _inputs, out: out.square())
-    if change is ox.accelerate:
-        expected, keywords = model(x, edge_index), {}
-    else:
-        expected, keywords = model(x, complete_edges(batch)), {"batch": batch}
-    torch.testing.assert_close(change(model)(x, edge_index, **keywords), expected)
+class Timed(Mean):
+    def forward(self, t, h, links):
+        return self.propagate(links, x=h) + t.sum()
 
 
-def test_a_linear_map_that_was_replaced_is_not_moved_behind_the_pooling():
-    x, edge_index, batch = problem()
-    model = Holder(pyg.GCNConv(5, 6))
-    model.conv.lin = nn.Sequential(nn.Linear(5, 6), nn.Tanh())
-    expected = model.double()(x, complete_edges(batch))
-    torch.testing.assert_close(ox.fully_adjacent(model)(x, edge_index, batch=batch), expected)
+class EdgesFirst(Mean):
+    def forward(self, edge_index, h):
+        return self.propagate(edge_index, x=h)
+
+
+class Reshaping(Mean):
+    def forward(self, x, edge_index):
+        return self.propagate(edge_index, x=x.flatten(1))
+
+
+class Calling(Holder):
+    def forward(self, *arguments):
+        return self.conv(*arguments)
+
+
+X, PATH = torch.tensor([[1.0], [2], [3], [10]]), torch.tensor([[0, 1, 2], [1, 2, 3]])
+
+
+@pytest.mark.parametrize("keywords", [{}, {"batch": torch.zeros(4).long()}])
+@pytest.mark.parametrize(
+    ("conv", "arguments"),
+    [
+        (Timed(), (torch.zeros(1), X, PATH)),
+        (Timed(), (torch.zeros(2, 3), X, PATH)),
+        (Timed(), (torch.zeros(()), X, PATH)),
+        (EdgesFirst(), (PATH, X)),
+        (Reshaping(), (X.view(4, 1, 1), PATH)),
+    ],
+)
+def test_the_nodes_need_not_be_the_first_argument(conv, arguments, keywords):
+    model = ox.fully_adjacent(Calling(copy.deepcopy(conv)), single_graph=True)
+    torch.testing.assert_close(model(*arguments, **keywords), torch.full((4, 1), 4.0))
+
+
+def test_one_layer_finds_its_nodes_behind_its_edges():
+    out = ox.nn.FullyAdjacent(EdgesFirst(), single_graph=True)(X)
+    torch.testing.assert_close(out, torch.full((4, 1), 4.0))
+
+
+def test_two_arguments_that_could_be_the_nodes_are_refused():
+    model = ox.fully_adjacent(Calling(Timed()), single_graph=True)
+    with pytest.raises(ValueError, match="Name its node features x"):
+        model(torch.zeros(9), X, PATH)
+
+
+class OwnPooling(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.score = pyg.GCNConv(5, 1)
+
+    def forward(self, x, edge_index):
+        return [x * self.score(x, edge_index)]
+
+
+@pytest.mark.parametrize("has_example", [False, True])
+@pytest.mark.parametrize(
+    "make", [lambda: pyg.SAGPooling(5), lambda: pyg.ASAPooling(5, GNN=pyg.GraphConv), OwnPooling]
+)
+def test_a_poolings_scorer_is_not_the_last_layer(make, has_example):
+    class Pooled(Chain):
+        def __init__(self):
+            super().__init__()
+            self.pool = make()
+
+        def forward(self, x, edge_index):
+            return self.pool(super().forward(x, edge_index), edge_index)[0]
+
+    plain, (x, edge_index, batch) = Pooled(), problem()
+    inputs = x.float(), edge_index
+    model = ox.fully_adjacent(copy.deepcopy(plain), example=inputs if has_example else None)
+    torch.testing.assert_close(
+        model(*inputs, batch=batch), with_explicit_edges(plain, batch)(*inputs)
+    )
+
+
+class Bonded(pyg.MessagePassing):
+    def __init__(self):
+        super().__init__()
+        self.bonds = nn.Embedding(5, 1)
+
+    def forward(self, x, edge_index, edge_attr):
+        return self.propagate(edge_index, x=x, bond=self.bonds(edge_attr[:, 0]))
+
+    def message(self, x_j, bond):
+        return (x_j + bond).relu()
+
+
+def test_integer_edge_features_stay_integers():
+    conv, batch = Bonded(), torch.zeros(4).long()
+    expected = conv(X, complete_edges(batch), torch.full((16, 1), 4))
+    torch.testing.assert_close(
+        ox.nn.FullyAdjacent(conv, edge_attr=torch.tensor([4]))(X, batch), expected
+    )
+    for value in (4, [4], torch.tensor([4])):
+        model = ox.fully_adjacent(Calling(copy.deepcopy(conv)), edge_attr=value, single_graph=True)
+        torch.testing.assert_close(model(X, PATH, torch.zeros(3, 1).long()), expected)
+
+
+def test_a_fraction_for_the_pairs_survives_integer_edge_weights():
+    conv = pyg.LEConv(1, 2)
+    expected = conv(X, complete_edges(torch.zeros(4)), torch.full((16,), 0.5))
+    model = ox.fully_adjacent(Calling(conv), edge_weight=0.5, single_graph=True)
+    torch.testing.assert_close(model(X, PATH, torch.ones(3).long()), expected)

@@ -1,90 +1,92 @@
 """Layers with a softmax over each node's sources."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 
-from oversquash_ext._convert.adapters.pairwise import QUADRATIC
-from oversquash_ext._convert.adapters.registry import REVERSED, serve
-from oversquash_ext._convert.aggregations import basic_reduce, no_fast_aggregation
-from oversquash_ext._convert.plans import Case, Plan
+from oversquash_ext._convert.adapters.aggregations import basic_reduce, no_fast_aggregation
+from oversquash_ext._convert.adapters.common import QUADRATIC, REVERSED, register_adapter
+from oversquash_ext._convert.plans import Adapter, CallSpec, Plan, Unsupported
 from oversquash_ext._layers.gat import GATConv, gat
 from oversquash_ext._layers.gatv2 import GATv2Conv, gatv2
 from oversquash_ext._layers.layer import is_reversed
 from oversquash_ext._layers.transformer import TransformerConv, transformer
 
 # A method and its cost.
-SORTED = "a sort and running sums", "n log n + n d"
+SORTED = "a sort and running sums, or tiles on small graphs", "n log n + n d"
 TILED = "all pairs in tiles, recomputed in backward", QUADRATIC
 
 
 def _attend(
-    formula: Callable[..., Tensor], layer: Any, case: Case, wants_weights: bool
-) -> Plan | str:
-    if wants_weights and case.pairs:
+    formula: Callable[..., Tensor], layer: Any, spec: CallSpec, wants_weights: bool
+) -> Plan | Unsupported:
+    if wants_weights and spec.pairs:
         raise ValueError(
             f"A fully-adjacent {type(layer).__name__} cannot return_attention_weights: it never "
             "holds all n² of them. To see them, run the unchanged layer on explicit edges."
         )
     if wants_weights:
-        return "it is asked for its attention weights"
-    if case.edges and case.pairs:
-        return "one softmax spans the real edges and the pairs"
+        return Unsupported("it is asked for its attention weights")
+    if spec.edges and spec.pairs:
+        return Unsupported("one softmax spans the real edges and the pairs")
     reduce = basic_reduce(layer)
-    if reduce != "sum" and (reduce != "mean" or case.edges):
+    if reduce != "sum" and (reduce != "mean" or spec.edges):
         return no_fast_aggregation(layer)
-    has_features = case.edge_attr is not None or not case.pair_attr_is_zero
+    has_features = spec.has_edge_attr or not spec.pair_attr_is_zero
     if layer.lin_edge is None and has_features and formula is not gat:
-        return "it gets edge features without edge_dim"
-    pair_attr = None if layer.lin_edge is None else case.pair_attr
-
-    def run(x: Tensor, graph: Any) -> Tensor:
-        return formula(layer, x, graph, case.edge_attr, pair_attr=pair_attr, mean=reduce == "mean")
-
-    return Plan(run, *TILED, on_edges="fused edge attention", takes_bipartite=True)
+        return Unsupported("it gets edge features without edge_dim")
+    arguments = ("edge_attr",) if layer.lin_edge is None else ("edge_attr", "pair_attr")
+    run = partial(formula, mean=reduce == "mean")
+    return Plan(run, *TILED, "fused edge attention", arguments, takes_bipartite=True)
 
 
-def _with_added_loops(formula: Callable[..., Tensor], layer: Any, case: Case) -> Plan | str:
-    plan = _attend(formula, layer, case, bool(case.options.get("return_attention_weights")))
+def _with_added_loops(
+    formula: Callable[..., Tensor], layer: Any, spec: CallSpec
+) -> Plan | Unsupported:
+    plan = _attend(formula, layer, spec, bool(spec.return_attention_weights))
     if is_reversed(layer):
         return REVERSED
-    has_features = layer.lin_edge is not None and case.pair_attr is not None
-    if has_features and layer.add_self_loops and not _loops_are_as_pairs(layer.fill_value, case):
-        return "its fill_value gives the loops other features than the pairs have"
+    has_features = layer.lin_edge is not None and spec.has_pair_attr
+    if has_features and layer.add_self_loops and not _loops_are_as_pairs(layer.fill_value, spec):
+        return Unsupported("its fill_value gives the loops other features than the pairs have")
     return plan
 
 
-def _loops_are_as_pairs(fill: Any, case: Case) -> bool:
+def _loops_are_as_pairs(fill: Any, spec: CallSpec) -> bool:
     if isinstance(fill, str):
-        return fill in ("mean", "max", "min") or (case.pair_attr_is_zero and fill != "mul")
-    return case.pair_attr_is_zero and not isinstance(fill, Tensor) and fill == 0
+        return fill in ("mean", "max", "min") or (spec.pair_attr_is_zero and fill != "mul")
+    return spec.pair_attr_is_zero and not isinstance(fill, Tensor) and fill == 0
 
 
 def gat_method(layer: Any, self_pairs: bool) -> tuple[str, str]:
-    """The method and its cost."""
+    """Returns the method and its cost."""
     drops = layer.training and layer.dropout > 0
     return SORTED if self_pairs and not drops and 0 <= layer.negative_slope <= 1 else TILED
 
 
-def _gat(layer: Any, case: Case) -> Plan | str:
-    plan = _with_added_loops(gat, layer, case)
-    method, cost = gat_method(layer, case.self_pairs or layer.add_self_loops)
-    return plan if isinstance(plan, str) else plan._replace(method=method, cost=cost)
+def _gat(layer: Any, spec: CallSpec) -> Plan | Unsupported:
+    plan = _with_added_loops(gat, layer, spec)
+    method, cost = gat_method(layer, spec.self_pairs or layer.add_self_loops)
+    return plan if isinstance(plan, Unsupported) else plan._replace(method=method, cost=cost)
 
 
-def _gatv2(layer: Any, case: Case) -> Plan | str:
-    return _with_added_loops(gatv2, layer, case)
+def _gatv2(layer: Any, spec: CallSpec) -> Plan | Unsupported:
+    return _with_added_loops(gatv2, layer, spec)
 
 
-def _transformer(layer: Any, case: Case) -> Plan | str:
+def _transformer(layer: Any, spec: CallSpec) -> Plan | Unsupported:
     # PyG's layer returns the weights for False too.
-    wants_weights = isinstance(case.options.get("return_attention_weights"), bool)
-    return _attend(transformer, layer, case, wants_weights)
+    wants_weights = isinstance(spec.return_attention_weights, bool)
+    return _attend(transformer, layer, spec, wants_weights)
 
 
+_GAT = Adapter(_gat, ("lin", "lin_src", "lin_dst", "res"), edge_attr_is_optional=True)
+_GATV2 = Adapter(_gatv2, ("lin_l", "lin_r", "res"), edge_attr_is_optional=True)
+_TRANSFORMER = Adapter(_transformer, ("lin_key", "lin_query", "lin_value", "lin_skip", "lin_beta"))
 ADAPTERS = {
-    **serve("gat_conv.GATConv", _gat, GATConv, edge_attr_is_optional=True),
-    **serve("gatv2_conv.GATv2Conv", _gatv2, GATv2Conv, edge_attr_is_optional=True),
-    **serve("transformer_conv.TransformerConv", _transformer, TransformerConv),
+    **register_adapter("gat_conv.GATConv", _GAT, GATConv),
+    **register_adapter("gatv2_conv.GATv2Conv", _GATV2, GATv2Conv),
+    **register_adapter("transformer_conv.TransformerConv", _TRANSFORMER, TransformerConv),
 }

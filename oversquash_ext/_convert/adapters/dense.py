@@ -1,14 +1,15 @@
 """PyG's layers for a dense adjacency matrix. Their fast forms see only the real nodes' rows."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from oversquash_ext._convert.adapters.attention import gat_method
-from oversquash_ext._convert.adapters.registry import POOL
-from oversquash_ext._convert.plans import Adapter, Case, Plan
+from oversquash_ext._convert.adapters.common import POOL
+from oversquash_ext._convert.plans import Adapter, CallSpec, Plan, Unsupported
 from oversquash_ext._layers.gat import gat
 from oversquash_ext._layers.neighbours import aggregate_then
 from oversquash_ext._layers.normalised import normalised_hop, uniform_propagate
@@ -17,46 +18,40 @@ from oversquash_ext.graph import Complete
 from oversquash_ext.ops import aggregate
 
 
-def _adds_loops(case: Case) -> bool:
-    return case.options.get("add_loop", True)
+def _gcn(layer: Any, spec: CallSpec) -> Plan:
+    doubles_loops = spec.add_loop and layer.improved
+    run = partial(_gcn_formula, adds_loops=spec.add_loop, doubles_loops=doubles_loops)
+    is_equal = not doubles_loops and (spec.self_pairs or spec.add_loop)
+    return Plan(run, "each graph's mean, transformed once", makes_nodes_equal=is_equal)
 
 
-def _gcn(layer: Any, case: Case) -> Plan:
-    doubles_loops = _adds_loops(case) and layer.improved
+def _gcn_formula(
+    layer: Any, x: Tensor, graph: Complete, adds_loops: bool, doubles_loops: bool
+) -> Tensor:
     pools_first = commutes_with_sums(layer.lin)
 
     def finish(rows: Tensor) -> Tensor:
         out = layer.lin(rows) if pools_first else rows
         return out if layer.bias is None else out + layer.bias
 
-    def run(x: Tensor, graph: Complete) -> Tensor:
-        x = x if pools_first else layer.lin(x)
-        if doubles_loops:
-            hop = normalised_hop(graph._with_self_pairs(False), 1.0, 2.0, "sum", x.dtype)
-            return finish(hop(x))
-        return uniform_propagate(finish, x, graph, "sum", _adds_loops(case))
-
-    is_equal = not doubles_loops and (case.self_pairs or _adds_loops(case))
-    return Plan(run, "each graph's mean, transformed once", makes_nodes_equal=is_equal)
+    x = x if pools_first else layer.lin(x)
+    if doubles_loops:
+        return finish(normalised_hop(graph._with_self_pairs(False), 1.0, 2.0, "sum", x.dtype)(x))
+    return uniform_propagate(graph, "sum", adds_loops, finish)(x)
 
 
-def _gin(layer: Any, case: Case) -> Plan:
-    def run(x: Tensor, graph: Complete) -> Tensor:
+def _gin(layer: Any, spec: CallSpec) -> Plan:
+    def run(layer: Any, x: Tensor, graph: Complete) -> Tensor:
         out = aggregate(x, graph)
-        out = torch.addcmul(out, 1 + layer.eps, x) if _adds_loops(case) else out
-        # The network is written for three dimensions, and in a model for that model's padding.
-        padding = case.options.get("padding")
-        if padding is None:
-            return layer.nn(out.unsqueeze(0)).squeeze(0)
-        return padding.pack(layer.nn(padding.unpack(out)))
+        return torch.addcmul(out, 1 + layer.eps, x) if spec.add_loop else out
 
-    return Plan(run, POOL, makes_nodes_equal=case.self_pairs and not _adds_loops(case))
+    return Plan(run, POOL, then="nn", makes_nodes_equal=spec.self_pairs and not spec.add_loop)
 
 
-def _with_root(layer: Any, case: Case) -> Plan:
-    """DenseGraphConv, and DenseSAGEConv, which always takes the mean."""
+def _with_root(layer: Any, spec: CallSpec) -> Plan:
+    """Plans DenseGraphConv, and DenseSAGEConv, which always takes the mean."""
 
-    def run(x: Tensor, graph: Complete) -> Tensor:
+    def run(layer: Any, x: Tensor, graph: Complete) -> Tensor:
         reduce = getattr(layer, "aggr", "mean")
         out = aggregate_then(layer.lin_rel, x, graph, reduce) + layer.lin_root(x)
         normalize = getattr(layer, "normalize", False)
@@ -65,11 +60,11 @@ def _with_root(layer: Any, case: Case) -> Plan:
     return Plan(run, POOL)
 
 
-def _gat(layer: Any, case: Case) -> Plan:
-    def run(x: Tensor, graph: Complete) -> Tensor:
-        return gat(_AsSparseGat(layer, _adds_loops(case)), x, graph)
+def _gat(layer: Any, spec: CallSpec) -> Plan:
+    def run(layer: Any, x: Tensor, graph: Complete) -> Tensor:
+        return gat(_AsSparseGat(layer, spec.add_loop), x, graph)
 
-    return Plan(run, *gat_method(layer, case.self_pairs or _adds_loops(case)))
+    return Plan(run, *gat_method(layer, spec.self_pairs or spec.add_loop))
 
 
 class _AsSparseGat:
@@ -83,16 +78,16 @@ class _AsSparseGat:
         self.dropout, self.training = layer.dropout, layer.training
 
 
-def _pairs_only(plan: Callable[[Any, Case], Plan]) -> Adapter:
-    def checked(layer: Any, case: Case) -> Plan | str:
-        if case.edges and case.pairs:
+def _pairs_only(plan: Callable[[Any, CallSpec], Plan]) -> Adapter:
+    def checked(layer: Any, spec: CallSpec) -> Plan | Unsupported:
+        if spec.edges and spec.pairs:
             raise ValueError(
                 f"{type(layer).__name__} takes a dense matrix, which cannot hold the real edges "
                 "beside the pairs."
             )
-        return "it takes a dense matrix" if case.edges else plan(layer, case)
+        return Unsupported("it takes a dense matrix") if spec.edges else plan(layer, spec)
 
-    return Adapter(checked, is_dense=True)
+    return Adapter(checked, ("nn",), is_dense=True)
 
 
 ADAPTERS = {

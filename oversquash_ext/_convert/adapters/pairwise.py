@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from oversquash_ext._convert.adapters.registry import OWN_MESSAGES, serve
-from oversquash_ext._convert.aggregations import (
+from oversquash_ext._convert.adapters.aggregations import (
     BASIC,
     ON_ANY_GRAPH,
     as_reduce,
@@ -20,25 +19,28 @@ from oversquash_ext._convert.aggregations import (
     reduce_in_tiles,
     scale_by_degree,
 )
-from oversquash_ext._convert.plans import Case, Plan
+from oversquash_ext._convert.adapters.common import OWN_MESSAGES, QUADRATIC, register_adapter
+from oversquash_ext._convert.plans import Adapter, CallSpec, Plan, Unsupported
+from oversquash_ext._layers.differences import keeps_digits, mapped_differences
 from oversquash_ext._layers.layer import Features, both_ends, keep_in_backward
 from oversquash_ext._layers.messages import fused_messages, gated_messages, reduce_messages
 from oversquash_ext._layers.neighbours import Graph, degrees, per_row, reduce_sources, scaled
 from oversquash_ext._layers.row_maps import (
     IDENTITY,
     Step,
+    is_linear_map,
     linear_then_steps,
     run_steps,
     sole_activation,
     steps_of,
     weight_of,
 )
+from oversquash_ext.ops._rows import as_dtype
 
-QUADRATIC = "n² d time, n d memory"
 SPLIT = "the message splits into aᵢ + uⱼ; pool uⱼ"
 FUSED = "`film_sum` over all pairs"
 IN_TILES = "messages in checkpointed tiles"
-MIXES_ROWS = "its message may mix rows, as BatchNorm does in training"
+MIXES_ROWS = Unsupported("its message has a hook, or may mix rows as BatchNorm does in training")
 _PER_EDGE = "the first linear map once for each node, the rest for each edge"
 
 
@@ -51,78 +53,100 @@ def _split_reduce(own: Tensor, other: Tensor, graph: Graph, reduce: str, act: St
     return act.apply(own + pooled).where(per_row(degree > 0, own), 0)
 
 
-def _edge_conv(layer: Any, case: Case) -> Plan | str:
+def _edge_conv(layer: Any, spec: CallSpec) -> Plan | Unsupported:
     found = linear_then_steps(layer.nn)
     if found is None:
         return MIXES_ROWS
-    first, steps = found
+    steps = found[1]
     basic, act = basic_reduce(layer), sole_activation(steps)
-    reduce = basic if case.edges and case.pairs else reduce_in_tiles(layer.aggr_module)
+    reduce = basic if spec.edges and spec.pairs else reduce_in_tiles(layer.aggr_module)
     if reduce is None:
         return no_fast_aggregation(layer)
 
-    def planned(finish: Callable[[Tensor, Tensor, Graph], Tensor], *description: Any) -> Plan:
-        def run(x: Features, graph: Graph) -> Tensor:
-            source, target, graph = both_ends(layer, x, graph)
-            of_own, of_difference = weight_of(first, source, 2 * source.size(1)).chunk(2, 1)
-            own = functional.linear(target, of_own - of_difference, first.bias)
-            return finish(own, functional.linear(source, of_difference), graph)
+    def planned(finish: Callable[..., Tensor] | None, *description: Any) -> Plan:
+        run = partial(_edge_conv_formula, finish=finish, reduce=reduce, max_pairs=spec.max_pairs)
+        return Plan(run, *description)._replace(takes_bipartite=True, saves_input=True)
 
-        return Plan(run, *description)._replace(takes_bipartite=True, keeps_input=True)
-
-    if basic == "sum" and len(steps) == 0 and not case.pairs:
-        return Plan(partial(_linear_edge_sum, layer, first), SPLIT, takes_bipartite=True)
+    if basic == "sum" and len(steps) == 0 and not spec.pairs:
+        return Plan(_linear_edge_sum, SPLIT, takes_bipartite=True)
     if basic is not None and act is not None:
         if len(steps) == 0 or (basic in ("max", "min") and act.is_monotonic):
-            return planned(partial(_split_reduce, reduce=basic, act=act), SPLIT)
+            return planned(_split_reduce, SPLIT)
         if basic in ("sum", "mean"):
-            return planned(
-                partial(_fused, reduce=basic, act=act), FUSED, QUADRATIC, "fused messages"
-            )
-    message = partial(_network, steps)
-    in_tiles = partial(reduce_messages, message, reduce=reduce, max_pairs=case.max_pairs)
-    return planned(in_tiles, IN_TILES, QUADRATIC, _PER_EDGE)
+            return planned(fused_messages, FUSED, QUADRATIC, "fused messages")
+    return planned(None, IN_TILES, QUADRATIC, _PER_EDGE)
 
 
-def _linear_edge_sum(layer: Any, linear: Any, x: Features, graph: Graph) -> Tensor:
+def _edge_conv_formula(
+    layer: Any,
+    x: Features,
+    graph: Graph,
+    finish: Callable[..., Tensor] | None,
+    reduce: Any,
+    max_pairs: int,
+) -> Tensor:
+    """Computes EdgeConv by `finish`, or else message by message."""
+    source, target, graph = both_ends(layer, x, graph)
+    first, steps = linear_then_steps(layer.nn)  # type: ignore[misc]
+    for_own, for_difference = weight_of(first, source, 2 * source.size(1)).chunk(2, 1)
+    if keeps_digits(source, target, graph):
+        own = functional.linear(target, for_own - for_difference, first.bias)
+        other, dtype = functional.linear(source, for_difference), own.dtype
+    else:
+        own = functional.linear(target, for_own, first.bias)
+        other, at_targets = mapped_differences(source, target, graph, for_difference)
+        own, dtype = own - at_targets, own.dtype
+    if finish is None:
+        return reduce_messages(
+            partial(_network, steps, dtype), own, other, graph, reduce, max_pairs
+        )
+    act = sole_activation(steps)
+    ends = (other, None, own) if finish is fused_messages else (own, other)
+    return as_dtype(finish(*ends, graph, reduce, act), dtype)
+
+
+def _linear_edge_sum(layer: Any, x: Features, graph: Graph) -> Tensor:
     """Sums [xᵢ, xⱼ − xᵢ] and maps the sum, which takes fewer kernels than to split the map."""
     source, target, graph = both_ends(layer, x, graph)
+    linear, dtype = linear_then_steps(layer.nn)[0], source.dtype  # type: ignore[index]
+    if not keeps_digits(source, target, graph):
+        source, target = (
+            (source.double(),) * 2 if target is source else (source.double(), target.double())
+        )
     degree = per_row(degrees(graph), target)
     own = target * degree
-    sums = torch.cat([own, reduce_sources(source, graph, "sum") - own], 1)
-    out = functional.linear(sums, weight_of(linear, source, sums.size(1)))
+    sums = as_dtype(torch.cat([own, reduce_sources(source, graph, "sum") - own], 1), dtype)
+    out = functional.linear(sums, weight_of(linear, sums, sums.size(1)))
     return out if linear.bias is None else torch.addcmul(out, degree, linear.bias.to(out.dtype))
 
 
-def _fused(own: Tensor, other: Tensor, graph: Graph, reduce: str, act: Step) -> Tensor:
-    return fused_messages(other, None, own, graph, reduce, act)
+def _network(steps: Sequence[Step], dtype: torch.dtype, own: Tensor, other: Tensor) -> Tensor:
+    return run_steps(steps, as_dtype(own + other, dtype))
 
 
-def _network(steps: Sequence[Step], own: Tensor, other: Tensor) -> Tensor:
-    return run_steps(steps, own + other)
-
-
-def _pna(layer: Any, case: Case) -> Plan | str:
-    if case.edge_attr is not None:
+def _pna(layer: Any, spec: CallSpec) -> Plan | Unsupported:
+    if spec.has_edge_attr:
         return OWN_MESSAGES
     networks = [linear_then_steps(network) for network in layer.pre_nns]
-    towers = [tower for tower in networks if tower is not None]
-    if len(towers) < len(networks):
+    if any(network is None for network in networks):
         return MIXES_ROWS
     scaler = layer.aggr_module
     if kind_of(scaler) != "DegreeScaler":
         return no_fast_aggregation(layer)
     inner = scaler.aggr
     parts = list(inner.aggrs) if kind_of(inner) == "Multi" else [inner]
-    splits = reach(inner) == ON_ANY_GRAPH and all(len(steps) == 0 for _, steps in towers)
+    splits = reach(inner) == ON_ANY_GRAPH and all(
+        own is not None and not own[1] for own in networks
+    )
     splits = splits and all(kind_of(part) in (*BASIC, "Var", "Std") for part in parts)
-    in_tiles = None if case.edges and case.pairs else reduce_in_tiles(inner)
+    in_tiles = None if spec.edges and spec.pairs else reduce_in_tiles(inner)
     if not splits and in_tiles is None:
         return no_fast_aggregation(layer)
 
-    def run(x: Tensor, graph: Graph) -> Tensor:
+    def run(layer: Any, x: Tensor, graph: Graph, pair_attr: Tensor | None) -> Tensor:
+        towers: list[Any] = [linear_then_steps(network) for network in layer.pre_nns]
         inputs = x.chunk(layer.towers, 1) if layer.divide_input else [x] * layer.towers
-        features = None if case.pair_attr is None else layer.edge_encoder(case.pair_attr)
+        features = None if pair_attr is None else layer.edge_encoder(pair_attr)
         # The towers lie side by side, since each aggregation treats each channel on its own.
         own, other = _pna_ends([first for first, _ in towers], x, layer.divide_input, features)
         if splits:
@@ -130,7 +154,7 @@ def _pna(layer: Any, case: Case) -> Plan | str:
         else:
             assert in_tiles is not None
             message = partial(_tower_networks, [steps for _, steps in towers])
-            out = reduce_messages(message, own, other, graph, in_tiles, case.max_pairs)
+            out = reduce_messages(message, own, other, graph, in_tiles, spec.max_pairs)
         out = scale_by_degree(scaler, out, degrees(graph))
         by_tower = out.unflatten(1, (-1, layer.towers, layer.F_in)).unbind(2)
         outs = [
@@ -139,7 +163,8 @@ def _pna(layer: Any, case: Case) -> Plan | str:
         ]
         return layer.lin(_joined(outs, 1))
 
-    return Plan(run, SPLIT) if splits else Plan(run, IN_TILES, QUADRATIC, _PER_EDGE)
+    plan = Plan(run, SPLIT) if splits else Plan(run, IN_TILES, QUADRATIC, _PER_EDGE)
+    return plan._replace(arguments=("pair_attr",))
 
 
 def _joined(parts: Sequence[Tensor], dim: int) -> Tensor:
@@ -148,32 +173,32 @@ def _joined(parts: Sequence[Tensor], dim: int) -> Tensor:
 
 def _tower_networks(towers: Sequence[Sequence[Step]], own: Tensor, other: Tensor) -> Tensor:
     if len(towers) == 1:
-        return _network(towers[0], own, other)
+        return run_steps(towers[0], own + other)
     return _joined(list(map(run_steps, towers, (own + other).chunk(len(towers), 1))), 1)
 
 
 def _pna_ends(
     firsts: Sequence[Any], x: Tensor, divides: bool, features: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    """The targets' and the sources' terms of each tower's first linear map."""
+    """Returns the targets' and the sources' terms of each tower's first linear map."""
     towers = len(firsts) if divides else 1
     width, parts = x.size(1) // towers, 2 if features is None else 3
     weight = _joined([weight_of(first, x, width * parts) for first in firsts], 0)
     if weight.size(1) != width * parts or x.size(1) % towers:
         raise ValueError("x or edge_attr does not fit this PNAConv's in_channels and edge_dim")
-    of_own, of_other, *of_features = weight.split(width, 1)
+    for_own, for_other, *for_features = weight.split(width, 1)
     biases = [first.bias for first in firsts]
     bias = None if biases[0] is None else _joined(biases, 0)
     if towers == 1:
-        own, other = functional.linear(x, of_own, bias), functional.linear(x, of_other)
+        own, other = functional.linear(x, for_own, bias), functional.linear(x, for_other)
     else:
         rows = x.unflatten(1, (towers, width))
         own, other = (
             torch.einsum("nti,toi->nto", rows, half.unflatten(0, (towers, -1))).flatten(1)
-            for half in (of_own, of_other)
+            for half in (for_own, for_other)
         )
         own = own if bias is None else own + bias.to(own.dtype)
-    return own if features is None else own + functional.linear(features, *of_features), other
+    return own if features is None else own + functional.linear(features, *for_features), other
 
 
 def _pna_part(aggregation: Any, own: Tensor, other: Tensor, graph: Graph) -> Tensor:
@@ -184,41 +209,47 @@ def _pna_part(aggregation: Any, own: Tensor, other: Tensor, graph: Graph) -> Ten
     return keep_in_backward(reduce_sources(other, graph, reduce), [own[:0]])
 
 
-def _res_gated(layer: Any, case: Case) -> Plan | str:
-    if not case.pairs:
+def _res_gated(layer: Any, spec: CallSpec) -> Plan | Unsupported:
+    if not spec.pairs:
         return OWN_MESSAGES
     steps = steps_of(layer.act)
-    if steps is None:
+    # With edge features, PyG runs these three for each edge.
+    maps = [layer.lin_key, layer.lin_query, layer.lin_value] if layer.edge_dim is not None else []
+    if steps is None or not all(map(is_linear_map, maps)):
         return MIXES_ROWS
-    reduce = basic_reduce(layer) if case.edges else reduce_in_tiles(layer.aggr_module)
+    reduce = basic_reduce(layer) if spec.edges else reduce_in_tiles(layer.aggr_module)
     if reduce is None:
         return no_fast_aggregation(layer)
 
-    def message(key: Tensor, query_and_value: Tensor) -> Tensor:
+    def message(steps: list[Step], key: Tensor, query_and_value: Tensor) -> Tensor:
         query, value = query_and_value.chunk(2, 1)
         return run_steps(steps, key + query) * value
 
     basic, act = basic_reduce(layer), sole_activation(steps)
     is_gate = act is not None and act.activation == "sigmoid"
-    fused = basic if is_gate and basic in ("sum", "mean") and not case.edges else None
+    fused = basic if is_gate and basic in ("sum", "mean") and not spec.edges else None
 
-    def run(x: Tensor, graph: Any) -> Tensor:
-        h = x if case.pair_attr is None else torch.cat([x, case.pair_attr.expand(x.size(0), -1)], 1)
+    def run(layer: Any, x: Tensor, graph: Any, pair_attr: Tensor | None) -> Tensor:
+        h = x if pair_attr is None else torch.cat([x, pair_attr.expand(x.size(0), -1)], 1)
         key, query, value = layer.lin_key(h), layer.lin_query(h), layer.lin_value(h)
         if fused is not None:
             out = gated_messages(key, query, value, graph, fused)
         else:
             at_sources = torch.cat([query, value], 1)
-            out = reduce_messages(message, key, at_sources, graph, reduce, case.max_pairs)
+            gated = partial(message, steps_of(layer.act) or [])
+            out = reduce_messages(gated, key, at_sources, graph, reduce, spec.max_pairs)
         out = out + layer.lin_skip(x) if layer.root_weight else out
         return out if layer.bias is None else out + layer.bias
 
     method = IN_TILES if fused is None else "fused gates over all pairs"
-    return Plan(run, method, QUADRATIC, "a message for each edge")
+    return Plan(run, method, QUADRATIC, "a message for each edge", ("pair_attr",))
 
 
+_GATES = ("act", "lin_key", "lin_query", "lin_value")
 ADAPTERS = {
-    **serve("edge_conv.EdgeConv", _edge_conv),
-    **serve("pna_conv.PNAConv", _pna),
-    **serve("res_gated_graph_conv.ResGatedGraphConv", _res_gated),
+    **register_adapter("edge_conv.EdgeConv", Adapter(_edge_conv, inspects=("nn",))),
+    **register_adapter("pna_conv.PNAConv", Adapter(_pna, ("post_nns", "lin"), ("pre_nns",))),
+    **register_adapter(
+        "res_gated_graph_conv.ResGatedGraphConv", Adapter(_res_gated, ("lin_skip",), _GATES)
+    ),
 }

@@ -7,58 +7,55 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from oversquash_ext._convert.adapters.registry import (
+from oversquash_ext._convert.adapters.aggregations import no_fast_aggregation, reduce_for
+from oversquash_ext._convert.adapters.common import (
     OWN_MESSAGES,
     POOL,
     REVERSED,
-    serve,
+    register_adapter,
     shares_one_row,
 )
-from oversquash_ext._convert.aggregations import no_fast_aggregation, reduce_for
-from oversquash_ext._convert.plans import Case, Plan
+from oversquash_ext._convert.plans import Adapter, CallSpec, Plan, Unsupported
 from oversquash_ext._layers.gated_graph import GatedGraphConv, gated_graph
-from oversquash_ext._layers.gin import GINConv, gin
+from oversquash_ext._layers.gin import GINConv, gin_sum
 from oversquash_ext._layers.layer import Features, both_ends, is_reversed
-from oversquash_ext._layers.neighbours import Graph, Reduce, aggregate_then
+from oversquash_ext._layers.neighbours import Graph, Reduce, Weight, aggregate_then
 from oversquash_ext._layers.sage import SAGEConv, sage
 
 
-def _pooled(formula: Callable[..., Tensor], layer: Any, case: Case, **traits: Any) -> Plan | str:
-    reduce = reduce_for(layer, case)
+def _pooled(
+    formula: Callable[..., Tensor], layer: Any, spec: CallSpec, **traits: Any
+) -> Plan | Unsupported:
+    reduce = reduce_for(layer, spec)
     if reduce is None:
         return no_fast_aggregation(layer)
-    return Plan(lambda x, graph: formula(layer, x, graph, reduce), POOL, **traits)
+    return Plan(partial(formula, reduce=reduce), POOL, **traits)
 
 
-def _sage(layer: Any, case: Case) -> Plan | str:
+def _sage(layer: Any, spec: CallSpec) -> Plan | Unsupported:
     if layer.project and is_reversed(layer):
         return REVERSED
-    is_equal = shares_one_row(case) and not layer.root_weight
-    return _pooled(sage, layer, case, takes_bipartite=True, makes_nodes_equal=is_equal)
+    is_equal = shares_one_row(spec) and not layer.root_weight
+    return _pooled(sage, layer, spec, takes_bipartite=True, makes_nodes_equal=is_equal)
 
 
-def _graph_conv(layer: Any, case: Case) -> Plan | str:
-    def formula(layer: Any, x: Features, graph: Graph, reduce: Reduce) -> Tensor:
-        source, target, graph = both_ends(layer, x, graph)
-        messages = aggregate_then(layer.lin_rel, source, graph, reduce, case.weight)
-        return messages + layer.lin_root(target)
-
-    return _pooled(formula, layer, case, takes_bipartite=True)
-
-
-def _gated_graph(layer: Any, case: Case) -> Plan | str:
-    return _pooled(partial(gated_graph, edge_weight=case.weight), layer, case)
+def _graph_conv(
+    layer: Any, x: Features, graph: Graph, reduce: Reduce, edge_weight: Weight
+) -> Tensor:
+    source, target, graph = both_ends(layer, x, graph)
+    messages = aggregate_then(layer.lin_rel, source, graph, reduce, edge_weight)
+    return messages + layer.lin_root(target)
 
 
-def _gine(layer: Any, case: Case) -> Plan | str:
-    if case.edges:
+def _gine(layer: Any, spec: CallSpec) -> Plan | Unsupported:
+    if spec.edges:
         return OWN_MESSAGES
+    return _pooled(_gine_sum, layer, spec, arguments=("pair_attr",), then="nn")
 
-    def formula(layer: Any, x: Tensor, graph: Graph, reduce: Reduce) -> Tensor:
-        features = case.pair_attr if layer.lin is None else layer.lin(case.pair_attr)
-        return gin(layer, (_add_features(x, features).relu(), x), graph, reduce)
 
-    return _pooled(formula, layer, case)
+def _gine_sum(layer: Any, x: Tensor, graph: Graph, reduce: Reduce, pair_attr: Tensor) -> Tensor:
+    features = pair_attr if layer.lin is None else layer.lin(pair_attr)
+    return gin_sum(layer, (_add_features(x, features).relu(), x), graph, reduce)
 
 
 def _add_features(x: Tensor, features: Any) -> Tensor:
@@ -70,25 +67,27 @@ def _add_features(x: Tensor, features: Any) -> Tensor:
     return x + features
 
 
-def _gen(layer: Any, case: Case) -> Plan | str:
-    if case.edge_attr is not None:
+def _gen(layer: Any, spec: CallSpec) -> Plan | Unsupported:
+    if spec.has_edge_attr:
         return OWN_MESSAGES
     if hasattr(layer, "lin_src") and is_reversed(layer):
         return REVERSED
+    return _pooled(_gen_formula, layer, spec, arguments=("pair_attr",))
 
+
+def _gen_formula(
+    layer: Any, x: Tensor, graph: Graph, reduce: Reduce, pair_attr: Tensor | None
+) -> Tensor:
     def optional(name: str, x: Tensor) -> Tensor:
         return getattr(layer, name)(x) if hasattr(layer, name) else x
 
-    def formula(layer: Any, x: Tensor, graph: Graph, reduce: Reduce) -> Tensor:
-        message = optional("lin_src", x)
-        if case.pair_attr is not None:
-            message = _add_features(message, optional("lin_edge", case.pair_attr))
-        message = torch.relu(message) + layer.eps
-        out = aggregate_then(partial(optional, "lin_aggr_out"), message, graph, reduce)
-        out = layer.msg_norm(x, out) if hasattr(layer, "msg_norm") else out
-        return layer.mlp(out + optional("lin_dst", x))
-
-    return _pooled(formula, layer, case)
+    message = optional("lin_src", x)
+    if pair_attr is not None:
+        message = _add_features(message, optional("lin_edge", pair_attr))
+    message = torch.relu(message) + layer.eps
+    out = aggregate_then(getattr(layer, "lin_aggr_out", None), message, graph, reduce)
+    out = layer.msg_norm(x, out) if hasattr(layer, "msg_norm") else out
+    return layer.mlp(out + optional("lin_dst", x))
 
 
 def _gine_width(layer: Any, node_width: int) -> int:
@@ -99,11 +98,21 @@ def _gen_width(layer: Any, node_width: int) -> int:
     return layer.lin_edge.in_channels if hasattr(layer, "lin_edge") else layer.out_channels
 
 
+_WEIGHTED = ("edge_weight",)
+_GRAPH_CONV = partial(_pooled, _graph_conv, arguments=_WEIGHTED, takes_bipartite=True)
+_GIN = partial(_pooled, gin_sum, then="nn", takes_bipartite=True)
+_GATED = partial(_pooled, gated_graph, arguments=_WEIGHTED)
+_GEN_PARTS = ("lin_src", "lin_dst", "lin_aggr_out", "msg_norm", "mlp")
 ADAPTERS = {
-    **serve("sage_conv.SAGEConv", _sage, SAGEConv),
-    **serve("graph_conv.GraphConv", _graph_conv),
-    **serve("gin_conv.GINConv", partial(_pooled, gin, takes_bipartite=True), GINConv),
-    **serve("gin_conv.GINEConv", _gine, edge_width=_gine_width),
-    **serve("gated_graph_conv.GatedGraphConv", _gated_graph, GatedGraphConv),
-    **serve("gen_conv.GENConv", _gen, edge_width=_gen_width, edge_attr_is_optional=True),
+    **register_adapter("sage_conv.SAGEConv", Adapter(_sage, ("lin", "lin_l", "lin_r")), SAGEConv),
+    **register_adapter("graph_conv.GraphConv", Adapter(_GRAPH_CONV, ("lin_rel", "lin_root"))),
+    **register_adapter("gin_conv.GINConv", Adapter(_GIN, ("nn",)), GINConv),
+    **register_adapter("gin_conv.GINEConv", Adapter(_gine, ("nn",), edge_width=_gine_width)),
+    **register_adapter(
+        "gated_graph_conv.GatedGraphConv", Adapter(_GATED, ("rnn",)), GatedGraphConv
+    ),
+    **register_adapter(
+        "gen_conv.GENConv",
+        Adapter(_gen, _GEN_PARTS, edge_width=_gen_width, edge_attr_is_optional=True),
+    ),
 }

@@ -3,20 +3,20 @@
 from collections.abc import Callable
 from typing import Any
 
-from oversquash_ext._convert.plans import UNKNOWN, Adapter, Case
+from oversquash_ext._convert.plans import NO_ADAPTER, Adapter, CallSpec, Unsupported
 
 
 def _refused(reason: str) -> Adapter:
-    def plan(layer: Any, case: Case) -> str:
-        if case.pairs:
+    def plan(layer: Any, spec: CallSpec) -> Unsupported:
+        if spec.pairs:
             raise TypeError(f"{type(layer).__name__} has no fully-adjacent form: {reason}.")
-        return reason
+        return Unsupported(reason)
 
     return Adapter(plan)
 
 
 def _with_edge_width(width: Callable[[Any], int | None]) -> Adapter:
-    return Adapter(UNKNOWN.plan, edge_width=lambda layer, node_width: width(layer))
+    return Adapter(NO_ADAPTER.plan, edge_width=lambda layer, node_width: width(layer))
 
 
 ADAPTERS = {

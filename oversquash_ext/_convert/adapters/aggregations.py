@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from oversquash_ext._convert.plans import Case
+from oversquash_ext._convert.plans import CallSpec, Unsupported
 from oversquash_ext._layers.layer import GraphLayer
 from oversquash_ext._layers.neighbours import Graph, Reduce, degrees, per_row, reduce_sources
 from oversquash_ext.graph import Complete
@@ -26,9 +26,9 @@ _LEAST_VARIANCE = 1e-5  # as in PyG
 
 
 def kind_of(module: Any) -> str:
-    """Such as "Sum" or "Softmax"; empty for a class that is not PyG's, or a module with hooks."""
+    """Names an aggregation, such as "Sum" or "Softmax". A class that is not PyG's has no name."""
     is_pygs = type(module).__module__.startswith("torch_geometric.nn.aggr.")
-    if not is_pygs or module._forward_hooks or module._forward_pre_hooks:
+    if not is_pygs:
         return ""
     return type(module).__name__.replace("Aggregation", "")
 
@@ -65,23 +65,23 @@ def basic_reduce(layer: Any) -> str | None:
     return kind.lower() if kind in BASIC else None
 
 
-def reduce_for(layer: Any, case: Case) -> Reduce | None:
-    """For messages that depend on the source alone."""
+def reduce_for(layer: Any, spec: CallSpec) -> Reduce | None:
+    """Returns the reduction for messages that depend on the source alone, if it has a fast form."""
     basic = basic_reduce(layer)
-    if basic is not None or isinstance(case.weight, Tensor):
+    if basic is not None or spec.has_edge_weight:
         return basic
-    needed = ON_ANY_GRAPH if case.edges else ON_GROUPS if case.self_pairs else ON_ALL_PAIRS
+    needed = ON_ANY_GRAPH if spec.edges else ON_GROUPS if spec.self_pairs else ON_ALL_PAIRS
     return as_reduce(layer.aggr_module) if reach(layer.aggr_module) >= needed else None
 
 
 def reduce_in_tiles(module: Any) -> Reduce | None:
-    """A tile is recomputed later, when a parameter of the aggregation may have been swapped."""
+    """Returns the reduction for tiles. A parameter could change before they are recomputed."""
     fits = reach(module) >= ON_GROUPS and len(list(module.parameters())) == 0
     return as_reduce(module) if fits else None
 
 
-def no_fast_aggregation(layer: Any) -> str:
-    return f"aggr={layer.aggr!r} has no fast form here"
+def no_fast_aggregation(layer: Any) -> Unsupported:
+    return Unsupported(f"aggr={layer.aggr!r} has no fast form here")
 
 
 def _aggregate(module: Any, x: Tensor, over: Graph | Segments) -> Tensor:
@@ -120,7 +120,7 @@ def _spread(kind: str, x: Tensor, over: Graph | Segments) -> Tensor:
 def _power_mean(module: Any, x: Tensor, over: Graph | Segments) -> Tensor:
     if not isinstance(module.p, Tensor) and module.p == 1:
         return reduce_sources(x, over, "mean")
-    bounds = module.min_value, module.max_value
+    bounds = getattr(module, "min_value", 0), getattr(module, "max_value", 100)  # PyG 2.7 has none.
     mean = reduce_sources(x.clamp(*bounds).pow(module.p), over, "mean")
     return mean.clamp(*bounds).pow(1 / module.p)
 

@@ -1,0 +1,31 @@
+"""Reads what PyG's layers keep private. Nothing here imports PyG."""
+
+from typing import Any
+
+from torch import Tensor
+
+# What a layer with cached=True keeps of the first graph that it sees.
+CACHE_ATTRIBUTES = ("_cached_edge_index", "_cached_adj_t", "_cached_x", "_cached_h")
+_STEPS = ("propagate", "message", "aggregate", "message_and_aggregate", "edge_update")
+
+
+def step_hook_tables(layer: Any) -> list[tuple[str, dict[int, Any]]]:
+    """The live tables of the hooks on each step of message passing, with the step's name."""
+    if not hasattr(layer, "propagate"):
+        return []
+    return [
+        (step, getattr(layer, f"_{step}_forward_{kind}"))
+        for step in _STEPS
+        for kind in ("pre_hooks", "hooks")
+    ]
+
+
+def cached_graph(layer: Any) -> tuple[Tensor, Tensor] | None:
+    """The edges and normalised weights that a GCNConv with cached=True has kept, if any."""
+    return layer._cached_edge_index
+
+
+def is_stock_propagate(layer: Any, method: Any) -> bool:
+    """Whether `method` is one of the two forms of `propagate` between which PyG itself switches."""
+    forms = [getattr(type(layer), name, None) for name in ("_orig_propagate", "_jinja_propagate")]
+    return getattr(method, "__func__", method) in forms

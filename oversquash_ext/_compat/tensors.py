@@ -1,0 +1,60 @@
+"""Reaches below the public API of tensors, streams and the autograd graph."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+__all__ = ["tree_leaves", "tree_map_only"]
+
+# Sees a tensor subclass as a plain tensor.
+without_subclass_overrides = torch._C.DisableTorchFunctionSubclass
+# Tells one run of backward from another. It is -1 outside any.
+backward_pass_id = torch._C._current_graph_task_id
+# Autograd numbers the nodes that a thread creates.
+next_node_number = torch._C._autograd._get_sequence_nr
+
+_raw_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+
+
+def version(tensor: Tensor) -> int:
+    """Counts the changes in place. A tensor made under inference_mode has no count."""
+    return tensor._version
+
+
+def stream_key(device: torch.device) -> int | None:
+    """Tells the current CUDA stream from others, in a tenth of the time of `current_stream`."""
+    if device.type != "cuda":
+        return None
+    if _raw_stream is None:
+        return torch.cuda.current_stream(device).cuda_stream
+    return _raw_stream(device.index)
+
+
+def without_storage(kind: Any, shape: Iterable[int], like: Tensor) -> Any:
+    """Makes an instance of a tensor subclass that has a shape, and holds no values."""
+    return Tensor._make_wrapper_subclass(kind, tuple(shape), dtype=like.dtype, device=like.device)
+
+
+def has_saved_tensor_hooks() -> bool:
+    """Whether hooks take what autograd saves, as those of non-reentrant checkpointing do."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
+def tag_autograd_nodes(outputs: Iterable[Tensor], first_number: int, key: Any, tag: Any) -> None:
+    """Attaches `tag` to the nodes behind `outputs`, back to the one of `first_number`."""
+    waiting: list[Any] = [output.grad_fn for output in outputs]
+    while waiting:
+        node = waiting.pop()
+        is_leaf = node is None or hasattr(node, "variable")
+        if not is_leaf and node._sequence_nr() >= first_number and key not in node.metadata:
+            node.metadata[key] = tag
+            waiting += [earlier for earlier, _ in node.next_functions]
+
+
+def tag_of_running_node(key: Any) -> Any:
+    """Returns what `tag_autograd_nodes` attached to the node that backward is running, if any."""
+    node: Any = torch._C._current_autograd_node()
+    return None if node is None else node.metadata.get(key)

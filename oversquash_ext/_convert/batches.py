@@ -1,0 +1,195 @@
+"""Finds the `batch` or `mask` that describes a fully-adjacent layer's nodes, or refuses."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from oversquash_ext._compat.tracing import is_traced, record
+from oversquash_ext._convert.arguments import Call, Signature, as_edge_index, is_index, lists_edges
+from oversquash_ext._convert.pass_graphs import PassGraphs, graph_of_each_node
+from oversquash_ext.graph import Complete
+from oversquash_ext.graph._crossing import CrossingCheck
+
+_EDGE_NAMES = ("edge_index", "edges", "adj_t", "adj")
+
+
+class BatchRules(NamedTuple):
+    """What a changed model asks of each call."""
+
+    needs_batch: bool
+    takes_mask: bool
+    check_batch: bool
+
+
+class Candidate(NamedTuple):
+    """A batch or a mask among the model's arguments, with the edges that came beside it."""
+
+    name: str
+    value: Any
+    edges: Any
+
+
+def is_data(value: Any) -> bool:
+    return (
+        value is not None and not isinstance(value, (Tensor, Complete)) and hasattr(value, "batch")
+    )
+
+
+def without_added(signature: Signature, call: Call, *added: str) -> Call:
+    """Drops those keywords that a changed model accepts, and its own `forward` does not."""
+    dropped = [name for name in added if name in call.arguments and not signature.accepts(name)]
+    dropped = [name for name in dropped if name not in signature.positional]
+    kept = {name: value for name, value in call.arguments.items() if name not in dropped}
+    return Call(kept, call.positional)
+
+
+def find(arguments: dict[str, Any], name: str) -> list[Candidate]:
+    """Finds `batch` or `mask`: the argument of that name, and then that of each `Data`."""
+    found = []
+    if arguments.get(name) is not None and not is_data(arguments[name]):
+        found.append(Candidate(name, arguments[name], _edges_beside(arguments, name, name)))
+    for holder, data in arguments.items():
+        if is_data(data) and (value := getattr(data, name, None)) is not None:
+            edges = getattr(data, "adj" if name == "mask" else "edge_index", None)
+            found.append(Candidate(f"{holder}.{name}", value, edges))
+    return found
+
+
+def _edges_beside(arguments: dict[str, Any], name: str, stem: str) -> Any:
+    """Finds the edges that are named as `name` is: `other_edges` for `other_batch`."""
+    for edges in _EDGE_NAMES:
+        if (value := arguments.get(name.replace(stem, edges))) is not None:
+            return value
+    return None
+
+
+class BatchContext:
+    """The batches and masks of one call of the model."""
+
+    def __init__(self, rules: BatchRules, signature: Signature, call: Call) -> None:
+        self.rules, self.signature, self.arguments = rules, signature, call.arguments
+        self.for_forward = without_added(signature, call, "batch", *["mask"] * rules.takes_mask)
+        self.batches = find(call.arguments, "batch")
+        self.edges_seen: list[Any] = []
+        self._check_not_sampled()
+        if rules.needs_batch and not self.batches:
+            raise ValueError(
+                "The fully-adjacent layer needs the graph of each node, to keep graphs apart. Call "
+                "model(..., batch=data.batch), or hand the model a Batch. If the input is always "
+                "one graph, say so with fully_adjacent(model, single_graph=True)."
+            )
+
+    def _check_not_sampled(self) -> None:
+        is_trimmed = self.arguments.get("num_sampled_nodes_per_hop") is not None
+        holders = [] if self.batches else filter(is_data, self.arguments.values())
+        if is_trimmed or any(hasattr(data, "input_id") for data in holders):
+            raise ValueError(
+                "The input is a neighbour sample, so a fully-adjacent layer would join nodes that "
+                "happen to be sampled together. To join each seed's own neighbourhood, sample with "
+                "disjoint=True, pass its batch, and leave out num_sampled_nodes_per_hop."
+            )
+
+    def _was_added(self, name: str) -> bool:
+        """Whether the caller passed this keyword for us alone, and so has made the choice."""
+        return self.arguments.get(name) is not None and name not in self.for_forward.arguments
+
+    def start_checks(self, graphs: PassGraphs) -> None:
+        """Starts the likeliest checks on a GPU, so that they share the pass's one wait."""
+        if self.rules.takes_mask or not self.batches or is_traced():
+            return
+        _, batch, edges = self.batches[0]
+        is_batch = is_index(batch, 1) or isinstance(batch, Complete)
+        if is_batch and batch.device.type == "cuda":
+            graphs.start_pairs(batch)
+            if self.rules.check_batch and not torch.is_inference_mode_enabled():
+                listed = [edges, *(other.edges for other in self.batches), *self.arguments.values()]
+                graphs.start_crossing_check(batch, next(filter(lists_edges, listed), None))
+
+    def batch_for(self, name: str, edges: Any, layers_own: Any) -> Tensor | Complete | None:
+        """Chooses the batch of a layer that is handed `edges`, and perhaps a batch of its own."""
+        if not self.batches:
+            return layers_own if is_index(layers_own, 1) else None
+        first = self.batches[0]
+        if first.name == "batch" and not self.rules.check_batch:
+            return first.value
+        if self._was_added("batch"):
+            record(self.edges_seen, edges)
+            if edges is self.edges_seen[0] or not self._is_argument(edges):
+                return first.value
+        elif is_index(layers_own, 1):
+            return layers_own
+        elif first.name == "batch" and first.edges is None and self._only_data_hold(first):
+            return first.value
+        if edges is not None and first.edges is edges:
+            return first.value
+        others = [*self.batches[1:], *self._other_batches()]
+        for other in others:
+            if edges is not None and other.edges is edges:
+                return other.value
+        if self.rules.check_batch or len(self.batches) > 1:
+            self._check_no_rival(name, first, others, edges)
+        return first.value
+
+    def _only_data_hold(self, first: Candidate) -> bool:
+        """Whether `forward(data, batch)` gives the batch by name, beside one `Data`."""
+        return len(self.batches) == 2 and not any(True for _ in self._other_batches())
+
+    def _is_argument(self, edges: Any) -> bool:
+        given = [*self.arguments.values(), *(own.edges for own in self.batches)]
+        return any(edges is own for own in given)
+
+    def _other_batches(self) -> Iterator[Candidate]:
+        """Yields what else may be a batch: by its name, or by its shape beside several graphs."""
+        has_several = sum(map(lists_edges, self.arguments.values())) > 1
+        for name, value in self.arguments.items():
+            is_vector = is_index(value, 1) or isinstance(value, Complete)
+            if is_vector and name != "batch" and (has_several or "batch" in name):
+                yield Candidate(
+                    name, value, "batch" in name and _edges_beside(self.arguments, name, "batch")
+                )
+            elif is_data(value) and hasattr(value, "keys"):
+                for key in value.keys():  # noqa: SIM118 (A Data iterates over its items.)
+                    if key != "batch" and "batch" in key and is_index(value[key], 1):
+                        yield Candidate(f"{name}.{key}", value[key], None)
+
+    def _check_no_rival(
+        self, name: str, first: Candidate, others: list[Candidate], edges: Any
+    ) -> None:
+        """Raises if another batch fits the layer's nodes and edges as well as `first` does."""
+        chosen, listed = graph_of_each_node(first.value), as_edge_index(edges)
+        for other in others:
+            rival = graph_of_each_node(other.value)
+            is_of_data = other.name.endswith(".batch") and first.name != "batch"
+            if rival is chosen or not (is_of_data or rival.shape == chosen.shape):
+                continue
+            if rival.shape == chosen.shape and not is_traced():
+                if rival.long().equal(chosen.long()):
+                    continue
+                if listed is not None and CrossingCheck(rival, listed).crosses():
+                    continue
+            raise ValueError(
+                f"The model was given several batches, and '{name}' could mean {first.name} or "
+                f"{other.name}. Call oversquash_ext.nn.FullyAdjacent(conv)(x, batch) there with "
+                "the right one. Or, for all its runs, pass batch=... and set check_batch=False."
+            )
+
+    def mask_for(self, name: str, x: Tensor, adj: Any) -> Tensor | None:
+        """Returns the model's mask, if it describes the rows of a dense layer that gets none."""
+        masks = find(self.arguments, "mask")
+        masks = [
+            own for own in masks if isinstance(own.value, Tensor) and own.value.shape == x.shape[:2]
+        ]
+        if not masks:
+            return None
+        paired = [own for own in masks if own.edges is adj]
+        if self._was_added("mask") or paired:
+            return (masks if self._was_added("mask") else paired)[0].value
+        if len(masks) > 1:
+            raise ValueError(f"The model was given several masks. Hand '{name}' its own.")
+        # Rows with edges are no padding. They may be clusters that are as many as the nodes were.
+        is_real = masks[0].value != 0
+        is_loop = torch.eye(x.size(1), dtype=torch.bool, device=x.device)
+        may_be_edge = (is_real.unsqueeze(1) & is_real.unsqueeze(2)) | is_loop
+        return is_real | ((adj != 0) & ~may_be_edge).any()

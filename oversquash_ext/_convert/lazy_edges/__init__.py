@@ -1,0 +1,1 @@
+"""Hands a layer all pairs as edges, without listing them until its code needs their values."""
