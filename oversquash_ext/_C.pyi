@@ -42,7 +42,7 @@ def aggregate(
     /,
 ) -> None: ...
 def aggregate_complete(
-    out: Tensor, x: Tensor, members: _Csr, batch: _Csr, reduce: str, self_pairs: bool, /
+    out: Tensor, x: Tensor, perm: _Csr, batch: _Csr, reduce: str, self_pairs: bool, /
 ) -> None: ...
 def edge_dot(
     out: Tensor, at_targets: Tensor, at_sources: Tensor, csr: _Csr, reduce: str, ties: _Ties, /
@@ -64,7 +64,7 @@ def attend_pairs(
     inputs: _Inputs,
     results: _Results,
     grads: _Tensors,
-    members: _Csr,
+    perm: _Csr,
     batch: _Csr,
     self_pairs: bool,
     stats_per_head: int,
@@ -75,7 +75,7 @@ def attend_sorted(
     inputs: _Inputs,
     results: _Results,
     grads: _Tensors,
-    members: _Csr,
+    perm: _Csr,
     batch: _Csr,
     events: Tensor,
     fill_events: Callable[[], None],
@@ -108,7 +108,7 @@ def counting_sort(
     payload: Tensor | None,
     /,
 ) -> tuple[int, int, bool]: ...
-def sort_edges(links: tuple[Tensor, ...], edges: Tensor, /) -> None: ...
+def sort_edges(csr_csc: tuple[Tensor, ...], edges: Tensor, /) -> None: ...
 def narrow_keys(copy: Tensor, keys: Tensor, /) -> list[tuple[int, int]]: ...
 def sort_keys(findings: Tensor, copy: Tensor, arrays: _Tensors, keys: Tensor, /) -> None: ...
 def add_self_loops(

@@ -37,8 +37,8 @@ class AttentionCall {
             "value", "must hold heads whose width is a multiple of 8");
     args.width = call.width() / args.heads;
 
-    args.query = scored(inputs[0], "query", args.targets, false);
-    args.key = scored(inputs[1], "key", args.sources, false);
+    args.query = query_or_key(inputs[0], "query", args.targets, false);
+    args.key = query_or_key(inputs[1], "key", args.sources, false);
     args.value = heads(inputs[2], "value", args.sources, false);
     args.out = heads(results[0], "out", args.targets, !args.backward);
     const bool is_weighted = args.score == Score::kGatv2;
@@ -50,8 +50,8 @@ class AttentionCall {
     if (!args.backward) return;
 
     args.grad = heads(grads[0], "grad", args.targets, false);
-    args.grad_query = scored(grads[1], "grad_query", args.targets, true);
-    args.grad_key = scored(grads[2], "grad_key", args.sources, true);
+    args.grad_query = query_or_key(grads[1], "grad_query", args.targets, true);
+    args.grad_key = query_or_key(grads[2], "grad_key", args.sources, true);
     args.grad_value = heads(grads[3], "grad_value", args.sources, true);
     if (is_weighted) args.grad_weight = packed(grads[4], "grad_weight", 1, call.width()).data;
   }
@@ -86,7 +86,7 @@ class AttentionCall {
     return matrix;
   }
 
-  Matrix scored(py::handle tensor, const char* name, Index rows, bool is_output) const {
+  Matrix query_or_key(py::handle tensor, const char* name, Index rows, bool is_output) const {
     if (args.score != Score::kGat) return heads(tensor, name, rows, is_output);
     return is_output ? packed(tensor, name, rows, args.heads)
                      : call.accumulators(tensor, name, rows, args.heads);
@@ -104,7 +104,7 @@ void attend_edges(const py::tuple& settings, const py::tuple& inputs, const py::
   require(rows.rows == targets && columns.rows == sources && rows.entries == columns.entries,
           "the graph", "does not match the rows of the inputs");
   require(rows.entries == 0 || (rows.edge && columns.edge), "the graph", "must number its edges");
-  require(loops <= lesser(targets, sources), "loops", "exceeds the number of nodes");
+  require(loops <= min(targets, sources), "loops", "exceeds the number of nodes");
   shared.read_stats(2);
   shared.read_bias(rows.entries + loops);
   const bool needs_edges = shared.args.bias.data || shared.args.seed || shared.args.backward;
@@ -113,34 +113,34 @@ void attend_edges(const py::tuple& settings, const py::tuple& inputs, const py::
   shared.call.run(&Kernels::attend_edges, AttendEdgesArgs{shared.args, rows, columns, loops});
 }
 
-AttendPairsArgs over_pairs(const AttentionCall& shared, const py::tuple& members,
+AttendPairsArgs over_pairs(const AttentionCall& shared, const py::tuple& perm,
                            const py::tuple& batch) {
   AttendPairsArgs args{shared.args, {}, {}, true, nullptr};
   const Index nodes = args.sources;
-  args.members = shared.call.csr(members, nodes);
-  args.batch = shared.call.batch(batch, args.members, nodes);
+  args.perm = shared.call.csr(perm, nodes);
+  args.batch = shared.call.batch(batch, args.perm, nodes);
   require(args.targets == nodes, "the graph", "does not match the rows of the inputs");
   return args;
 }
 
 void attend_pairs(const py::tuple& settings, const py::tuple& inputs, const py::tuple& results,
-                  const py::tuple& grads, const py::tuple& members, const py::tuple& batch,
+                  const py::tuple& grads, const py::tuple& perm, const py::tuple& batch,
                   bool self_pairs, int stats_per_head) {
   AttentionCall shared(settings, inputs, results, grads);
   require(stats_per_head >= 2, "stats", "needs two values for each head");
   shared.read_stats(stats_per_head);
-  AttendPairsArgs args = over_pairs(shared, members, batch);
+  AttendPairsArgs args = over_pairs(shared, perm, batch);
   args.self_pairs = self_pairs;
   if (args.targets > 0) shared.call.run(&Kernels::attend_pairs, args);
 }
 
 // Going forward, it first calls `fill_events()` if the backend cannot sort them itself.
 void attend_sorted(const py::tuple& settings, const py::tuple& inputs, const py::tuple& results,
-                   const py::tuple& grads, const py::tuple& members, const py::tuple& batch,
+                   const py::tuple& grads, const py::tuple& perm, const py::tuple& batch,
                    py::handle events, const py::function& fill_events) {
   AttentionCall shared(settings, inputs, results, grads);
   shared.read_stats(4);
-  AttendPairsArgs args = over_pairs(shared, members, batch);
+  AttendPairsArgs args = over_pairs(shared, perm, batch);
   require(args.score == Score::kGat && !args.seed && args.scale == 1 && 0 <= args.slope &&
               args.slope <= 1,
           "sorting", "needs GAT's score, a slope from 0 to 1, and no dropout");

@@ -47,14 +47,14 @@ std::atomic<const cpu::Variant*>& current_variant() {
   return variant;
 }
 
-// Without the bound method and the tuple that pybind11 would build.
+// Calls a method, without the bound method and the tuple that pybind11 would build.
 py::object call_method(py::handle tensor, const py::str& name) {
   PyObject* const result = PyObject_CallMethodNoArgs(tensor.ptr(), name.ptr());
   if (!result) throw py::error_already_set();
   return py::reinterpret_steal<py::object>(result);
 }
 
-// -1 for the CPU.
+// Returns the index of a tensor's CUDA device, or -1 for the CPU.
 int device_index_of(py::handle tensor, const char* name) {
   if (!py::isinstance(tensor, torch().tensor)) {
     throw py::type_error(std::string(name) + " must be a tensor");
@@ -223,9 +223,9 @@ Csr Call::csr(const py::tuple& arrays, Index columns) const {
   return {ptr.data, index.data, edge.data, rows, columns, index.size};
 }
 
-Csr Call::batch(const py::tuple& arrays, const Csr& members, Index nodes) const {
-  const Csr batch = csr(arrays, members.rows);
-  require(!batch.ptr && batch.rows == nodes && members.entries == nodes, "the graph",
+Csr Call::batch(const py::tuple& arrays, const Csr& perm, Index nodes) const {
+  const Csr batch = csr(arrays, perm.rows);
+  require(!batch.ptr && batch.rows == nodes && perm.entries == nodes, "the graph",
           "does not match the rows of the inputs");
   return batch;
 }

@@ -13,7 +13,7 @@ namespace ox::bindings {
 
 namespace py = pybind11;
 
-// Throws ValueError.
+// Throws ValueError("<name> <complaint>") unless `condition` holds.
 void require(bool condition, const char* name, const char* complaint);
 
 Reduce parse_reduce(const std::string& name);
@@ -60,13 +60,13 @@ class Call final : public Context {
   IndexArray indices(py::handle tensor, const char* name) const;
   IntegerArray integers(py::handle tensor, const char* name) const;
   IntegerRows integer_rows(py::handle tensor, const char* name) const;  // A vector is one row.
-  // One accumulator for each entry of `csr`; null for None.
+  // Reads one accumulator for each entry of `csr`. Returns null for None.
   void* per_edge(py::handle tensor, const char* name, const Csr& csr) const;
-  // From a tuple (ptr or None, index, edge or None).
+  // Reads a tuple (ptr or None, index, edge or None).
   Csr csr(const py::tuple& arrays, Index columns) const;
-  // Likewise, naming the row of `members` that holds each node.
-  Csr batch(const py::tuple& arrays, const Csr& members, Index nodes) const;
-  // From a tuple (x, weight or None, best), which only Reduce::kTied reads.
+  // Reads such a tuple that names the row of `perm` which holds each node.
+  Csr batch(const py::tuple& arrays, const Csr& perm, Index nodes) const;
+  // Reads a tuple (x, weight or None, best), for Reduce::kTied only.
   Ties ties(const py::tuple& tensors, Reduce reduce, const Csr& csr, bool transposed) const;
 
   const Kernels& kernels() const;

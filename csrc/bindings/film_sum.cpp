@@ -16,8 +16,8 @@ Activation parse_activation(const std::string& name, bool by_source) {
   throw py::value_error("unknown activation '" + name + "'");
 }
 
-// One pass. `out` takes the result, or given `grad` the gradient of `shift`, or of `x` by source.
-// Over all pairs `csr` lists each graph's members, and `batch` is not empty.
+// Runs one pass. `out` takes the result, or given `grad` the gradient of `shift`, or of `x` by
+// source. Over all pairs `csr` lists each graph's nodes, and `batch` is not empty.
 void film_sum(py::handle out, py::handle grad_gate, py::handle x, py::handle gate, py::handle shift,
               py::handle grad, bool by_source, const std::string& activation, double slope,
               const py::tuple& csr, const py::tuple& batch, bool self_pairs) {

@@ -6,7 +6,7 @@
 namespace ox::bindings {
 namespace {
 
-// Where a sort of `count` keys leaves its results.
+// Checks the outputs of a sort of `count` keys, and returns its arguments but for the keys.
 cpu::CountingSortArgs sorting(const Call& call, Index count, py::handle ptr, py::handle order,
                               py::handle sorted_payload, py::handle payload) {
   const IndexArray offsets = call.indices(ptr, "ptr"), places = call.indices(order, "order"),
@@ -19,15 +19,15 @@ cpu::CountingSortArgs sorting(const Call& call, Index count, py::handle ptr, py:
   return {count, offsets.size - 1, nullptr, from.data, offsets.data, places.data, to.data};
 }
 
-// The same for one direction of a graph, whose arrays are (ptr, index, edge).
+// Returns the arguments that sort a graph in one direction, whose arrays are (ptr, index, edge).
 cpu::CountingSortArgs sorting_by(const Call& call, const IntegerRows& ends, Index end,
-                                 const py::tuple& links) {
+                                 const py::tuple& csr_csc) {
   require(ends.dtype == Dtype::kInt32 && ends.rows == 2, "edges", "must be int32 [2, E]");
-  require(links.size() == 6, "links", "must be six arrays");
+  require(csr_csc.size() == 6, "csr_csc", "must be six arrays");
   const Index first = end == 1 ? 0 : 3;
-  auto args = sorting(call, ends.size, links[first], links[first + 2], py::none(), py::none());
-  const IndexArray others = call.indices(links[first + 1], "index");
-  require(others.size == ends.size, "links", "do not fit the edges");
+  auto args = sorting(call, ends.size, csr_csc[first], csr_csc[first + 2], py::none(), py::none());
+  const IndexArray others = call.indices(csr_csc[first + 1], "index");
+  require(others.size == ends.size, "csr_csc", "do not fit the edges");
   args.keys = static_cast<const Index*>(ends.row(end));
   args.payload = static_cast<const Index*>(ends.row(1 - end));
   args.sorted_payload = others.data;
@@ -48,13 +48,13 @@ std::tuple<int64_t, int64_t, bool> counting_sort(py::handle ptr, py::handle orde
   return {runs.squares, runs.longest, runs.came_sorted};
 }
 
-// Sorts int32 `edges` [2, E] both ways. `links` are the six arrays of a Links.
-void sort_edges(const py::tuple& links, py::handle edges) {
+// Sorts int32 `edges` [2, E] both ways. `csr_csc` holds the six arrays of a CsrCsc.
+void sort_edges(const py::tuple& csr_csc, py::handle edges) {
   Call call(edges);
   require(call.on_cpu(), "edges", "must be on the CPU");
   const IntegerRows ends = call.integer_rows(edges, "edges");
-  const cpu::CountingSortArgs both[] = {sorting_by(call, ends, 1, links),
-                                        sorting_by(call, ends, 0, links)};
+  const cpu::CountingSortArgs both[] = {sorting_by(call, ends, 1, csr_csc),
+                                        sorting_by(call, ends, 0, csr_csc)};
   const py::gil_scoped_release unlocked;
   cpu::counting_sort_both(both, call);
 }
@@ -78,8 +78,8 @@ py::list narrow_keys(py::handle copy, py::handle keys) {
   return extremes;
 }
 
-// CUDA's `narrow_keys` and sort in one. For one row of keys, `arrays` are (ptr, order). For two,
-// they are those of a Links.
+// Narrows and sorts keys on CUDA, in one launch. For one row of keys, `arrays` are (ptr, order).
+// For two, they are those of a CsrCsc.
 void sort_keys(py::handle findings, py::handle copy, const py::tuple& arrays, py::handle keys) {
   Call call(findings);
   require(call.kernels().sort_keys, "findings", "must be on a CUDA device");
@@ -102,7 +102,8 @@ void sort_keys(py::handle findings, py::handle copy, const py::tuple& arrays, py
                         static_cast<KeyFindings*>(report.data)});
 }
 
-// `results` are the looped edges, the six arrays of their Links, the weights and their index.
+// Appends a self loop to each node. `results` are the looped edges, the six arrays of their CsrCsc,
+// the weights and their index.
 void add_self_loops(const py::tuple& results, py::handle edges, const py::tuple& by_target,
                     const py::tuple& by_source) {
   Call call(results[0]);

@@ -33,8 +33,8 @@ void aggregate(py::handle out, py::handle x, py::handle weight, const py::tuple&
   if (args.width > 0 && args.csr.rows > 0) call.run(&Kernels::aggregate, args);
 }
 
-void aggregate_complete(py::handle out, py::handle x, const py::tuple& members,
-                        const py::tuple& batch, const std::string& reduce, bool self_pairs) {
+void aggregate_complete(py::handle out, py::handle x, const py::tuple& perm, const py::tuple& batch,
+                        const std::string& reduce, bool self_pairs) {
   Call call(out);
   const Index nodes = call.set_layout(x, "x");
   AggregateCompleteArgs args{};
@@ -42,8 +42,8 @@ void aggregate_complete(py::handle out, py::handle x, const py::tuple& members,
   args.width = call.width();
   args.reduce = parse_reduce(reduce);
   require(args.reduce != Reduce::kTied, "reduce", "must be sum, mean, max or min");
-  args.members = call.csr(members, nodes);
-  args.batch = call.batch(batch, args.members, nodes);
+  args.perm = call.csr(perm, nodes);
+  args.batch = call.batch(batch, args.perm, nodes);
   args.self_pairs = self_pairs;
   args.x = call.matrix(x, "x", nodes);
   args.out = call.output_matrix(out, nodes);

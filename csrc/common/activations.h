@@ -61,7 +61,8 @@ OX_INLINE Pack<U, N> activate_each(Pack<U, N> z, S slope) {
 
 OX_INLINE bool is_smooth(Activation kind) { return kind > Activation::kLeakyRelu; }
 
-// Each family shares its compiled kernels. The cheap one gets its own, with few registers.
+// Applies an activation, or its derivative, chosen at run time. The smooth ones share their
+// compiled kernels. ReLU and LeakyReLU have their own, which need few registers.
 template <bool Smooth, class Math, bool Derivative, class U, int N, class S>
 OX_INLINE Pack<U, N> activate(Activation kind, const Pack<U, N>& z, S slope) {
   using A = Activation;

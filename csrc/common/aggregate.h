@@ -1,8 +1,8 @@
 // The arithmetic of `aggregate`, as jobs for either backend's reduce_rows. A job has:
-//   State                     a Running reduction
-//   link(row, entry)          what one entry needs, apart from its channels
-//   message(link, channel)    the tile that the entry adds
-//   finish(row, count, tile, state)
+//   State                             a Running reduction
+//   operands(row, entry)              looks up what one entry needs for all of its channels
+//   message(operands, channel)        returns the tile that the entry adds
+//   finish(row, count, tile, state)   writes one tile of the row's result
 #pragma once
 
 #include "common/kernels.h"
@@ -27,12 +27,12 @@ struct AggregateJob {
   using T = typename Tile::Stored;
   using Scalar = typename Tile::Scalar;
   using State = Running<Tile, Reducer>;
-  using Link = WeightedRow<Tile>;
+  using Operands = WeightedRow<Tile>;
   static constexpr bool kIsMax = std::is_same_v<Reducer<float>, Max<float>>;
 
   AggregateArgs args;
 
-  OX_INLINE Link link(Index, Index entry) const {
+  OX_INLINE Operands operands(Index, Index entry) const {
     const Index column = args.csr.column(entry);
     Scalar weight = edge_weight<Scalar>(args.weight, args.csr, entry);
     if constexpr (kIsMax) {
@@ -43,8 +43,8 @@ struct AggregateJob {
     return {args.x.template row<T>(column), weight};
   }
 
-  OX_INLINE Values<Tile> message(const Link& link, int64_t channel) const {
-    return link.load(channel);
+  OX_INLINE Values<Tile> message(const Operands& operands, int64_t channel) const {
+    return operands.load(channel);
   }
 
   OX_INLINE void finish(Index row, Index count, int64_t tile, const State& state) const {
@@ -59,17 +59,17 @@ struct AggregateJob {
   }
 };
 
-// The commonest case, with nothing to look up or multiply.
+// Sums rows without weights. This is the commonest case, and has nothing to look up or multiply.
 template <class Tile>
 struct UnweightedSumJob : AggregateJob<Tile, Sum> {
-  using Link = const typename Tile::Stored*;
+  using Operands = const typename Tile::Stored*;
 
-  OX_INLINE Link link(Index, Index entry) const {
+  OX_INLINE Operands operands(Index, Index entry) const {
     return this->args.x.template row<typename Tile::Stored>(this->args.csr.column(entry));
   }
 
-  OX_INLINE Values<Tile> message(Link link, int64_t channel) const {
-    return Tile::load(link + channel);
+  OX_INLINE Values<Tile> message(Operands operands, int64_t channel) const {
+    return Tile::load(operands + channel);
   }
 };
 
@@ -77,21 +77,21 @@ template <class Tile>
 struct TiedSumJob : AggregateJob<Tile, Sum> {
   using T = typename Tile::Stored;
 
-  struct Link : WeightedRow<Tile> {
+  struct Operands : WeightedRow<Tile> {
     TieTest<T> test;
   };
 
-  OX_INLINE Link link(Index row, Index entry) const {
+  OX_INLINE Operands operands(Index row, Index entry) const {
     const AggregateArgs& args = this->args;
     const Index column = args.csr.column(entry);
     const Index source = args.transposed ? row : column;
     const Index target = args.transposed ? column : row;
-    return {AggregateJob<Tile, Sum>::link(row, entry),
+    return {AggregateJob<Tile, Sum>::operands(row, entry),
             TieTest<T>::of(args.ties, args.csr, entry, source, target)};
   }
 
-  OX_INLINE Values<Tile> message(const Link& link, int64_t channel) const {
-    return link.test.template keep_tied<Tile>(link.load(channel), channel);
+  OX_INLINE Values<Tile> message(const Operands& operands, int64_t channel) const {
+    return operands.test.template keep_tied<Tile>(operands.load(channel), channel);
   }
 };
 

@@ -1,5 +1,5 @@
-// The arithmetic of `aggregate_complete`: reduce each graph to a state, then give each of its nodes
-// a `result` from that. Each backend supplies `finish`.
+// The arithmetic of `aggregate_complete`: reduce each graph to a state, then compute each node's
+// `result` from that. Each backend writes the results itself.
 #pragma once
 
 #include "common/aggregate.h"
@@ -12,22 +12,22 @@ struct CompleteJob {
   using T = typename Tile::Stored;
   using Scalar = typename Tile::Scalar;
   using State = Running<Tile, Reducer>;
-  using Link = WeightedRow<Tile>;
+  using Operands = WeightedRow<Tile>;
   static constexpr bool kSelfPairs = SelfPairs;
 
   AggregateCompleteArgs args;
 
   OX_INLINE Scalar sign() const { return args.reduce == Reduce::kMin ? -1 : 1; }
 
-  OX_INLINE Link link(Index, Index entry) const {
-    return {args.x.template row<T>(args.members.column(entry)), sign()};
+  OX_INLINE Operands operands(Index, Index entry) const {
+    return {args.x.template row<T>(args.perm.column(entry)), sign()};
   }
 
-  OX_INLINE Values<Tile> message(const Link& link, int64_t channel) const {
-    return link.load(channel);
+  OX_INLINE Values<Tile> message(const Operands& operands, int64_t channel) const {
+    return operands.load(channel);
   }
 
-  // What one node gets, or with self pairs every node, in a graph of `size` nodes.
+  // Returns one node's output in a graph of `size` nodes. With self pairs, all nodes have the same.
   OX_INLINE Values<Tile> result(Index node, Index size, int64_t channel, const State& all) const {
     const Index sources = size - !SelfPairs;
     Values<Tile> values{};
@@ -35,7 +35,7 @@ struct CompleteJob {
     if constexpr (SelfPairs) {
       values = all.result();
     } else {
-      values = all.without(Link{args.x.template row<T>(node), sign()}.load(channel));
+      values = all.without(Operands{args.x.template row<T>(node), sign()}.load(channel));
     }
     values = scaled(values, sign());
     return args.reduce == Reduce::kMean ? divided(values, static_cast<Scalar>(sources)) : values;

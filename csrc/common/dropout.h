@@ -1,14 +1,14 @@
-// Attention dropout. A pair's fate is a function of the seed, the head and a two-word counter, so
-// every pass finds it again and nothing is stored. The counter is (edge, 0) over edges and
-// (target, source) over all pairs. The generator is Threefry-2x32 with 13 rounds (Salmon et al.,
-// 2011).
+// Attention dropout. Whether a pair is dropped is a function of the seed, the head and a two-word
+// counter, so every pass recomputes it and nothing is stored. The counter is (edge, 0) over edges
+// and (target, source) over all pairs. The generator is Threefry-2x32 with 13 rounds (Salmon et
+// al., 2011).
 #pragma once
 
 #include "common/kernels.h"
 
 namespace ox {
 
-// The first word of the result. Bits is uint32_t, or a SIMD vector of them.
+// Returns the first word of the hash. Bits is uint32_t, or a SIMD vector of them.
 template <class Bits>
 OX_INLINE Bits threefry(Bits a, Bits b, Bits key0, Bits key1) {
   const int rotations[8] = {13, 15, 26, 6, 17, 29, 16, 24};
@@ -33,7 +33,7 @@ struct Dropout {
 
   explicit OX_INLINE Dropout(const AttentionArgs& args)
       : seed(args.seed),
-        threshold(static_cast<uint32_t>(lesser(args.dropout * 4294967296.0, 4294967295.0))),
+        threshold(static_cast<uint32_t>(min(args.dropout * 4294967296.0, 4294967295.0))),
         factor(static_cast<Scalar>(args.dropout < 1 ? 1 / (1 - args.dropout) : 0)) {}
 
   template <class Bits>

@@ -21,7 +21,7 @@ struct EdgeDot {
     return dot;
   }
 
-  // The products of one tile, summed register by register.
+  // Returns the products of one tile, summed register by register.
   template <class Tile>
   OX_INLINE typename Tile::Unit partial(int64_t channel) const {
     auto products = Tile::load(at_target + channel);

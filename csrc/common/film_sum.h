@@ -1,5 +1,5 @@
 // The arithmetic of `film_sum`, as a job (see common/aggregate.h) for each pass. With
-// d = act'(gate[i] x[j] + shift[i]), and sums over the far ends of a node's pairs:
+// d = act'(gate[i] x[j] + shift[i]), and sums over a node's neighbours:
 //   grad_shift[i] = grad[i] sum d     grad_gate[i] = grad[i] sum d x[j]
 //   grad_x[j] = sum grad[i] gate[i] d
 #pragma once
@@ -23,21 +23,21 @@ struct FilmJob {
   using State = Running<Summed, Sum>;
   static constexpr int kUnits = Tile::kUnits;
 
-  struct Link {
+  struct Operands {
     Index source, target;
   };
 
   FilmArgs args;
 
-  OX_INLINE Link link(Index row, Index entry) const {
-    const Index far = args.csr.column(entry);
-    return kPass == Pass::kBySource ? Link{row, far} : Link{far, row};
+  OX_INLINE Operands operands(Index row, Index entry) const {
+    const Index neighbour = args.csr.column(entry);
+    return kPass == Pass::kBySource ? Operands{row, neighbour} : Operands{neighbour, row};
   }
 
-  OX_INLINE Values<Summed> message(const Link& link, int64_t channel) const {
-    const Values<Tile> x = load(args.x, link.source, channel);
-    const Values<Tile> gate = load(args.gate, link.target, channel);
-    Values<Tile> z = load(args.shift, link.target, channel);
+  OX_INLINE Values<Summed> message(const Operands& operands, int64_t channel) const {
+    const Values<Tile> x = load(args.x, operands.source, channel);
+    const Values<Tile> gate = load(args.gate, operands.target, channel);
+    Values<Tile> z = load(args.shift, operands.target, channel);
     OX_UNROLL
     for (int i = 0; i < kUnits; ++i) z.at[i] += gate.at[i] * x.at[i];
     z = activate<Smooth, Math, kPass != Pass::kForward>(args.activation, z,
@@ -45,7 +45,7 @@ struct FilmJob {
     if constexpr (kPass == Pass::kForward) {
       return z;
     } else if constexpr (kPass == Pass::kBySource) {
-      return times(times(z, gate), load(args.grad, link.target, channel));
+      return times(times(z, gate), load(args.grad, operands.target, channel));
     } else {
       Values<Summed> both;
       OX_UNROLL
@@ -61,15 +61,15 @@ struct FilmJob {
     const int64_t channel = tile_start<Tile>(tile, args.width);
     if constexpr (kPass == Pass::kByTarget) {
       const Values<Tile> grad = count > 0 ? load(args.grad, row, channel) : Values<Tile>{};
-      Values<Tile> of_shift, of_gate;
+      Values<Tile> grad_shift, grad_gate;
       OX_UNROLL
       for (int i = 0; i < kUnits; ++i) {
-        of_shift.at[i] = state.at[i].value;
-        of_gate.at[i] = state.at[kUnits + i].value;
+        grad_shift.at[i] = state.at[i].value;
+        grad_gate.at[i] = state.at[kUnits + i].value;
       }
-      Tile::store(args.out.template row<T>(row) + channel, times(of_shift, grad));
+      Tile::store(args.out.template row<T>(row) + channel, times(grad_shift, grad));
       if (args.grad_gate.data) {
-        Tile::store(args.grad_gate.template row<T>(row) + channel, times(of_gate, grad));
+        Tile::store(args.grad_gate.template row<T>(row) + channel, times(grad_gate, grad));
       }
     } else {
       Tile::store(args.out.template row<T>(row) + channel, state.result());

@@ -62,13 +62,15 @@ struct AggregateCompleteArgs {
   Dtype dtype;
   Reduce reduce;
   int64_t width;
-  Csr members;  // a row per graph, listing its nodes
-  Csr batch;    // a row per node, naming its graph
+  Csr perm;   // the nodes sorted by graph, with a row for each graph
+  Csr batch;  // a row per node, naming its graph
   bool self_pairs;
   Matrix x, out;
 };
 
-// A pairwise op walks its pairs three times. Each walk owns one end of them, so none needs atomics.
+// The three passes that a pairwise op makes over its pairs. A pass has a row for each target, or
+// with kBySource for each source, and sums into that node alone, so none needs atomics. The nodes
+// at the other end of a row's pairs are its neighbours.
 enum class Pass { kForward, kByTarget, kBySource };
 
 // See common/activations.h. Softplus has only its derivative.
@@ -82,8 +84,8 @@ struct FilmArgs {
   int64_t width;
   double slope;
   bool over_pairs, self_pairs;
-  Csr csr;    // a row per node that this pass owns; over all pairs, a row per graph
-  Csr batch;  // over all pairs alone
+  Csr csr;    // the rows of this pass; over all pairs, `perm`, with a row for each graph
+  Csr batch;  // used over all pairs only
   Matrix x, gate, shift, grad;
   Matrix out;        // by target the gradient of `shift`, and by source that of `x`
   Matrix grad_gate;  // may be null
@@ -108,7 +110,7 @@ struct AttentionArgs {
   Matrix query, key, value;
   const void* weight;  // GATv2's [heads, width], accumulator type
   Matrix bias;         // [edges + loops, heads]; may be null
-  // A row of `stats` holds each head's highest score, then the reciprocals of its normalisers.
+  // A row of `stats` holds each head's row_max, then each head's inv_sum. See common/softmax.h.
   Matrix out, stats;
 
   // Going backward, `out` and `stats` are inputs. `grad_bias` may be null.
@@ -125,8 +127,8 @@ struct AttendEdgesArgs : AttentionArgs {
 };
 
 struct AttendPairsArgs : AttentionArgs {
-  Csr members;  // a row per graph, listing its nodes
-  Csr batch;    // a row per node, naming its graph
+  Csr perm;   // the nodes sorted by graph, with a row for each graph
+  Csr batch;  // a row per node, naming its graph
   bool self_pairs;
   // [heads, 2 nodes], for attend_sorted alone. See common/attend_sorted.h.
   Index* events;
@@ -199,7 +201,7 @@ struct Kernels {
   void (*sort_events)(const AttendPairsArgs&, Context&);  // null on CUDA, where torch sorts
   void (*add_self_loops)(const SelfLoopsArgs&, Context&);
   void (*sort_keys)(const SortKeysArgs&, Context&);  // null on the CPU, which has its own sort
-  void (*norm_relu)(const NormReluArgs&, Context&);  // null on CUDA, where torch's ops serve
+  void (*norm_relu)(const NormReluArgs&, Context&);  // null on CUDA, which uses torch's ops
 };
 
 }  // namespace ox

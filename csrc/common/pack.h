@@ -30,7 +30,7 @@ OX_INLINE int64_t tile_count(int64_t width) {
 // tiles share get the same value twice.
 template <class Tile>
 OX_INLINE int64_t tile_start(int64_t tile, int64_t width) {
-  return lesser(tile * Tile::kWidth, width - Tile::kWidth);
+  return min(tile * Tile::kWidth, width - Tile::kWidth);
 }
 
 template <class Unit, int N, class Scalar>

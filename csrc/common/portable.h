@@ -9,7 +9,8 @@
 #define OX_INLINE inline __attribute__((always_inline))
 #endif
 
-// For CPU code that runs once a call or a task: a copy in every kernel would only slow the build.
+// Keeps out of line the CPU code that runs once a call or a task. A copy in every kernel would only
+// slow the build.
 #define OX_COMPILED_ONCE [[maybe_unused]] __attribute__((noinline))
 
 #ifdef __CUDA_ARCH__
@@ -23,12 +24,12 @@
 namespace ox {
 
 template <class T>
-OX_INLINE T lesser(T a, T b) {
+OX_INLINE T min(T a, T b) {
   return b < a ? b : a;
 }
 
 template <class T>
-OX_INLINE T greater(T a, T b) {
+OX_INLINE T max(T a, T b) {
   return a < b ? b : a;
 }
 

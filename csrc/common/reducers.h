@@ -6,12 +6,12 @@
 
 namespace ox {
 
-// Keeps the larger of `top` and `x` in `top`, and returns the other. NaN counts as largest.
+// Keeps the larger of `largest` and `x` in `largest`, and returns the other. NaN counts as largest.
 template <class U>
-OX_INLINE U displace(U& top, U x) {
-  const auto wins = (x > top) | (x != x);
-  const U loser = wins ? top : x;
-  top = wins ? x : top;
+OX_INLINE U keep_max(U& largest, U x) {
+  const auto wins = (x > largest) | (x != x);
+  const U loser = wins ? largest : x;
+  largest = wins ? x : largest;
   return loser;
 }
 
@@ -29,7 +29,7 @@ struct Max {
   U value;
 
   OX_INLINE void reset() { value = minus_infinity<U>(); }
-  OX_INLINE void add(U x) { displace(value, x); }
+  OX_INLINE void add(U x) { keep_max(value, x); }
   OX_INLINE void merge(const Max& other) { add(other.value); }
 };
 
@@ -44,7 +44,7 @@ struct SumOfOthers {
   OX_INLINE void reset() { high = low = middle = U{}; }
 
   OX_INLINE void add(U x) {
-    x = displace(high, x);
+    x = keep_max(high, x);
     const auto lowest = x < low;
     middle += lowest ? low : x;
     low = lowest ? x : low;
@@ -67,7 +67,7 @@ struct MaxOfOthers {
   U first, second;
 
   OX_INLINE void reset() { first = second = minus_infinity<U>(); }
-  OX_INLINE void add(U x) { displace(second, displace(first, x)); }
+  OX_INLINE void add(U x) { keep_max(second, keep_max(first, x)); }
 
   OX_INLINE void merge(const MaxOfOthers& other) {
     add(other.first);

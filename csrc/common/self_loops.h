@@ -3,8 +3,7 @@
 // The loops are numbered after the edges, and end their rows, so nothing is sorted again. As in
 // GCN, they replace the listed loops, which stay in the arrays and weigh zero:
 //   weight        1 / sqrt(degree[source] degree[target]), for a graph without weights of its own
-//   weight_index  for one with weights, places in [the default for a loop, 0, the given
-//   weights...].
+//   weight_index  for one with weights, indices into [a loop's default, 0, the given weights...].
 //                 A loop takes the weight of its node's last listed one.
 #pragma once
 
@@ -45,7 +44,7 @@ struct SelfLoops {
     move_entry(args.by_source, args.source, args.looped_by_source, edge);
   }
 
-  // For each edge and each loop.
+  // Writes the weight of an edge or a loop.
   OX_INLINE void weigh(Index edge) const {
     args.dtype == Dtype::kFloat64 ? weigh_as<double>(edge) : weigh_as<float>(edge);
   }
@@ -54,7 +53,7 @@ struct SelfLoops {
   using Looped = SelfLoopsArgs::Looped;
 
   OX_INLINE Index node_at(const Index* ends, Index edge) const {
-    return lesser(ends[edge], nodes() - 1);
+    return min(ends[edge], nodes() - 1);
   }
 
   OX_INLINE void end_row(const Csr& csr, const Looped& looped, Index node) const {

@@ -38,16 +38,16 @@ struct Csr {
   const Index* edge;   // [entries], each entry's place in the caller's edge order; may be null
   Index rows, columns, entries;
 
-  OX_INLINE Index offset(Index row) const { return ptr ? lesser(ptr[row], entries) : row; }
-  OX_INLINE Index column(Index entry) const { return lesser(index[entry], columns - 1); }
-  OX_INLINE Index edge_id(Index entry) const { return lesser(edge[entry], entries - 1); }
+  OX_INLINE Index offset(Index row) const { return ptr ? min(ptr[row], entries) : row; }
+  OX_INLINE Index column(Index entry) const { return min(index[entry], columns - 1); }
+  OX_INLINE Index edge_id(Index entry) const { return min(edge[entry], entries - 1); }
 
   OX_INLINE Span span(Index row) const {
     const Index begin = offset(row);
-    return {begin, greater(begin, offset(row + 1))};
+    return {begin, max(begin, offset(row + 1))};
   }
 
-  // The row that holds `entry`, known not to lie before row `first`.
+  // Returns the row that holds `entry`, which must not lie before row `first`.
   OX_INLINE Index row_of(Index entry, Index first = 0) const {
     if (entry < offset(first + 1)) return first;
     if (first + 2 <= rows && entry < offset(first + 2)) return first + 1;

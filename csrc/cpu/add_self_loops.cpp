@@ -12,10 +12,10 @@ constexpr int64_t kWorkPerItem = 8;
 struct Atomics {
   static void decrement(Index* count) { __atomic_fetch_sub(count, 1, __ATOMIC_RELAXED); }
 
-  static void raise(Index* most, Index value) {
+  static void raise(Index* maximum, Index value) {
     Index seen = 0;
-    while (seen < value && !__atomic_compare_exchange_n(most, &seen, value, true, __ATOMIC_RELAXED,
-                                                        __ATOMIC_RELAXED)) {
+    while (seen < value && !__atomic_compare_exchange_n(maximum, &seen, value, true,
+                                                        __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {
     }
   }
 };
@@ -25,7 +25,7 @@ using Job = SelfLoops<Atomics>;
 template <void (Job::*kRound)(Index) const>
 void run_round(const Job& shared, Index items, int threads) {
   parallel_spans(items, kWorkPerItem, threads, [&](Span some) {
-    const Job job = shared;  // A private copy, which stores cannot be taken to change.
+    const Job job = shared;  // A private copy, which no store can alias.
     for (Index item = some.begin; item < some.end; ++item) (job.*kRound)(item);
   });
 }
@@ -36,8 +36,7 @@ void add_self_loops(const SelfLoopsArgs& args, Context& context) {
   Job job{args, nullptr};
   validate(args.by_target);
   validate(args.by_source);
-  if (greater(largest(args.source, job.edges()), largest(args.target, job.edges())) >=
-      job.nodes()) {
+  if (max(largest(args.source, job.edges()), largest(args.target, job.edges())) >= job.nodes()) {
     reject_graph("a node index is out of range");
   }
   job.degrees = static_cast<Index*>(context.scratch(job.nodes() * sizeof(Index)));

@@ -1,4 +1,4 @@
-// Shares the rows among threads by their edges. The pieces of a heavy row (see common/pieces.h) run
+// Shares the rows among threads by their edges. The splits of a heavy row (see common/splits.h) run
 // as rows of their own, and are then merged into the result of its remainder.
 #include "cpu/edge_batch.h"
 #include "cpu/kernels.h"
@@ -19,52 +19,54 @@ struct Outputs {
 template <class T>
 Outputs<T> outputs_of(const AttendEdgesArgs& args, Pass pass) {
   const int64_t channels = args.heads * args.width;
-  const int64_t scored = args.score == Score::kGat ? args.heads : channels;
+  const int64_t query_key_width = args.score == Score::kGat ? args.heads : channels;
   if (pass == Pass::kForward) return {args.out, args.stats, channels, 2 * args.heads};
-  if (pass == Pass::kBySource) return {args.grad_key, args.grad_value, scored, channels};
-  return {args.grad_query, {}, scored, 0};
+  if (pass == Pass::kBySource) return {args.grad_key, args.grad_value, query_key_width, channels};
+  return {args.grad_query, {}, query_key_width, 0};
 }
 
-// Each part is a finished softmax, which counts by its share of the whole normaliser.
+// Merges the splits of a row into `to`. Each is a finished softmax, which is weighted by its
+// fraction of the whole row_sum.
 template <class T>
-void merge_softmaxes(const AttendEdgesArgs& args, Results<T> to, const Outputs<T>& pieces,
-                     Span slots) {
+void merge_softmaxes(const AttendEdgesArgs& args, Results<T> to, const Outputs<T>& partials,
+                     Span splits) {
   const int64_t heads = args.heads, width = args.width;
   for (int64_t head = 0; head < heads; ++head) {
-    T top = to.second[head];
-    for (Index slot = slots.begin; slot < slots.end; ++slot) {
-      top = greater(top, pieces.of(slot).second[head]);
+    T row_max = to.second[head];
+    for (Index split = splits.begin; split < splits.end; ++split) {
+      row_max = max(row_max, partials.of(split).second[head]);
     }
-    const auto mass = [&](const T* stats) {
-      return __builtin_exp(double{stats[head]} - shift_for(top)) *
+    const auto rescaled_sum = [&](const T* stats) {
+      return __builtin_exp(double{stats[head]} - shift_for(row_max)) *
              reciprocal_or_zero<double>(stats[heads + head]);
     };
-    double total = mass(to.second);
-    for (Index slot = slots.begin; slot < slots.end; ++slot) total += mass(pieces.of(slot).second);
-    const double inverse = reciprocal_or_zero(total);
-    const auto weigh = [&](Results<T> part) {
-      const T share = mass(part.second) * inverse;
-      for (int64_t at = head * width; at < (head + 1) * width; ++at) part.first[at] *= share;
+    double row_sum = rescaled_sum(to.second);
+    for (Index split = splits.begin; split < splits.end; ++split)
+      row_sum += rescaled_sum(partials.of(split).second);
+    const double inv_sum = reciprocal_or_zero(row_sum);
+    const auto reweight = [&](Results<T> part) {
+      const T factor = rescaled_sum(part.second) * inv_sum;
+      for (int64_t at = head * width; at < (head + 1) * width; ++at) part.first[at] *= factor;
     };
-    weigh(to);
-    for (Index slot = slots.begin; slot < slots.end; ++slot) weigh(pieces.of(slot));
-    to.second[head] = top;
-    to.second[heads + head] = inverse;
+    reweight(to);
+    for (Index split = splits.begin; split < splits.end; ++split) reweight(partials.of(split));
+    to.second[head] = row_max;
+    to.second[heads + head] = inv_sum;
   }
-  add_rows(to.first, heads * width, pieces.first, slots);
+  add_rows(to.first, heads * width, partials.first, splits);
 }
 
 template <class T>
-void merge_pieces(const AttendEdgesArgs& args, const Csr& csr, Pass pass, const Outputs<T>& pieces,
-                  int threads) {
+void merge_splits(const AttendEdgesArgs& args, const Csr& csr, Pass pass,
+                  const Outputs<T>& partials, int threads) {
   const Outputs<T> outputs = outputs_of<T>(args, pass);
-  parallel_spans(slot_count(csr), 16 * args.heads * args.width, threads, [&](Span some) {
-    each_piece(csr, some, [&](Index row, Span entries, Index slot) {
-      const Span slots = slots_of(entries);
-      if (slot != slots.begin) return;
-      if (pass == Pass::kForward) return merge_softmaxes(args, outputs.of(row), pieces, slots);
-      add_rows(outputs.of(row).first, outputs.first_width, pieces.first, slots);
-      add_rows(outputs.of(row).second, outputs.second_width, pieces.second, slots);
+  parallel_spans(split_count(csr), 16 * args.heads * args.width, threads, [&](Span some) {
+    for_each_split(csr, some, [&](Index row, Span entries, Index split) {
+      const Span splits = splits_of(entries);
+      if (split != splits.begin) return;
+      if (pass == Pass::kForward) return merge_softmaxes(args, outputs.of(row), partials, splits);
+      add_rows(outputs.of(row).first, outputs.first_width, partials.first, splits);
+      add_rows(outputs.of(row).second, outputs.second_width, partials.second, splits);
     });
   });
 }
@@ -72,27 +74,28 @@ void merge_pieces(const AttendEdgesArgs& args, const Csr& csr, Pass pass, const 
 template <class Score, class T, int L, Pass kPass>
 void run_pass(const AttendEdgesArgs& args, Backward backward, Context& context) {
   const Csr& csr = kPass == Pass::kBySource ? args.by_source : args.by_target;
-  const Index slots = validate(csr) > kPiece ? slot_count(csr) : 0;
+  const Index splits = validate(csr) > kSplitSize ? split_count(csr) : 0;
   const Outputs<T> outputs = outputs_of<T>(args, kPass);
-  Outputs<T> pieces{};
-  if (slots > 0) {
+  Outputs<T> partials{};
+  if (splits > 0) {
     const int64_t stride = outputs.first_width + outputs.second_width;
-    T* const data = static_cast<T*>(context.scratch(slots * stride * sizeof(T)));
-    pieces = {{data, stride}, {data + outputs.first_width, stride}, 0, 0};
+    T* const data = static_cast<T*>(context.scratch(splits * stride * sizeof(T)));
+    partials = {{data, stride}, {data + outputs.first_width, stride}, 0, 0};
   }
   const int64_t work = int64_t{csr.entries + csr.rows} * args.heads * (args.width + 16);
   const int threads = threads_for(work, context.threads);
-  // Each task sums its share of the weight's gradient, so their number must not follow the threads.
+  // Each task has a partial sum of grad_weight, so their number must not depend on the threads.
   constexpr bool kSumsWeight = Score::kWeighted && kPass == Pass::kByTarget;
   const int64_t tasks =
-      kSumsWeight ? lesser<int64_t>(ceil_div(work, kParallelWork), csr.rows) : tasks_for(threads);
+      kSumsWeight ? min<int64_t>(ceil_div(work, kParallelWork), csr.rows) : tasks_for(threads);
   const int64_t channels = args.heads * args.width;
-  const Matrix shares{kSumsWeight ? context.scratch(tasks * channels * sizeof(T)) : nullptr,
-                      channels};
+  const Matrix grad_weight_partials{
+      kSumsWeight ? context.scratch(tasks * channels * sizeof(T)) : nullptr, channels};
   parallel_for(tasks, threads, [&](int64_t task) {
     Backward own = backward;
     if (kSumsWeight)
-      own.grad_weight = __builtin_memset(shares.row<T>(task), 0, channels * sizeof(T));
+      own.grad_weight =
+          __builtin_memset(grad_weight_partials.row<T>(task), 0, channels * sizeof(T));
     EdgeBatch<Score, T, L, kPass> batch(args, csr, own);
     const Span rows = share_of_rows(csr, task, tasks);
     for (Index row = rows.begin; row < rows.end; ++row) {
@@ -101,19 +104,20 @@ void run_pass(const AttendEdgesArgs& args, Backward backward, Context& context) 
                     outputs.of(row)))
         batch.run();
     }
-    each_piece(csr, share(slots, task, tasks), [&](Index row, Span entries, Index slot) {
-      if (batch.add(row, piece_in(entries, slot), false, pieces.of(slot))) batch.run();
+    for_each_split(csr, share(splits, task, tasks), [&](Index row, Span entries, Index split) {
+      if (batch.add(row, split_entries(entries, split), false, partials.of(split))) batch.run();
     });
     batch.run();
   });
-  if (slots > 0) merge_pieces(args, csr, kPass, pieces, threads);
-  if (kSumsWeight) sum_rows(static_cast<T*>(args.grad_weight), channels, shares, tasks);
+  if (splits > 0) merge_splits(args, csr, kPass, partials, threads);
+  if (kSumsWeight)
+    sum_rows(static_cast<T*>(args.grad_weight), channels, grad_weight_partials, tasks);
 }
 
 template <class Score, class T, int L>
 void run_passes(const AttendEdgesArgs& args, Context& context) {
   if (!args.backward) return run_pass<Score, T, L, Pass::kForward>(args, {}, context);
-  Backward backward{find_means<T>(args, context), args.grad_bias, nullptr};
+  Backward backward{compute_deltas<T>(args, context), args.grad_bias, nullptr};
   if (!backward.grad_raw.data) {
     const size_t edges = args.by_target.entries + size_t{args.loops};
     backward.grad_raw = {context.scratch(edges * args.heads * sizeof(T)), args.heads};

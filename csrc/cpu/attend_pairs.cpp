@@ -10,22 +10,22 @@ namespace {
 
 Index block_count(Span graph) { return ceil_div(graph.size(), kBlockNodes); }
 
-// Blocks are of like size, and depend on nothing but the graph's size.
+// Returns how many nodes a block has. A graph's blocks are similar, and depend only on its size.
 Index block_size(Span graph) {
   return ceil_div<Index>(ceil_div(graph.size(), block_count(graph)), kTileTargets) * kTileTargets;
 }
 
 Span block_of(Span graph, Index block) {
   const Index size = block_size(graph), begin = graph.begin + block * size;
-  return {begin, lesser(begin + size, graph.end)};
+  return {begin, min(begin + size, graph.end)};
 }
 
 template <class Score, class T>
 void run(const AttendPairsArgs& args, Index largest, Context& context) {
-  const Index nodes = ceil_div<Index>(lesser(largest, kBlockNodes), kTileTargets) * kTileTargets;
+  const Index nodes = ceil_div<Index>(min(largest, kBlockNodes), kTileTargets) * kTileTargets;
   const PerThread<T> workspace(context.threads, PackedBlocks<T>::workspace_size(nodes, args.width),
                                context);
-  const GraphItems items(args.members, context);
+  const GraphItems items(args.perm, context);
   const auto cost = [&](int64_t targets, int64_t sources) {
     return targets * (sources + 16) * (args.width + 8) / 4;
   };
@@ -33,7 +33,7 @@ void run(const AttendPairsArgs& args, Index largest, Context& context) {
   if (!args.backward) {
     const auto plan = [&](Span graph) {
       return Items{block_count(graph) * args.heads,
-                   cost(lesser(graph.size(), kBlockNodes), graph.size())};
+                   cost(min(graph.size(), kBlockNodes), graph.size())};
     };
     return items.run(plan, [&](Span graph, int64_t first, int64_t last) {
       PairBlocks<Score, T> blocks(args, nodes, workspace.mine());
@@ -48,12 +48,12 @@ void run(const AttendPairsArgs& args, Index largest, Context& context) {
 
   // In round r, target block b meets source block b + r. No two items of a round then write to the
   // same node, so each pair is visited once, and sums have a fixed order without atomics.
-  const Matrix means = find_means<T>(args, context);
-  Matrix shares{nullptr, args.heads * args.width};  // Each target's, of the weight's gradient.
-  if (Score::kWeighted) shares.data = context.scratch(args.targets * shares.stride * sizeof(T));
+  const Matrix deltas = compute_deltas<T>(args, context);
+  Matrix partials{nullptr, args.heads * args.width};  // of grad_weight, by target
+  if (Score::kWeighted) partials.data = context.scratch(args.targets * partials.stride * sizeof(T));
   for (Index round = 0; round < ceil_div(largest, kBlockNodes); ++round) {
     const auto plan = [&](Span graph) {
-      const Index size = lesser(graph.size(), kBlockNodes), count = block_count(graph);
+      const Index size = min(graph.size(), kBlockNodes), count = block_count(graph);
       return Items{round < count ? count * args.heads : 0, 3 * cost(size, size)};
     };
     items.run(plan, [&](Span graph, int64_t first, int64_t last) {
@@ -62,18 +62,18 @@ void run(const AttendPairsArgs& args, Index largest, Context& context) {
         const Index block = item / args.heads;
         blocks.backward(block_of(graph, block),
                         block_of(graph, (block + round) % block_count(graph)), item % args.heads,
-                        means, shares, round > 0);
+                        deltas, partials, round > 0);
       }
     });
   }
   if (Score::kWeighted)
-    sum_rows(static_cast<T*>(args.grad_weight), shares.stride, shares, args.targets);
+    sum_rows(static_cast<T*>(args.grad_weight), partials.stride, partials, args.targets);
 }
 
 }  // namespace
 
 void attend_pairs(const AttendPairsArgs& given, Context& context) {
-  const Index largest = validate(given.members);
+  const Index largest = validate(given.perm);
   with_widened(given, context, [&](const AttendPairsArgs& args, auto scalar) {
     with_score(args.score,
                [&](auto score) { run<decltype(score), decltype(scalar)>(args, largest, context); });

@@ -1,5 +1,5 @@
 // The two-sided scan of common/attend_sorted.h: total each chunk, carry the totals across each
-// graph, then scan each chunk into a table in which its takers look up their sums.
+// graph, then scan each chunk into a table in which its queries look up their sums.
 #include "common/attend_sorted.h"
 
 #include "cpu/exp.h"
@@ -15,7 +15,7 @@ namespace {
 constexpr Index kChunk = 128;
 using Chunks = EventChunks<kChunk>;
 
-// One chunk's events, parted into givers and takers.
+// One chunk's events, separated into inputs and queries.
 template <class Job, int L>
 class Chunk {
   using T = typename Job::Stored;
@@ -30,20 +30,20 @@ class Chunk {
 
   OX_INLINE void open(Span graph, Index chunk, Index head) {
     const Span events = Chunks::events(graph, chunk);
-    Index givers = 0, takers = 0;
+    Index inputs = 0, queries = 0;
     for (Index position = events.begin; position < events.end; ++position) {
       const Event event = event_at(job_, head, position);
-      giver_nodes_[givers] = event.node;
-      takers_[takers] = {event.node, givers};
-      givers += event.gives;
-      takers += !event.gives;
+      input_nodes_[inputs] = event.node;
+      query_events_[queries] = {event.node, inputs};
+      inputs += event.is_input;
+      queries += !event.is_input;
     }
-    giver_count_ = givers;
-    taker_count_ = takers;
+    input_count_ = inputs;
+    query_count_ = queries;
     head_ = head;
-    for (Index i = 0; i < givers; ++i) {
-      gifts_[i] = job_.gift(giver_nodes_[i], head);
-      prefetch(gifts_[i].row);
+    for (Index i = 0; i < inputs; ++i) {
+      inputs_[i] = job_.scan_input(input_nodes_[i], head);
+      prefetch(inputs_[i].row);
     }
     const bool is_alone = Chunks::count(graph) == 1;
     upward_ = is_alone ? nullptr : chunks_.sums(graph, chunk, head, false);
@@ -53,71 +53,74 @@ class Chunk {
   OX_INLINE void write_totals() const {
     for (int64_t at = 0; at < width_; at += L) {
       Unit up{}, down{};
-      for (Index i = 0; i < giver_count_; ++i) {
-        const Unit unit = load<L>(gifts_[i].row + at);
-        up += gifts_[i].upward * unit;
-        down += gifts_[i].downward * unit;
+      for (Index i = 0; i < input_count_; ++i) {
+        const Unit unit = load<L>(inputs_[i].row + at);
+        up += inputs_[i].upward * unit;
+        down += inputs_[i].downward * unit;
       }
       write(upward_ + at, __builtin_convertvector(up, Doubles));
       write(downward_ + at, __builtin_convertvector(down, Doubles));
     }
     double up = 0, down = 0;
-    for (Index i = 0; i < giver_count_; ++i) {
-      up += gifts_[i].upward * gifts_[i].scalar;
-      down += gifts_[i].downward * gifts_[i].scalar;
+    for (Index i = 0; i < input_count_; ++i) {
+      up += inputs_[i].upward * inputs_[i].scalar;
+      down += inputs_[i].downward * inputs_[i].scalar;
     }
     upward_[width_] = up;
     downward_[width_] = down;
   }
 
-  // Row k of `table` gets the sums below and above a taker that has k givers before it.
-  OX_INLINE void serve_takers(T* table) {
+  // Scans the inputs and answers each query. Row k of `table` gets the sums below and above a query
+  // that has k inputs before it.
+  OX_INLINE void answer_queries(T* table) {
     const int64_t width = width_;
-    const Index count = taker_count_;
+    const Index count = query_count_;
     if (count == 0) return;
     Sides<T> sums[kChunk + 1];
     scan<1>(&sums[0].below, &sums[0].above, 2, width,
-            [](const Gift<T>& gift) OX_LAMBDA_INLINE { return Vector<T, 1>{gift.scalar}; });
-    Claim<T> claims[kChunk];
+            [](const ScanInput<T>& input) OX_LAMBDA_INLINE { return Vector<T, 1>{input.scalar}; });
+    ScanQuery<T> queries[kChunk];
     for (Index i = 0; i < count; ++i) {
-      claims[i] = job_.claim(takers_[i].node, head_, sums[takers_[i].split]);
-      if (Job::kWrites) prefetch(claims[i].out);
-      if (Job::kProbes) prefetch(claims[i].probe);
+      queries[i] =
+          job_.scan_query(query_events_[i].node, head_, sums[query_events_[i].inputs_before]);
+      if (Job::kWrites) prefetch(queries[i].out);
+      if (Job::kDots) prefetch(queries[i].dot_with);
     }
     for (int64_t at = 0; at < width; at += L) {
       scan<L>(table + at, table + width + at, 2 * width, at,
-              [at](const Gift<T>& gift) OX_LAMBDA_INLINE { return load<L>(gift.row + at); });
+              [at](const ScanInput<T>& input) OX_LAMBDA_INLINE { return load<L>(input.row + at); });
     }
     for (Index i = 0; i < count; ++i) {
-      const Claim<T> claim = claims[i];
-      const T* const row = table + takers_[i].split * 2 * width;
+      const ScanQuery<T> query = queries[i];
+      const T* const row = table + query_events_[i].inputs_before * 2 * width;
       Unit dots[2] = {};
       for (int64_t at = 0; at < width; at += L) {
         const Unit below = load<L>(row + at), above = load<L>(row + width + at);
-        if constexpr (Job::kProbes) {
-          dots[0] += below * load<L>(claim.probe + at);
-          dots[1] += above * load<L>(claim.probe + at);
+        if constexpr (Job::kDots) {
+          dots[0] += below * load<L>(query.dot_with + at);
+          dots[1] += above * load<L>(query.dot_with + at);
         }
         if constexpr (Job::kWrites)
-          write(claim.out + at, claim.factors.below * below + claim.factors.above * above);
+          write(query.out + at, query.factors.below * below + query.factors.above * above);
       }
       const auto dot = sums_of_lanes<2, T, L>(dots);
-      job_.finish(takers_[i].node, head_, claim, sums[takers_[i].split], {dot[0], dot[1]});
+      job_.finish(query_events_[i].node, head_, query, sums[query_events_[i].inputs_before],
+                  {dot[0], dot[1]});
     }
   }
 
  private:
-  // Rows come in no order. The processor follows on from the start of a long one.
+  // Prefetches the start of a row, since rows come in no order. The hardware fetches the rest.
   OX_INLINE void prefetch(const T* row) const {
     __builtin_prefetch(row);
     if (width_ * sizeof(T) > 64) __builtin_prefetch(row + 64 / sizeof(T));
   }
 
-  // Both directions in one loop, so that each hides the other's latency.
+  // Scans both directions in one loop, so that each hides the other's latency.
   template <int N, class Part>
   OX_INLINE void scan(T* below, T* above, int64_t stride, int64_t at, Part part) const {
     using U = Vector<T, N>;
-    const Index count = giver_count_;
+    const Index count = input_count_;
     U from_below{}, from_above{}, up{}, down{};
     if (upward_) {
       from_below = __builtin_convertvector(load<N>(upward_ + at), U);
@@ -127,7 +130,7 @@ class Chunk {
     write(below, from_below);
     write(above, from_above);
     for (Index i = 0; i < count; ++i) {
-      const Gift<T>&low = gifts_[i], &high = gifts_[count - 1 - i];
+      const ScanInput<T>&low = inputs_[i], &high = inputs_[count - 1 - i];
       up += low.upward * part(low);
       down += high.downward * part(high);
       write(below += stride, from_below + up);
@@ -135,17 +138,17 @@ class Chunk {
     }
   }
 
-  struct Taker {
-    Index node, split;
+  struct QueryEvent {
+    Index node, inputs_before;
   };
 
   const Job job_;
   const Chunks chunks_;
   const int64_t width_;
   double *upward_, *downward_;
-  Index head_, giver_count_, taker_count_, giver_nodes_[kChunk];
-  Gift<T> gifts_[kChunk];
-  Taker takers_[kChunk];
+  Index head_, input_count_, query_count_, input_nodes_[kChunk];
+  ScanInput<T> inputs_[kChunk];
+  QueryEvent query_events_[kChunk];
 };
 
 // Turns each chunk's totals into those of the chunks before it, in one direction.
@@ -156,7 +159,7 @@ void carry_totals(const Chunks& chunks, Span graph, Index head, bool downward) {
     double running[kRun] = {};
     for (Index i = 0; i < count; ++i) {
       double* const sums = chunks.sums(graph, downward ? count - 1 - i : i, head, downward) + first;
-      for (int64_t at = 0; at < lesser(kRun, chunks.width + 1 - first); ++at) {
+      for (int64_t at = 0; at < min(kRun, chunks.width + 1 - first); ++at) {
         const double total = sums[at];
         sums[at] = running[at];
         running[at] += total;
@@ -181,7 +184,7 @@ class Scanner {
   template <class Job>
   void run(const Job& job) const {
     if (chunks_.table) {
-      each_chunk(job, 2, [](auto& chunk, T*) OX_LAMBDA_INLINE { chunk.write_totals(); });
+      for_each_chunk(job, 2, [](auto& chunk, T*) OX_LAMBDA_INLINE { chunk.write_totals(); });
       const auto plan = [&](Span graph) {
         return Items{Chunks::count(graph) > 1 ? 2 * heads_ : 0,
                      4 * Chunks::count(graph) * chunks_.width};
@@ -191,17 +194,18 @@ class Scanner {
           carry_totals(chunks_, graph, item / 2, item % 2);
       });
     }
-    each_chunk(job, 1, [](auto& chunk, T* table) OX_LAMBDA_INLINE { chunk.serve_takers(table); });
+    for_each_chunk(job, 1,
+                   [](auto& chunk, T* table) OX_LAMBDA_INLINE { chunk.answer_queries(table); });
   }
 
  private:
-  // Of the graphs that have at least `fewest` chunks.
+  // Calls `body(chunk, table)` for each chunk of the graphs that have at least `min_chunks`.
   template <class Job, class Body>
-  void each_chunk(const Job& job, Index fewest, Body body) const {
+  void for_each_chunk(const Job& job, Index min_chunks, Body body) const {
     const auto plan = [&](Span graph) {
       const Index count = Chunks::count(graph);
-      return Items{count >= fewest ? count * heads_ : 0,
-                   lesser(2 * graph.size(), kChunk) * (chunks_.width + 16)};
+      return Items{count >= min_chunks ? count * heads_ : 0,
+                   min(2 * graph.size(), kChunk) * (chunks_.width + 16)};
     };
     items_.run(plan, [&](Span graph, int64_t first, int64_t last) {
       Chunk<Job, L> chunk(job, chunks_);
@@ -225,25 +229,25 @@ void find_factors(const SortedJob<T> job, Span graph, Index head) {
   constexpr int L = kWide<T>;
   constexpr Index kRun = 64;
   const AttendPairsArgs& args = job.args;
-  T top = minus_infinity<T>();
+  T max_source = minus_infinity<T>();
   for (Index i = graph.begin; i < graph.end; ++i)
-    top = greater(top, args.key.row<T>(args.members.column(i))[head]);
+    max_source = max(max_source, args.key.row<T>(args.perm.column(i))[head]);
   for (Index first = graph.begin; first < graph.end; first += kRun) {
-    const Index count = lesser(kRun, graph.end - first);
+    const Index count = min(kRun, graph.end - first);
     T sources[kRun] = {}, targets[kRun] = {};
     PairFactors<Vector<T, L>> found[kRun / L];
     for (Index i = 0; i < count; ++i) {
-      const Index node = args.members.column(first + i);
+      const Index node = args.perm.column(first + i);
       sources[i] = args.key.row<T>(node)[head];
       targets[i] = args.query.row<T>(node)[head];
     }
     for (Index i = 0; i < count; i += L) {
-      found[i / L] = pair_factors(load<L>(sources + i), load<L>(targets + i), top - Vector<T, L>{},
-                                  static_cast<T>(args.slope), Exp{});
+      found[i / L] = pair_factors(load<L>(sources + i), load<L>(targets + i),
+                                  max_source - Vector<T, L>{}, static_cast<T>(args.slope), Exp{});
     }
     for (Index i = 0; i < count; ++i) {
       const auto& some = found[i / L];
-      job.factors(args.members.column(first + i), head) = {
+      job.factors(args.perm.column(first + i), head) = {
           some.source_high[i % L], some.source_low[i % L], some.target_high[i % L],
           some.target_low[i % L]};
     }
@@ -252,13 +256,13 @@ void find_factors(const SortedJob<T> job, Span graph, Index head) {
 
 template <class T, int L>
 void run(const AttendPairsArgs& args, Index largest_graph, Context& context) {
-  const GraphItems items(args.members, context);
+  const GraphItems items(args.perm, context);
   const Scanner<T, L> scanner(args, items, 2 * largest_graph > kChunk, context);
   const SortedJob<T> job{args};
   if (args.backward) {
-    T* const means = static_cast<T*>(context.scratch(args.heads * args.targets * sizeof(T)));
-    scanner.run(SortedByTarget<T>{{job}, means});
-    scanner.run(SortedBySource<T>{job, means});
+    T* const deltas = static_cast<T*>(context.scratch(args.heads * args.targets * sizeof(T)));
+    scanner.run(SortedByTarget<T>{{job}, deltas});
+    scanner.run(SortedBySource<T>{job, deltas});
     return;
   }
   items.run([&](Span graph) { return Items{args.heads, int64_t{32} * graph.size()}; },
@@ -271,7 +275,7 @@ void run(const AttendPairsArgs& args, Index largest_graph, Context& context) {
 }  // namespace
 
 void attend_sorted(const AttendPairsArgs& given, Context& context) {
-  const Index largest_graph = validate(given.members), events = 2 * given.targets;
+  const Index largest_graph = validate(given.perm), events = 2 * given.targets;
   for (int64_t head = 0; head < given.heads; ++head) {
     if (largest(given.events + head * events, events) >= events)
       reject_graph("an event is out of range");

@@ -29,28 +29,26 @@ bool is_sorted(const CountingSortArgs& args) {
   return !(descents >> 31);
 }
 
-// Keys are clamped again as they are read, because the caller's arrays could overlap.
-Index key_at(const CountingSortArgs& args, Index i) {
-  return lesser(args.keys[i], args.buckets - 1);
-}
+// Reads a key and clamps it again, because the caller's arrays could overlap.
+Index key_at(const CountingSortArgs& args, Index i) { return min(args.keys[i], args.buckets - 1); }
 
-// Counting would wait for its own last store all along a run of equal keys.
+// Writes the results for keys that came sorted. A histogram would wait for its own last store all
+// along a run of equal keys.
 void mark_runs(const CountingSortArgs args) {
   std::fill_n(args.ptr, args.buckets + size_t{1}, 0);
   for (Index i = 0; i < args.count; ++i) args.ptr[key_at(args, i) + 1] = i + 1;
   for (Index key = 1, end = 0; key <= args.buckets; ++key) {
-    args.ptr[key] = end = greater(end, args.ptr[key]);
+    args.ptr[key] = end = max(end, args.ptr[key]);
   }
   std::iota(args.order, args.order + args.count, 0);
   if (args.payload) std::copy_n(args.payload, args.count, args.sorted_payload);
 }
 
-// Each part of the input has a histogram of its own, and runs on a thread of its own.
+// Sorts in `parts` parts, each with a histogram and a thread of its own.
 void count_and_place(const CountingSortArgs& shared, Index* histograms, int parts, int threads) {
   const Index count = shared.count, buckets = shared.buckets;
   parallel_for(parts, threads, [=, &shared](int64_t part) {
-    const CountingSortArgs args =
-        shared;  // A private copy, which stores cannot be taken to change.
+    const CountingSortArgs args = shared;  // A private copy, which no store can alias.
     Index* const histogram = histograms + part * buckets;
     const Span items = share(count, part, parts);
     std::fill_n(histogram, buckets, 0);
@@ -73,7 +71,7 @@ void count_and_place(const CountingSortArgs& shared, Index* histograms, int part
     const Span items = share(count, part, parts);
     const Index last = count - 1;
     for (Index i = items.begin; i < items.end; ++i) {
-      const Index place = lesser(cursors[key_at(args, i)]++, last);
+      const Index place = min(cursors[key_at(args, i)]++, last);
       args.order[place] = i;
       if (args.payload) args.sorted_payload[place] = args.payload[i];
     }
@@ -88,7 +86,7 @@ void sort_alone(const CountingSortArgs& args, bool sorted) {
   sorted ? mark_runs(args) : count_and_place(args, args.ptr + 1, 1, 1);
 }
 
-// More parts pay only where keys repeat.
+// Returns how many parts to sort in. More parts pay only where keys repeat.
 int parts_for(const CountingSortArgs& args, int available) {
   const int threads = threads_for(args.count, available);
   return std::clamp<int64_t>(args.count / (int64_t{args.buckets} + 1), 1, threads);
@@ -99,8 +97,8 @@ Extremes narrow(const Key* keys, Index* copy, Span items) {
   Key low = keys[items.begin], high = low;
   for (size_t i = items.begin; i < items.end; ++i) {
     const Key key = keys[i];
-    low = lesser(low, key);
-    high = greater(high, key);
+    low = min(low, key);
+    high = max(high, key);
     copy[i] = static_cast<Index>(key);
   }
   return {low, high};
@@ -121,7 +119,7 @@ RunLengths counting_sort(const CountingSortArgs& args, Context& context) {
   for (size_t key = 0; key < args.buckets; ++key) {
     const Index run = args.ptr[key + 1] - args.ptr[key];
     squares += uint64_t{run} * run;
-    longest = greater(longest, run);
+    longest = max(longest, run);
   }
   return {static_cast<int64_t>(squares), longest, sorted};
 }
@@ -146,7 +144,7 @@ Extremes narrow_keys(Dtype dtype, const void* keys, Index* copy, Index count, in
                                          : narrow(static_cast<const int32_t*>(keys), copy, items);
   });
   Extremes all = found[0];
-  for (const Extremes& own : found) all = {lesser(all.low, own.low), greater(all.high, own.high)};
+  for (const Extremes& own : found) all = {min(all.low, own.low), max(all.high, own.high)};
   return all;
 }
 

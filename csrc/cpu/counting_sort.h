@@ -13,7 +13,7 @@ struct CountingSortArgs {
   Index* sorted_payload;
 };
 
-// Of the runs of equal keys.
+// The sum of the squared lengths of the runs of equal keys, and the longest length.
 struct RunLengths {
   int64_t squares, longest;
   bool came_sorted;
@@ -21,7 +21,7 @@ struct RunLengths {
 
 RunLengths counting_sort(const CountingSortArgs& args, Context& context);
 
-// Two sorts of one length, each on a thread of its own where that is quicker.
+// Runs two sorts of one length, each on a thread of its own where that is quicker.
 void counting_sort_both(const CountingSortArgs (&both)[2], Context& context);
 
 struct Extremes {

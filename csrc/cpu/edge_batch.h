@@ -9,9 +9,10 @@
 
 namespace ox::cpu::OX_ISA {
 
-// Going backward, the pass by source runs first, and leaves each score's gradient for the other.
+// The buffers of the backward passes. The pass by source runs first, and leaves each raw score's
+// gradient for the pass by target.
 struct Backward {
-  Matrix means;       // [targets, heads]
+  Matrix deltas;      // [targets, heads]
   Matrix grad_raw;    // [edges + loops, heads]
   void* grad_weight;  // the task's own row, to add to
 };
@@ -25,7 +26,7 @@ class EdgeBatch : public EdgeList<T> {
   // Writes the results of all rows, and empties the list.
   __attribute__((noinline)) void run() {
     this->look_ahead();
-    each_run_of_heads<T>(args_.heads, [&](auto run, int64_t head) {
+    for_each_run_of_heads<T>(args_.heads, [&](auto run, int64_t head) {
       if constexpr (kPass == Pass::kForward) forward<run>(head);
       if constexpr (kPass == Pass::kBySource) by_source<run>(head);
       if constexpr (kPass == Pass::kByTarget) by_target<run>(head);
@@ -35,11 +36,11 @@ class EdgeBatch : public EdgeList<T> {
 
  private:
   using Base = EdgeList<T>;
-  using Base::args_, Base::edge_count_, Base::edges_, Base::each_row;
+  using Base::args_, Base::edge_count_, Base::edges_, Base::for_each_row;
   using typename Base::Edge, typename Base::Row;
   using Unit = Vector<T, L>;
   static constexpr int kFull = kWide<T>;
-  static constexpr bool kOwnsTarget = kPass != Pass::kBySource;
+  static constexpr bool kRowIsTarget = kPass != Pass::kBySource;
 
   // A value for each edge and head of a run.
   template <int Run>
@@ -68,13 +69,13 @@ class EdgeBatch : public EdgeList<T> {
           scale(args.scale),
           slope(args.slope) {}
 
-    OX_INLINE const Matrix& far() const { return kOwnsTarget ? key : query; }
+    OX_INLINE const Matrix& neighbours() const { return kRowIsTarget ? key : query; }
 
     // Calls `function` as Score::term is called, on N values from `at` on.
     template <int N, class Function>
     OX_INLINE auto apply(Function function, const Edge& edge, int64_t at) const {
-      return function(load<N>(query.row<T>(kOwnsTarget ? edge.row : edge.column) + at),
-                      load<N>(key.row<T>(kOwnsTarget ? edge.column : edge.row) + at),
+      return function(load<N>(query.row<T>(kRowIsTarget ? edge.row : edge.column) + at),
+                      load<N>(key.row<T>(kRowIsTarget ? edge.column : edge.row) + at),
                       Score::kWeighted ? load<N>(weight + at) : Vector<T, N>{}, slope);
     }
 
@@ -89,15 +90,15 @@ class EdgeBatch : public EdgeList<T> {
                       at);
     }
 
-    // The score of `edge` before `activate`.
+    // Returns the score of `edge` before `activate`.
     template <int Run>
     OX_INLINE Vector<T, Run> raw(const Edge edge, const Edge& ahead, int64_t head) const {
       Vector<T, Run> sum;
       if constexpr (Score::kOneChannel) {
-        __builtin_prefetch(far().template row<T>(ahead.column) + head);
+        __builtin_prefetch(neighbours().template row<T>(ahead.column) + head);
         sum = term<Run>(edge, head);
       } else {
-        prefetch(far().template row<T>(ahead.column) + head * width, Run * width);
+        prefetch(neighbours().template row<T>(ahead.column) + head * width, Run * width);
         sum = head_sums<Run, T, L>(head, width,
                                    [&](int64_t at) OX_LAMBDA_INLINE { return term<L>(edge, at); });
       }
@@ -109,7 +110,7 @@ class EdgeBatch : public EdgeList<T> {
     for (int64_t at = 0; at < count; at += 64 / sizeof(T)) __builtin_prefetch(from + at);
   }
 
-  static OX_INLINE auto far_rows(const Matrix matrix) {
+  static OX_INLINE auto neighbour_rows(const Matrix matrix) {
     return [matrix](const Edge& edge, int64_t at)
                OX_LAMBDA_INLINE { return load<L>(matrix.row<T>(edge.column) + at); };
   }
@@ -118,7 +119,8 @@ class EdgeBatch : public EdgeList<T> {
     return [row](int, int64_t at, Unit sum) OX_LAMBDA_INLINE { write_ahead(row + at, sum); };
   }
 
-  // Results lie row after row, but come in bursts too short for the processor's own prefetching.
+  // Stores a result and prefetches a later one. Results lie row after row, but come in bursts too
+  // short for the hardware prefetcher.
   static OX_INLINE void write_ahead(T* to, Unit unit) {
     __builtin_prefetch(reinterpret_cast<char*>(to) + 4096, 1);
     write(to, unit);
@@ -130,21 +132,22 @@ class EdgeBatch : public EdgeList<T> {
     const size_t count = edge_count_;
     const Scorer scorer(args_);
     PerEdge<Run> weights(count);
-    U tops[kListGoal], totals[kListGoal];
+    U row_maxes[kListGoal], row_sums[kListGoal];
     for (Index i = 0; i < this->row_count_; ++i) {
-      tops[i] = minus_infinity<U>();
-      totals[i] = U{};
+      row_maxes[i] = minus_infinity<U>();
+      row_sums[i] = U{};
     }
     for (size_t i = 0; i < count; ++i) {
       const U raw = scorer.template raw<Run>(edges_[i], edges_[i + kLookahead], head);
       const U score = Score::activate(raw, scorer.slope);
-      U& top = tops[edges_[i].owner];
-      top = score > top ? score : top;
+      U& row_max = row_maxes[edges_[i].local_row];
+      row_max = score > row_max ? score : row_max;
       write(weights.of(i), score);
     }
-    for (size_t i = 0; i < count; ++i) add_to(weights.of(i), -shift_for(tops[edges_[i].owner]));
+    for (size_t i = 0; i < count; ++i)
+      add_to(weights.of(i), -shift_for(row_maxes[edges_[i].local_row]));
     for (size_t i = 0; i < count * Run; i += kFull) write(weights.at + i, exp_of(weights.full(i)));
-    for (size_t i = 0; i < count; ++i) totals[edges_[i].owner] += load<Run>(weights.of(i));
+    for (size_t i = 0; i < count; ++i) row_sums[edges_[i].local_row] += load<Run>(weights.of(i));
     if (args_.seed) {
       PerEdge<Run> keeps(count);
       this->draw_dropout(keeps.at, head, Run);
@@ -154,13 +157,13 @@ class EdgeBatch : public EdgeList<T> {
 
     const Matrix value = args_.value;
     const int64_t heads = args_.heads;
-    each_row([&](Index place, const Row& row, Span edges) OX_LAMBDA_INLINE {
-      const U inverse = reciprocal_or_zero(totals[place]);
-      write(row.results.second + head, tops[place]);
-      write(row.results.second + heads + head, inverse);
-      this->template sum_edges<Run, L>(edges, weights.at, head, &value, far_rows(value),
+    for_each_row([&](Index local_row, const Row& row, Span edges) OX_LAMBDA_INLINE {
+      const U inv_sum = reciprocal_or_zero(row_sums[local_row]);
+      write(row.results.second + head, row_maxes[local_row]);
+      write(row.results.second + heads + head, inv_sum);
+      this->template sum_edges<Run, L>(edges, weights.at, head, &value, neighbour_rows(value),
                                        [&](int own, int64_t at, Unit sum) OX_LAMBDA_INLINE {
-                                         write_ahead(row.results.first + at, sum * inverse[own]);
+                                         write_ahead(row.results.first + at, sum * inv_sum[own]);
                                        });
     });
   }
@@ -172,33 +175,33 @@ class EdgeBatch : public EdgeList<T> {
     const Matrix grad = args_.grad, value = args_.value, stats = args_.stats;
     const Backward backward = backward_;
     const int64_t heads = args_.heads, width = args_.width;
-    PerEdge<Run> raws(count), alongs(count), tops(count), inverses(count), means(count),
+    PerEdge<Run> raws(count), grad_probs(count), row_maxes(count), inv_sums(count), deltas(count),
         keeps(count);
     for (size_t i = 0; i < count; ++i) {
       const Edge edge = edges_[i], ahead = edges_[i + kLookahead];
       prefetch(grad.row<T>(ahead.column) + head * width, Run * width);
       __builtin_prefetch(stats.row<T>(ahead.column) + head);
-      __builtin_prefetch(backward.means.row<T>(ahead.column) + head);
+      __builtin_prefetch(backward.deltas.row<T>(ahead.column) + head);
       __builtin_prefetch(backward.grad_raw.row<T>(ahead.id) + head);
       write(raws.of(i), scorer.template raw<Run>(edge, ahead, head));
-      write(alongs.of(i),
+      write(grad_probs.of(i),
             head_dots<Run, L>(grad.row<T>(edge.column), value.row<T>(edge.row), head, width));
-      write(tops.of(i), load<Run>(stats.row<T>(edge.column) + head));
-      write(inverses.of(i), load<Run>(stats.row<T>(edge.column) + heads + head));
-      write(means.of(i), load<Run>(backward.means.row<T>(edge.column) + head));
+      write(row_maxes.of(i), load<Run>(stats.row<T>(edge.column) + head));
+      write(inv_sums.of(i), load<Run>(stats.row<T>(edge.column) + heads + head));
+      write(deltas.of(i), load<Run>(backward.deltas.row<T>(edge.column) + head));
     }
 
     const bool drops = args_.seed;
     if (drops) this->draw_dropout(keeps.at, head, Run);
-    PerEdge<Run>&weights = alongs, &grads = raws;
+    PerEdge<Run>&weights = grad_probs, &grads = raws;
     for (size_t i = 0; i < count * Run; i += kFull) {
-      const auto raw = raws.full(i), along = alongs.full(i),
+      const auto raw = raws.full(i), grad_prob = grad_probs.full(i),
                  keep = drops ? keeps.full(i) : Vector<T, kFull>{} + 1;
-      const auto share =
-          exp_of(Score::activate(raw, scorer.slope) - shift_for(tops.full(i))) * inverses.full(i);
-      write(weights.at + i, share * keep);
+      const auto prob = exp_of(Score::activate(raw, scorer.slope) - shift_for(row_maxes.full(i))) *
+                        inv_sums.full(i);
+      write(weights.at + i, prob * keep);
       write(grads.at + i,
-            raw_gradient<Score>(raw, share, keep, along, means.full(i), scorer.slope));
+            raw_gradient<Score>(raw, prob, keep, grad_prob, deltas.full(i), scorer.slope));
     }
     for (size_t i = 0; i < count; ++i) {
       const auto own = load<Run>(grads.of(i));
@@ -206,8 +209,8 @@ class EdgeBatch : public EdgeList<T> {
       write(grads.of(i), own * scorer.scale);
     }
 
-    each_row([&](Index, const Row& row, Span edges) OX_LAMBDA_INLINE {
-      this->template sum_edges<Run, L>(edges, weights.at, head, nullptr, far_rows(grad),
+    for_each_row([&](Index, const Row& row, Span edges) OX_LAMBDA_INLINE {
+      this->template sum_edges<Run, L>(edges, weights.at, head, nullptr, neighbour_rows(grad),
                                        into(row.results.second));
       sum_gradients<Run>(scorer, row, edges, grads.at, head);
     });
@@ -223,8 +226,8 @@ class EdgeBatch : public EdgeList<T> {
       __builtin_prefetch(grad_raw.row<T>(edges_[i + kLookahead].id) + head);
       write(grads.of(i), load<Run>(grad_raw.row<T>(edges_[i].id) + head) * scorer.scale);
     }
-    each_row([&](Index, const Row& row, Span edges)
-                 OX_LAMBDA_INLINE { sum_gradients<Run>(scorer, row, edges, grads.at, head); });
+    for_each_row([&](Index, const Row& row, Span edges)
+                     OX_LAMBDA_INLINE { sum_gradients<Run>(scorer, row, edges, grads.at, head); });
     if constexpr (Score::kWeighted) {
       T* const sums = static_cast<T*>(backward_.grad_weight);
       this->template sum_edges<Run, L>(
@@ -242,7 +245,7 @@ class EdgeBatch : public EdgeList<T> {
     const auto term = [&](const Edge& edge, int64_t at) OX_LAMBDA_INLINE {
       const auto all =
           scorer.template gradient<Score::kOneChannel ? Run : L>({row.node, edge.column, 0, 0}, at);
-      return kOwnsTarget ? all.query : all.key;
+      return kRowIsTarget ? all.query : all.key;
     };
     if constexpr (Score::kOneChannel) {
       Vector<T, Run> sum{};
@@ -250,7 +253,7 @@ class EdgeBatch : public EdgeList<T> {
         sum += load<Run>(grads + i * Run) * term(edges_[i], head);
       write(row.results.first + head, sum);
     } else {
-      this->template sum_edges<Run, L>(edges, grads, head, kOwnsTarget ? &scorer.key : nullptr,
+      this->template sum_edges<Run, L>(edges, grads, head, kRowIsTarget ? &scorer.key : nullptr,
                                        term, into(row.results.first));
     }
   }

@@ -23,8 +23,8 @@ OX_INLINE Accumulator<T> sum_tiles(const EdgeDot<T>& dot, int64_t& channel, int6
 template <class T>
 void dot_entries(const EdgeDotArgs args, Span entries) {
   for (Index entry = entries.begin, row = 0; entry < entries.end; ++entry) {
-    const Index ahead = lesser(entry + kEntriesAhead, entries.end - 1);
-    for (int64_t at = 0; at < lesser<int64_t>(args.width, 512 / sizeof(T)); at += 64 / sizeof(T)) {
+    const Index ahead = min(entry + kEntriesAhead, entries.end - 1);
+    for (int64_t at = 0; at < min<int64_t>(args.width, 512 / sizeof(T)); at += 64 / sizeof(T)) {
       __builtin_prefetch(args.at_sources.row<T>(args.csr.index[ahead]) + at);
     }
     prefetch_edge<Accumulator<T>>(args.out, args.csr, ahead);

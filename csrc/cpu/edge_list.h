@@ -3,7 +3,7 @@
 
 #include "common/dropout.h"
 #include "common/neighbours.h"
-#include "common/pieces.h"
+#include "common/splits.h"
 #include "cpu/heads.h"
 
 namespace ox::cpu::OX_ISA {
@@ -16,7 +16,7 @@ struct Results {
 
 // A list ends with the row that takes it to this many edges or rows.
 constexpr Index kListGoal = 48;
-constexpr Index kListLimit = kListGoal + kPiece;
+constexpr Index kListLimit = kListGoal + kSplitSize;
 // How many edges ahead to prefetch.
 constexpr Index kLookahead = 8;
 
@@ -25,19 +25,19 @@ class EdgeList {
  public:
   EdgeList(const AttendEdgesArgs& args, const Csr& csr) : args_(args), csr_(csr) {}
 
-  // Adds at most kPiece entries of `row`. Returns whether the list is full.
+  // Adds at most kSplitSize entries of `row`. Returns whether the list is full.
   OX_INLINE bool add(Index row, Span entries, bool with_loop, Results<T> results) {
     const Csr csr = csr_;
-    const Index loops = args_.loops, owner = row_count_;
+    const Index loops = args_.loops, local_row = row_count_;
     Index count = edge_count_;
     const auto add_edge = [&](Index entry) OX_LAMBDA_INLINE {
       const Neighbour neighbour = neighbour_at(csr, loops, row, entry);
-      edges_[count] = {row, neighbour.node, neighbour.edge, owner};
+      edges_[count] = {row, neighbour.node, neighbour.edge, local_row};
       count += !neighbour.is_replaced;
     };
     for (Index entry = entries.begin; entry < entries.end; ++entry) add_edge(entry);
     if (with_loop && row < loops) add_edge(kLoop);
-    rows_[owner] = {row, count, results};
+    rows_[local_row] = {row, count, results};
     edge_count_ = count;
     next_entry_ = entries.end;
     return ++row_count_ >= kListGoal || count >= kListGoal;
@@ -45,7 +45,7 @@ class EdgeList {
 
  protected:
   struct Edge {
-    Index row, column, id, owner;  // `owner` is the row's place in this list
+    Index row, column, id, local_row;  // `local_row` is the row's index in this list
   };
 
   struct Row {
@@ -62,13 +62,13 @@ class EdgeList {
     }
   }
 
-  // Each edge's dropout factor, as [edge][run].
+  // Writes each edge's dropout factor, as [edge][run].
   __attribute__((noinline)) void draw_dropout(T* keep, Index first_head, Index run) const {
     constexpr int L = kWide<T>;
     using Bits = Vector<uint32_t, L>;
     const Dropout<T> dropout(args_);
     for (Index first = 0; first < edge_count_; first += L) {
-      const Index count = lesser<Index>(L, edge_count_ - first);
+      const Index count = min<Index>(L, edge_count_ - first);
       Bits ids{};
       for (Index i = 0; i < count; ++i) ids[i] = edges_[first + i].id;
       for (Index head = 0; head < run; ++head) {
@@ -80,10 +80,10 @@ class EdgeList {
   }
 
   // For a run of heads, sums factors[edge][head] * term(edge, offset) over some edges, and hands
-  // each L channels to `store(head, offset, sum)`. Prefetches from `far` if it is given.
+  // each L channels to `store(head, offset, sum)`. Prefetches from `neighbours` if it is given.
   template <int Run, int L, class Term, class Store>
-  OX_INLINE void sum_edges(Span edges, const T* factors, int64_t first_head, const Matrix* far,
-                           Term term, Store store) const {
+  OX_INLINE void sum_edges(Span edges, const T* factors, int64_t first_head,
+                           const Matrix* neighbours, Term term, Store store) const {
     const int64_t width = args_.width;
     const auto sum_units = [&](auto units, int64_t start) OX_LAMBDA_INLINE {
       constexpr int kCount = decltype(units)::value;
@@ -94,8 +94,8 @@ class EdgeList {
           OX_UNROLL
           for (int unit = 0; unit < kCount; ++unit) {
             const int64_t at = start + head * width + unit * L;
-            if (far && unit * L * sizeof(T) % 64 == 0) {
-              __builtin_prefetch(far->row<T>(edges_[i + kLookahead].column) + at);
+            if (neighbours && unit * L * sizeof(T) % 64 == 0) {
+              __builtin_prefetch(neighbours->row<T>(edges_[i + kLookahead].column) + at);
             }
             sums[head][unit] += factors[i * Run + head] * term(edges_[i], at);
           }
@@ -116,9 +116,9 @@ class EdgeList {
     for (; at < end; at += L) sum_units(Count<1>{}, at);
   }
 
-  // Calls `body(place, row, edges)`.
+  // Calls `body(local_row, row, edges)` for each row of the list.
   template <class Body>
-  OX_INLINE void each_row(Body body) const {
+  OX_INLINE void for_each_row(Body body) const {
     for (Index i = 0, begin = 0; i < row_count_; begin = rows_[i++].end) {
       body(i, Row{rows_[i]}, Span{begin, rows_[i].end});
     }

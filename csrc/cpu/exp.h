@@ -46,7 +46,7 @@ struct Math {
     return exp_of(x);
   }
 
-  // Near zero the series, where subtracting 1 would lose digits.
+  // Uses the Taylor series near zero, where subtracting 1 would lose digits.
   template <class V>
   static OX_INLINE V expm1(V x) {
     using S = std::remove_reference_t<decltype(+x[0])>;

@@ -17,32 +17,31 @@ OX_INLINE void look_ahead(const FilmJob<Tile, Math, Smooth, Pass::kBySource>& jo
 
 namespace {
 
-// Nodes that walk a run of far ends one after another, while it is in the cache.
-constexpr Index kOwners = 16, kRun = 64;
+// A block of kBlockRows nodes reads each run of kRun neighbours in turn, while it is in the cache.
+constexpr Index kBlockRows = 16, kRun = 64;
 
 template <class Job>
-__attribute__((noinline)) void walk_pairs(const Job& shared, Span graph, Span owners,
-                                          int64_t tile) {
+__attribute__((noinline)) void sum_pairs(const Job& shared, Span graph, Span rows, int64_t tile) {
   using State = typename Job::State;
-  const Job job = shared;  // A private copy, which stores cannot be taken to change.
+  const Job job = shared;  // A private copy, which no store can alias.
   const FilmArgs& args = job.args;
   const int64_t channel = tile_start<typename Job::Tile>(tile, args.width);
-  State totals[kOwners];
-  for (Index i = 0; i < owners.size(); ++i) totals[i].reset();
+  State totals[kBlockRows];
+  for (Index i = 0; i < rows.size(); ++i) totals[i].reset();
   for (Index begin = graph.begin; begin < graph.end; begin += kRun) {
-    const Index end = lesser(begin + kRun, graph.end);
-    for (Index position = owners.begin; position < owners.end; ++position) {
+    const Index end = min(begin + kRun, graph.end);
+    for (Index position = rows.begin; position < rows.end; ++position) {
       const Index node = args.csr.column(position), skipped = args.self_pairs ? end : position;
       State sums;
       sums.reset();
       for (Index entry = begin; entry < end; ++entry) {
-        if (entry != skipped) sums.add(job.message(job.link(node, entry), channel));
+        if (entry != skipped) sums.add(job.message(job.operands(node, entry), channel));
       }
-      totals[position - owners.begin].merge(sums);
+      totals[position - rows.begin].merge(sums);
     }
   }
-  for (Index i = 0; i < owners.size(); ++i) {
-    job.finish(args.csr.column(owners.begin + i), graph.size() - !args.self_pairs, tile, totals[i]);
+  for (Index i = 0; i < rows.size(); ++i) {
+    job.finish(args.csr.column(rows.begin + i), graph.size() - !args.self_pairs, tile, totals[i]);
   }
 }
 
@@ -52,20 +51,20 @@ void run(const Job& job, Context& context) {
   if (!args.over_pairs) return reduce_rows(job, args.csr, context);
   validate(args.csr);
   const auto plan = [&](Span graph) {
-    const int64_t pairs = int64_t{lesser(kOwners, graph.size())} * graph.size();
-    return Items{ceil_div(graph.size(), kOwners), pairs * args.width};
+    const int64_t pairs = int64_t{min(kBlockRows, graph.size())} * graph.size();
+    return Items{ceil_div(graph.size(), kBlockRows), pairs * args.width};
   };
   GraphItems(args.csr, context).run(plan, [&](Span graph, int64_t first, int64_t last) {
     for (int64_t item = first; item < last; ++item) {
-      const Index begin = graph.begin + static_cast<Index>(item) * kOwners;
+      const Index begin = graph.begin + static_cast<Index>(item) * kBlockRows;
       for (int64_t tile = 0; tile < tile_count<typename Job::Tile>(args.width); ++tile) {
-        walk_pairs(job, graph, {begin, lesser(begin + kOwners, graph.end)}, tile);
+        sum_pairs(job, graph, {begin, min(begin + kBlockRows, graph.end)}, tile);
       }
     }
   });
 }
 
-// With the widest tile that fits in a row.
+// Runs the job with the widest tile that fits in a row.
 template <class T, bool Smooth, int Bytes, int... Narrower>
 void run_with(const FilmArgs& args, Context& context) {
   if constexpr (sizeof...(Narrower) > 0) {

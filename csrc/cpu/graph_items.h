@@ -13,14 +13,13 @@ struct Items {
 
 class GraphItems {
  public:
-  GraphItems(const Csr& members, Context& context)
-      : members_(members),
+  GraphItems(const Csr& perm, Context& context)
+      : members_(perm),
         threads_(context.threads),
-        costs_(
-            static_cast<int64_t*>(context.scratch((members.rows + size_t{1}) * sizeof(int64_t)))) {}
+        costs_(static_cast<int64_t*>(context.scratch((perm.rows + size_t{1}) * sizeof(int64_t)))) {}
 
   // `plan(graph)` gives a graph's Items, and `body(graph, first, last)` runs some. A graph is its
-  // span in `members`.
+  // span in `perm`.
   __attribute__((noinline)) void run(FunctionRef<Items(Span)> plan,
                                      FunctionRef<void(Span, int64_t, int64_t)> body) const {
     costs_[0] = 0;
@@ -33,7 +32,7 @@ class GraphItems {
     const int64_t tasks = tasks_for(threads), quota = ceil_div(total, tasks);
     parallel_for(tasks, threads, [&](int64_t task) {
       // A task runs the items that start within its quota.
-      const int64_t begin = task * quota, end = lesser(begin + quota, total);
+      const int64_t begin = task * quota, end = min(begin + quota, total);
       for (Index graph = graph_at(begin); graph < members_.rows && costs_[graph] < end; ++graph) {
         if (costs_[graph] == costs_[graph + 1]) continue;
         const Items items = plan(members_.span(graph));

@@ -40,14 +40,14 @@ void with_lanes(int64_t width, Body body) {
 
 // Calls `body(count, first)` on runs of heads, one to a lane.
 template <class T, class Body>
-OX_INLINE void each_run_of_heads(int64_t heads, Body body) {
+OX_INLINE void for_each_run_of_heads(int64_t heads, Body body) {
   constexpr int kRun = kWide<T> < 4 ? kWide<T> : 4;
   int64_t head = 0;
   for (; head + kRun <= heads; head += kRun) body(Count<kRun>{}, head);
   for (; head < heads; ++head) body(Count<1>{}, head);
 }
 
-// For a run of heads, each one's sum of `term(offset)`, which covers L channels of a row.
+// Returns, for a run of heads, each one's sum of `term(offset)`, which covers L channels of a row.
 template <int Run, class T, int L, class Term>
 OX_INLINE Vector<T, Run> head_sums(int64_t first, int64_t width, Term term) {
   Vector<T, L> sums[Run] = {};
@@ -65,23 +65,23 @@ OX_INLINE Vector<T, Run> head_dots(const T* a, const T* b, int64_t first, int64_
       first, width, [&](int64_t at) OX_LAMBDA_INLINE { return load<L>(a + at) * load<L>(b + at); });
 }
 
-// grad . out as [targets, heads]: what the softmax's gradient subtracts from each pair's.
+// Returns delta = grad . out as [targets, heads]. See common/softmax.h.
 template <class T>
-Matrix find_means(const AttentionArgs& args, Context& context) {
+Matrix compute_deltas(const AttentionArgs& args, Context& context) {
   const int64_t heads = args.heads, width = args.width;
-  const Matrix means{context.scratch(args.targets * heads * sizeof(T)), heads};
+  const Matrix deltas{context.scratch(args.targets * heads * sizeof(T)), heads};
   const Matrix grad = args.grad, out = args.out;
   with_lanes<T>(width, [&](auto lanes) {
     parallel_spans(args.targets, heads * width, context.threads, [=](Span rows) {
       for (Index row = rows.begin; row < rows.end; ++row) {
-        each_run_of_heads<T>(heads, [&](auto run, int64_t head) OX_LAMBDA_INLINE {
-          write(means.row<T>(row) + head, head_dots<run, decltype(lanes)::value>(
-                                              grad.row<T>(row), out.row<T>(row), head, width));
+        for_each_run_of_heads<T>(heads, [&](auto run, int64_t head) OX_LAMBDA_INLINE {
+          write(deltas.row<T>(row) + head, head_dots<run, decltype(lanes)::value>(
+                                               grad.row<T>(row), out.row<T>(row), head, width));
         });
       }
     });
   });
-  return means;
+  return deltas;
 }
 
 // Adds some rows of `from` to `to`, in double.
@@ -89,7 +89,7 @@ template <class T>
 void add_rows(T* to, int64_t width, const Matrix& from, Span rows) {
   constexpr int64_t kRun = 64;
   for (int64_t first = 0; first < width; first += kRun) {
-    const int64_t count = lesser(kRun, width - first);
+    const int64_t count = min(kRun, width - first);
     double sums[kRun] = {};
     for (Index row = rows.begin; row < rows.end; ++row) {
       for (int64_t at = 0; at < count; ++at) sums[at] += from.row<T>(row)[first + at];

@@ -5,8 +5,8 @@
 namespace ox::cpu::OX_ISA {
 namespace {
 
-// Pieces are summed in a fixed order, so that the threads have no effect on the result.
-constexpr Index kPieceRows = 64;
+// The rows in a split. Splits are summed in a fixed order, so results do not depend on the threads.
+constexpr Index kSplitRows = 64;
 
 template <class T, int N>
 struct Lanes {
@@ -25,13 +25,13 @@ class Batch {
  public:
   Batch(const NormReluArgs& args, Context& context)
       : args_(args),
-        pieces_(ceil_div(args.rows, kPieceRows)),
+        splits_(ceil_div(args.rows, kSplitRows)),
         threads_(threads_for(args.rows * args.width, context.threads)) {
-    // A row for each piece's sums and for their total, two apiece, then three for `factor`.
-    const int64_t rows = 2 * int64_t{pieces_} + 5;
+    // Two rows for each split's sums, two for their totals, then three for `factor`.
+    const int64_t rows = 2 * int64_t{splits_} + 5;
     scratch_ = {context.scratch(rows * args.width * sizeof(T)), args.width};
     for (Index row = 0; row < args.rows; ++row) nodes_ += count(row);
-    nodes_ = greater(nodes_, 1.0);
+    nodes_ = max(nodes_, 1.0);
   }
 
   void forward() const {
@@ -45,13 +45,13 @@ class Batch {
     });
     T *running_mean = vector(args_.running_mean), *running_var = vector(args_.running_var);
     for (int64_t c = 0; c < args_.width; ++c) {
-      const double squares = total(0)[c], unbiased = squares / greater(nodes_ - 1, 1.0);
+      const double squares = total(0)[c], unbiased = squares / max(nodes_ - 1, 1.0);
       inverse[c] = 1 / __builtin_sqrt(squares / nodes_ + args_.eps);
       scale[c] = vector(args_.weight)[c] * inverse[c];
       running_mean[c] += args_.momentum * (mean[c] + vector(args_.offset)[c] - running_mean[c]);
       running_var[c] += args_.momentum * (unbiased - running_var[c]);
     }
-    each_tile([=, *this](auto at, Index, Span rows) {
+    for_each_tile([=, *this](auto at, Index, Span rows) {
       const auto centre = at(mean), times = at(scale), plus = at(vector(args_.bias));
       for (Index row = rows.begin; row < rows.end; ++row) {
         const auto y = (at(args_.x, row) - centre) * times + plus;
@@ -66,10 +66,10 @@ class Batch {
       const auto grad = at(args_.grad, row);
       return at(args_.out, row) <= 0 ? decltype(grad){} : grad;
     };
-    sum_rows([=, *this](auto at, Index row, auto& of_bias, auto& of_scale) {
+    sum_rows([=, *this](auto at, Index row, auto& grad_bias, auto& grad_scale) {
       const auto grad = passed(at, row);
-      of_bias += grad;
-      of_scale += grad * (at(args_.x, row) - at(mean));
+      grad_bias += grad;
+      grad_scale += grad * (at(args_.x, row) - at(mean));
     });
     // Through the statistics, each row gets its share of the whole batch's gradient.
     T *scale = factor(0), *through_mean = factor(1), *through_variance = factor(2);
@@ -80,7 +80,7 @@ class Batch {
       through_mean[c] = scale[c] * total(0)[c] / nodes_;
       through_variance[c] = scale[c] * total(1)[c] * inverse[c] * inverse[c] / nodes_;
     }
-    each_tile([=, *this](auto at, Index, Span rows) {
+    for_each_tile([=, *this](auto at, Index, Span rows) {
       const auto centre = at(mean), times = at(scale);
       const auto constant = at(through_mean), slope = at(through_variance);
       for (Index row = rows.begin; row < rows.end; ++row) {
@@ -93,24 +93,24 @@ class Batch {
  private:
   static T* vector(void* data) { return static_cast<T*>(data); }
   T count(Index row) const { return args_.counts ? vector(args_.counts)[row] : T{1}; }
-  T* total(Index which) const { return scratch_.row<T>(2 * pieces_ + which); }
-  T* factor(Index which) const { return scratch_.row<T>(2 * pieces_ + 2 + which); }
+  T* total(Index which) const { return scratch_.row<T>(2 * splits_ + which); }
+  T* factor(Index which) const { return scratch_.row<T>(2 * splits_ + 2 + which); }
 
   template <int N, class Body>
-  OX_INLINE void tiles_from(int64_t channel, Index piece, const Body& body) const {
-    const Span rows{piece * kPieceRows, lesser((piece + 1) * kPieceRows, args_.rows)};
-    for (; channel + N <= args_.width; channel += N) body(Lanes<T, N>{channel}, piece, rows);
-    if constexpr (N > 1) tiles_from<1>(channel, piece, body);
+  OX_INLINE void tiles_from(int64_t channel, Index split, const Body& body) const {
+    const Span rows{split * kSplitRows, min((split + 1) * kSplitRows, args_.rows)};
+    for (; channel + N <= args_.width; channel += N) body(Lanes<T, N>{channel}, split, rows);
+    if constexpr (N > 1) tiles_from<1>(channel, split, body);
   }
 
   template <class Body>
-  void each_tile(const Body& shared) const {
+  void for_each_tile(const Body& shared) const {
     const int64_t tasks = tasks_for(threads_);
     parallel_for(tasks, threads_, [&](int64_t task) {
-      const Body body = shared;  // A private copy, which stores cannot be taken to change.
-      const Span pieces = share(pieces_, task, tasks);
-      for (Index piece = pieces.begin; piece < pieces.end; ++piece) {
-        tiles_from<kVectorBytes / sizeof(T)>(0, piece, body);
+      const Body body = shared;  // A private copy, which no store can alias.
+      const Span splits = share(splits_, task, tasks);
+      for (Index split = splits.begin; split < splits.end; ++split) {
+        tiles_from<kVectorBytes / sizeof(T)>(0, split, body);
       }
     });
   }
@@ -118,21 +118,21 @@ class Batch {
   // `add` adds a row into two sums, which end in `total`.
   template <class Add>
   void sum_rows(const Add& add) const {
-    each_tile([=, *this](auto at, Index piece, Span rows) {
+    for_each_tile([=, *this](auto at, Index split, Span rows) {
       typename decltype(at)::V first{}, second{};
       for (Index row = rows.begin; row < rows.end; ++row) add(at, row, first, second);
-      at.store(scratch_.row<T>(2 * piece), first);
-      at.store(scratch_.row<T>(2 * piece + 1), second);
+      at.store(scratch_.row<T>(2 * split), first);
+      at.store(scratch_.row<T>(2 * split + 1), second);
     });
     for (int64_t c = 0; c < 2 * args_.width; ++c) {
       double sum = 0;
-      for (Index piece = 0; piece < pieces_; ++piece) sum += scratch_.row<T>(2 * piece)[c];
+      for (Index split = 0; split < splits_; ++split) sum += scratch_.row<T>(2 * split)[c];
       total(0)[c] = sum;
     }
   }
 
   const NormReluArgs args_;
-  const Index pieces_;
+  const Index splits_;
   const int threads_;
   Matrix scratch_;
   double nodes_ = 0;

@@ -9,11 +9,11 @@ namespace ox::cpu::OX_ISA {
 
 constexpr Index kBlockNodes = 256;
 
-// Blocks are spans of `members`.
+// Packs and unpacks blocks of nodes. A block is a span of `perm`.
 template <class T>
 class PackedBlocks {
  public:
-  // For blocks of up to `nodes`, a multiple of kTileTargets.
+  // Returns the elements needed for blocks of up to `nodes`, a multiple of kTileTargets.
   static int64_t workspace_size(Index nodes, int64_t width) {
     return 2 * kTileSize + (kRowArrays * width + kNodeArrays) * nodes + kRowArrays * kSkew;
   }
@@ -25,24 +25,26 @@ class PackedBlocks {
   static constexpr int kTileSize = kTileTargets * kTileSources;
   static constexpr Index kRowsAhead = 12;
   static constexpr int kSkew = 80;  // Keeps the arrays from sharing cache sets.
-  // "Turned" arrays are transposed, kWide nodes at a time. Each has a row for every node.
+  // The arrays with a row for every node. Transposing goes kWide nodes at a time.
   enum Rows {
     kQuery,
-    kTurnedQuery,
+    kTransposedQuery,
     kKey,
     kValue,
     kTargetSums,
     kGrad,
-    kTurnedGrad,
+    kTransposedGrad,
     kGradKey,
     kGradValue,
     kGradWeight,
     kRowArrays
   };
+  // The arrays with one value for every node. See common/softmax.h: kRowSum holds row_sum until the
+  // forward pass ends, and inv_sum from then on.
   enum Values {
-    kTop,
-    kTotal,
-    kMean,
+    kRowMax,
+    kRowSum,
+    kDelta,
     kTargetScore,
     kSourceScore,
     kTargetSum,
@@ -56,22 +58,22 @@ class PackedBlocks {
     return values(kNodeArrays) + (which * nodes_ + first) * width_ + which * kSkew;
   }
 
-  Index node(Index position) const { return args_.members.column(position); }
+  Index node(Index position) const { return args_.perm.column(position); }
   static Index padded(Span block, Index multiple) {
     return ceil_div(block.size(), multiple) * multiple;
   }
 
   template <class Body>
-  static OX_INLINE void each_unit(int64_t width, Body body) {
+  static OX_INLINE void for_each_unit(int64_t width, Body body) {
     int64_t at = 0;
     for (; at + kWide<T> <= width; at += kWide<T>) body(Count<kWide<T>>{}, at);
     if (kWide<T> > kHeadMultiple && at < width) body(Count<kNarrow<T>>{}, at);
   }
 
-  // The processor does not foresee a walk over one head of each row.
-  static OX_INLINE void prefetch_head(const Matrix& matrix, const Csr& members, Index position,
+  // Prefetches one head of a later row, a pattern that the hardware prefetcher does not follow.
+  static OX_INLINE void prefetch_head(const Matrix& matrix, const Csr& perm, Index position,
                                       int64_t start, int64_t width) {
-    const Index ahead = members.index[lesser(position + kRowsAhead, members.entries - 1)];
+    const Index ahead = perm.index[min(position + kRowsAhead, perm.entries - 1)];
     for (int64_t at = 0; at < width; at += 64 / sizeof(T))
       __builtin_prefetch(matrix.row<T>(ahead) + start + at);
   }
@@ -87,13 +89,13 @@ class PackedBlocks {
 
   __attribute__((noinline)) void pack(Rows which, const Matrix matrix, Span block) const {
     const int64_t width = width_, start = head_ * width;
-    const Csr members = args_.members;
+    const Csr perm = args_.perm;
     T* to = rows(which);
     for (Index i = block.begin; i < block.end; ++i, to += width) {
-      prefetch_head(matrix, members, i, start, width);
-      const T* from = matrix.row<T>(members.column(i)) + start;
-      each_unit(width, [&](auto lanes, int64_t at)
-                           OX_LAMBDA_INLINE { write(to + at, load<lanes>(from + at)); });
+      prefetch_head(matrix, perm, i, start, width);
+      const T* from = matrix.row<T>(perm.column(i)) + start;
+      for_each_unit(width, [&](auto lanes, int64_t at)
+                               OX_LAMBDA_INLINE { write(to + at, load<lanes>(from + at)); });
     }
     __builtin_memset(to, 0, (padded(block, kHeadMultiple) - block.size()) * width * sizeof(T));
   }
@@ -104,14 +106,14 @@ class PackedBlocks {
     for (Index i = 0; i < block.size(); ++i) to[i] = matrix.row<T>(node(block.begin + i))[column];
   }
 
-  __attribute__((noinline)) void turn(Rows to, Rows from, Span block) const {
+  __attribute__((noinline)) void pack_transposed(Rows to, Rows from, Span block) const {
     constexpr int N = kNarrow<T>, L = kWide<T>;
     const int64_t width = width_;
     for (Index i = 0; i < block.size(); i += N) {
-      T* const turned = rows(to, i / L * L) + i % L;
-      const T* const straight = rows(from, i);
+      T* const transposed = rows(to, i / L * L) + i % L;
+      const T* const packed = rows(from, i);
       for (int64_t at = 0; at < width; at += N)
-        transpose<N>(turned + at * L, L, straight + at, width);
+        transpose<N>(transposed + at * L, L, packed + at, width);
     }
   }
 
@@ -119,13 +121,13 @@ class PackedBlocks {
   __attribute__((noinline)) void unpack(const Matrix matrix, Rows which, Span block, bool add,
                                         const T* factors = nullptr) const {
     const int64_t width = width_, start = head_ * width;
-    const Csr members = args_.members;
+    const Csr perm = args_.perm;
     const T* from = rows(which);
     for (Index i = 0; i < block.size(); ++i, from += width) {
-      prefetch_head(matrix, members, block.begin + i, start, width);
-      T* const to = matrix.row<T>(members.column(block.begin + i)) + start;
+      prefetch_head(matrix, perm, block.begin + i, start, width);
+      T* const to = matrix.row<T>(perm.column(block.begin + i)) + start;
       const T factor = factors ? factors[i] : 1;
-      each_unit(width, [&](auto lanes, int64_t at) OX_LAMBDA_INLINE {
+      for_each_unit(width, [&](auto lanes, int64_t at) OX_LAMBDA_INLINE {
         const auto unit = load<lanes>(from + at);
         write(to + at, add ? unit + load<lanes>(to + at) : unit * factor);
       });
@@ -141,23 +143,23 @@ class PackedBlocks {
   }
 
   // Multiplies each of `count` packed rows by its factor.
-  OX_INLINE void rescale(T* row, const T* factors, Index count) const {
+  OX_INLINE void scale_rows(T* row, const T* factors, Index count) const {
     const int64_t width = width_;
     for (Index i = 0; i < count; ++i, row += width) {
       const T factor = factors[i];
-      each_unit(width, [&](auto lanes, int64_t at)
-                           OX_LAMBDA_INLINE { write(row + at, load<lanes>(row + at) * factor); });
+      for_each_unit(width, [&](auto lanes, int64_t at) OX_LAMBDA_INLINE {
+        write(row + at, load<lanes>(row + at) * factor);
+      });
     }
   }
 
-  // Dropout factors, as [source][L], for the targets from position `first` on.
+  // Writes the dropout factors, as [source][L], for the targets from position `first` on.
   template <int L>
   __attribute__((noinline)) void draw_dropout(T* factors, Index first, Span sources) const {
     using Bits = Vector<uint32_t, L>;
     const Dropout<T> dropout(args_);
     Bits targets{};
-    for (Index i = 0; i < lesser<Index>(L, args_.targets - first); ++i)
-      targets[i] = node(first + i);
+    for (Index i = 0; i < min<Index>(L, args_.targets - first); ++i) targets[i] = node(first + i);
     for (Index j = sources.begin; j < sources.end; ++j, factors += L) {
       const auto kept = dropout.keeps(targets, Bits{} + node(j), Bits{} + head_);
       write(factors, __builtin_convertvector(-kept, Vector<T, L>) * dropout.factor);

@@ -22,45 +22,46 @@ class PairBlocks : PackedBlocks<T> {
     head_ = head;
     pack_queries(targets);
     clear(Base::kTargetSums, targets);
-    fill(Base::kTop, targets, minus_infinity<T>());
-    fill(Base::kTotal, targets, 0);
+    fill(Base::kRowMax, targets, minus_infinity<T>());
+    fill(Base::kRowSum, targets, 0);
   }
 
   // Adds a block of sources to the targets' running softmaxes.
   void forward(Span sources) {
     pack_sources(sources);
-    each_tile([&](Span some_targets, Span some_sources) {
+    for_each_tile([&](Span some_targets, Span some_sources) {
       find_raw_scores(some_targets, some_sources);
-      each_vector(some_targets, [&](auto lanes, Index first) {
-        weigh<lanes>(first, some_targets, some_sources);
+      for_each_vector(some_targets, [&](auto lanes, Index first) {
+        softmax_step<lanes>(first, some_targets, some_sources);
       });
-      mix<false>(into_targets(Base::kTargetSums, tile(0), Base::kValue, some_targets, some_sources),
-                 Other{});
+      weighted_sum<false>(
+          into_targets(Base::kTargetSums, tile(0), Base::kValue, some_targets, some_sources),
+          Other{});
     });
   }
 
   void finish_forward() const {
     for (Index i = 0; i < targets_.size(); i += kWide<T>) {
-      T* const total = values(Base::kTotal) + i;
-      write(total, reciprocal_or_zero(load<kWide<T>>(total)));
+      T* const row_sum = values(Base::kRowSum) + i;
+      write(row_sum, reciprocal_or_zero(load<kWide<T>>(row_sum)));
     }
-    unpack(args_.out, Base::kTargetSums, targets_, false, values(Base::kTotal));
-    unpack(args_.stats, head_, Base::kTop, targets_, false);
-    unpack(args_.stats, args_.heads + head_, Base::kTotal, targets_, false);
+    unpack(args_.out, Base::kTargetSums, targets_, false, values(Base::kRowSum));
+    unpack(args_.stats, head_, Base::kRowMax, targets_, false);
+    unpack(args_.stats, args_.heads + head_, Base::kRowSum, targets_, false);
   }
 
-  // Writes or adds the two blocks' shares of all gradients.
-  void backward(Span targets, Span sources, Index head, const Matrix& means,
-                const Matrix& weight_shares, bool add) {
+  // Writes or adds what the pairs of two blocks contribute to all gradients.
+  void backward(Span targets, Span sources, Index head, const Matrix& deltas,
+                const Matrix& grad_weight_partials, bool add) {
     head_ = head;
     pack_queries(targets);
     pack_sources(sources);
     pack(Base::kGrad, args_.grad, targets);
-    this->turn(Base::kTurnedGrad, Base::kGrad, targets);
+    this->pack_transposed(Base::kTransposedGrad, Base::kGrad, targets);
     // Lanes past the last target get probability zero.
-    pack(Base::kTop, args_.stats, head, targets, -minus_infinity<T>());
-    pack(Base::kTotal, args_.stats, args_.heads + head, targets);
-    pack(Base::kMean, means, head, targets);
+    pack(Base::kRowMax, args_.stats, head, targets, -minus_infinity<T>());
+    pack(Base::kRowSum, args_.stats, args_.heads + head, targets);
+    pack(Base::kDelta, deltas, head, targets);
     clear(Base::kGradValue, sources);
     if constexpr (Score::kOneChannel) {
       fill(Base::kTargetSum, targets, 0);
@@ -71,7 +72,7 @@ class PairBlocks : PackedBlocks<T> {
     }
     if (Score::kWeighted) clear(Base::kGradWeight, targets);
 
-    each_tile(
+    for_each_tile(
         [&](Span some_targets, Span some_sources) { backward_tile(some_targets, some_sources); });
 
     unpack(args_.grad_value, Base::kGradValue, sources, add);
@@ -82,7 +83,7 @@ class PairBlocks : PackedBlocks<T> {
       unpack(args_.grad_query, Base::kTargetSums, targets, add);
       unpack(args_.grad_key, Base::kGradKey, sources, add);
     }
-    if (Score::kWeighted) unpack(weight_shares, Base::kGradWeight, targets, add);
+    if (Score::kWeighted) unpack(grad_weight_partials, Base::kGradWeight, targets, add);
   }
 
  private:
@@ -110,7 +111,7 @@ class PairBlocks : PackedBlocks<T> {
       pack(Base::kTargetScore, args_.query, head_, targets);
     } else {
       pack(Base::kQuery, args_.query, targets);
-      this->turn(Base::kTurnedQuery, Base::kQuery, targets);
+      this->pack_transposed(Base::kTransposedQuery, Base::kQuery, targets);
     }
   }
 
@@ -124,19 +125,20 @@ class PairBlocks : PackedBlocks<T> {
     }
   }
 
-  // From here on, spans count from the start of their block.
+  // Calls `body(targets, sources)` for each tile. From here on, spans count from their block's
+  // start.
   template <class Body>
-  OX_INLINE void each_tile(Body body) const {
+  OX_INLINE void for_each_tile(Body body) const {
     for (Index i = 0; i < targets_.size(); i += kTileTargets) {
       for (Index j = 0; j < sources_.size(); j += kTileSources) {
-        body(Span{i, lesser(i + kTileTargets, targets_.size())},
-             Span{j, lesser(j + kTileSources, sources_.size())});
+        body(Span{i, min(i + kTileTargets, targets_.size())},
+             Span{j, min(j + kTileSources, sources_.size())});
       }
     }
   }
 
   template <class Body>
-  static OX_INLINE void each_vector(Span targets, Body body) {
+  static OX_INLINE void for_each_vector(Span targets, Body body) {
     for (Index first = targets.begin; first < targets.end; first += kWide<T>) {
       if (targets.end - first > kNarrow<T>) {
         body(Count<kWide<T>>{}, first);
@@ -146,8 +148,8 @@ class PairBlocks : PackedBlocks<T> {
     }
   }
 
-  Mix<T> into_targets(typename Base::Rows sums, const T* pairs, typename Base::Rows others,
-                      Span targets, Span sources) const {
+  WeightedSumArgs<T> into_targets(typename Base::Rows sums, const T* pairs,
+                                  typename Base::Rows others, Span targets, Span sources) const {
     return {rows(sums, targets.begin),
             pairs,
             rows(Base::kQuery, targets.begin),
@@ -157,8 +159,8 @@ class PairBlocks : PackedBlocks<T> {
             width_};
   }
 
-  Mix<T> into_sources(typename Base::Rows sums, const T* pairs, typename Base::Rows others,
-                      Span targets, Span sources) const {
+  WeightedSumArgs<T> into_sources(typename Base::Rows sums, const T* pairs,
+                                  typename Base::Rows others, Span targets, Span sources) const {
     return {rows(sums, sources.begin),
             pairs,
             rows(Base::kKey, sources.begin),
@@ -174,7 +176,7 @@ class PairBlocks : PackedBlocks<T> {
     T* const raw = tile(0);
     if constexpr (Score::kOneChannel) {
       const T* const keys = values(Base::kSourceScore) + sources.begin;
-      each_vector(targets, [&](auto lanes, Index first) OX_LAMBDA_INLINE {
+      for_each_vector(targets, [&](auto lanes, Index first) OX_LAMBDA_INLINE {
         using U = Vector<T, lanes>;
         const U query = load<lanes>(values(Base::kTargetScore) + first);
         for (Index j = 0; j < Base::padded(sources, kRowMultiple); ++j) {
@@ -188,12 +190,11 @@ class PairBlocks : PackedBlocks<T> {
         using U = decltype(query);
         return Score::term(query, key, Score::kWeighted ? weight[at] - U{} : U{}, slope);
       };
-      contract(raw, rows(Base::kTurnedQuery, targets.begin), targets.size(),
+      contract(raw, rows(Base::kTransposedQuery, targets.begin), targets.size(),
                rows(Base::kKey, sources.begin), sources.size(), width_, scale, term);
     }
     if (args_.self_pairs || targets_.begin != sources_.begin) return;
-    for (Index i = greater(targets.begin, sources.begin); i < lesser(targets.end, sources.end);
-         ++i) {
+    for (Index i = max(targets.begin, sources.begin); i < min(targets.end, sources.end); ++i) {
       raw[(i - sources.begin) * kTileTargets + (i - targets.begin)] = minus_infinity<T>();
     }
   }
@@ -204,38 +205,39 @@ class PairBlocks : PackedBlocks<T> {
                                    {sources_.begin + sources.begin, sources_.begin + sources.end});
   }
 
-  // One step of the online softmax: leaves weights in the tile, and rescales what came before.
+  // Runs one step of the online softmax: leaves weights in the tile, and rescales the earlier sums.
   template <int L>
-  __attribute__((noinline)) void weigh(Index first, Span targets, Span sources) const {
+  __attribute__((noinline)) void softmax_step(Index first, Span targets, Span sources) const {
     using U = Vector<T, L>;
     T* const pairs = tile(0) + (first - targets.begin);
     const T slope = args_.slope;
     const Index count = sources.size();
 
-    T *const tops = values(Base::kTop) + first, *const totals = values(Base::kTotal) + first;
-    const U old_top = load<L>(tops);
-    U top = old_top;
+    T* const row_maxes = values(Base::kRowMax) + first;
+    T* const row_sums = values(Base::kRowSum) + first;
+    const U old_max = load<L>(row_maxes);
+    U row_max = old_max;
     for (Index j = 0; j < count; ++j) {
       const U score = Score::activate(load<L>(pairs + j * kTileTargets), slope);
-      top = score > top ? score : top;
+      row_max = score > row_max ? score : row_max;
       if (Score::kOneChannel) write(pairs + j * kTileTargets, score);
     }
-    const U shift = shift_for(top), fade = exp_of(old_top - shift);
-    U total{};
+    const U shift = shift_for(row_max), rescale = exp_of(old_max - shift);
+    U tile_sum{};
     for (Index j = 0; j < count; ++j) {
       const U stored = load<L>(pairs + j * kTileTargets);
       const U weight =
           exp_of((Score::kOneChannel ? stored : Score::activate(stored, slope)) - shift);
-      total += weight;
+      tile_sum += weight;
       write(pairs + j * kTileTargets, weight);
     }
-    write(tops, top);
-    write(totals, load<L>(totals) * fade + total);
-    if (sum_of_lanes<T, L>(((top != old_top) & (old_top != minus_infinity<U>())) ? U{} + 1 : U{}) !=
-        0) {
+    write(row_maxes, row_max);
+    write(row_sums, load<L>(row_sums) * rescale + tile_sum);
+    if (sum_of_lanes<T, L>(((row_max != old_max) & (old_max != minus_infinity<U>())) ? U{} + 1
+                                                                                     : U{}) != 0) {
       T factors[L];
-      write(factors, fade);
-      this->rescale(rows(Base::kTargetSums, first), factors, lesser<Index>(L, targets.end - first));
+      write(factors, rescale);
+      this->scale_rows(rows(Base::kTargetSums, first), factors, min<Index>(L, targets.end - first));
     }
     if (!args_.seed) return;
     draw_dropout<L>(tile(1), first, sources);
@@ -246,7 +248,7 @@ class PairBlocks : PackedBlocks<T> {
 
   // Leaves weights in tile 0, and the gradient of the sums of terms in tile 1.
   template <int L>
-  __attribute__((noinline)) void differentiate(Index first, Span targets, Span sources) const {
+  __attribute__((noinline)) void softmax_backward(Index first, Span targets, Span sources) const {
     using U = Vector<T, L>;
     T* const weights = tile(0) + (first - targets.begin);
     T* const grads = tile(1) + (first - targets.begin);
@@ -256,16 +258,17 @@ class PairBlocks : PackedBlocks<T> {
     const bool drops = args_.seed;
     if (drops) draw_dropout<L>(keeps, first, sources);
 
-    const U shift = shift_for(load<L>(values(Base::kTop) + first));
-    const U inverse = load<L>(values(Base::kTotal) + first),
-            mean = load<L>(values(Base::kMean) + first);
+    const U shift = shift_for(load<L>(values(Base::kRowMax) + first));
+    const U inv_sum = load<L>(values(Base::kRowSum) + first),
+            delta = load<L>(values(Base::kDelta) + first);
     for (Index j = 0; j < count; ++j) {
-      const U raw = load<L>(weights + j * kTileTargets), along = load<L>(grads + j * kTileTargets);
-      const U share = exp_of(Score::activate(raw, slope) - shift) * inverse;
+      const U raw = load<L>(weights + j * kTileTargets),
+              grad_prob = load<L>(grads + j * kTileTargets);
+      const U prob = exp_of(Score::activate(raw, slope) - shift) * inv_sum;
       const U keep = drops ? load<L>(keeps + j * L) : U{} + 1;
-      write(weights + j * kTileTargets, share * keep);
+      write(weights + j * kTileTargets, prob * keep);
       write(grads + j * kTileTargets,
-            raw_gradient<Score>(raw, share, keep, along, mean, slope) * scale);
+            raw_gradient<Score>(raw, prob, keep, grad_prob, delta, slope) * scale);
     }
     if constexpr (Score::kOneChannel) {
       const U query = load<L>(values(Base::kTargetScore) + first);
@@ -284,27 +287,29 @@ class PairBlocks : PackedBlocks<T> {
 
   void backward_tile(Span targets, Span sources) const {
     find_raw_scores(targets, sources);
-    contract(tile(1), rows(Base::kTurnedGrad, targets.begin), targets.size(),
+    contract(tile(1), rows(Base::kTransposedGrad, targets.begin), targets.size(),
              rows(Base::kValue, sources.begin), sources.size(), width_, T{1}, Product{});
-    each_vector(targets,
-                [&](auto lanes, Index first) { differentiate<lanes>(first, targets, sources); });
-    mix<true>(into_sources(Base::kGradValue, tile(0), Base::kGrad, targets, sources), Other{});
+    for_each_vector(targets, [&](auto lanes, Index first) {
+      softmax_backward<lanes>(first, targets, sources);
+    });
+    weighted_sum<true>(into_sources(Base::kGradValue, tile(0), Base::kGrad, targets, sources),
+                       Other{});
     if constexpr (!Score::kOneChannel) {
       const auto gradient = [slope = static_cast<T>(args_.slope), weight = weight()](
                                 auto query, auto key, int64_t at) OX_LAMBDA_INLINE {
         using U = decltype(query);
         return Score::gradient(query, key, Score::kWeighted ? read<U>(weight + at) : U{}, slope);
       };
-      mix<true>(into_sources(Base::kGradKey, tile(1), Base::kQuery, targets, sources),
-                [=](auto key, auto query, int64_t at)
-                    OX_LAMBDA_INLINE { return gradient(query, key, at).key; });
-      mix<false>(into_targets(Base::kTargetSums, tile(1), Base::kKey, targets, sources),
-                 [=](auto query, auto key, int64_t at)
-                     OX_LAMBDA_INLINE { return gradient(query, key, at).query; });
+      weighted_sum<true>(into_sources(Base::kGradKey, tile(1), Base::kQuery, targets, sources),
+                         [=](auto key, auto query, int64_t at)
+                             OX_LAMBDA_INLINE { return gradient(query, key, at).key; });
+      weighted_sum<false>(into_targets(Base::kTargetSums, tile(1), Base::kKey, targets, sources),
+                          [=](auto query, auto key, int64_t at)
+                              OX_LAMBDA_INLINE { return gradient(query, key, at).query; });
       if constexpr (Score::kWeighted) {
-        mix<false>(into_targets(Base::kGradWeight, tile(1), Base::kKey, targets, sources),
-                   [=](auto query, auto key, int64_t at)
-                       OX_LAMBDA_INLINE { return gradient(query, key, at).weight; });
+        weighted_sum<false>(into_targets(Base::kGradWeight, tile(1), Base::kKey, targets, sources),
+                            [=](auto query, auto key, int64_t at)
+                                OX_LAMBDA_INLINE { return gradient(query, key, at).weight; });
       }
     }
   }

@@ -36,30 +36,32 @@ class FunctionRef<Result(Params...)> {
 constexpr int64_t kParallelWork = 1 << 17;
 constexpr int64_t kTasksPerThread = 8;
 
-// All threads or one: OpenMP tears down pool threads that a smaller team leaves out.
+// Returns all threads or one, since OpenMP tears down pool threads that a smaller team leaves out.
 inline int threads_for(int64_t work, int available) { return work < kParallelWork ? 1 : available; }
 
 inline int64_t tasks_for(int threads) { return threads > 1 ? threads * kTasksPerThread : 1; }
 
-// Part `part` of [0, total) cut into `parts`.
+// Returns part `part` of [0, total) cut into `parts`.
 inline Span share(Index total, int64_t part, int64_t parts) {
   return {static_cast<Index>(total * part / parts), static_cast<Index>(total * (part + 1) / parts)};
 }
 
-// One thread's run of the tasks. It takes them from the front, and idle threads from the back.
-struct alignas(64) Claims {
+// Counts the tasks taken from one thread's share: from the front by itself, and from the back by
+// idle threads.
+struct alignas(64) TaskCounters {
   int64_t taken, stolen;
 };
 
-// `body` must not throw. Threads start on the same shares as in torch's own loops, so rows are
-// likely to be in the cache of the core that reads them.
+// Calls `body(task)` for each task, with work stealing. `body` must not throw. Threads start on the
+// same shares as in torch's own loops, so rows are likely to be in the cache of the core that reads
+// them.
 OX_COMPILED_ONCE void parallel_for(int64_t tasks, [[maybe_unused]] int threads,
                                    FunctionRef<void(int64_t)> body) {
 #ifdef _OPENMP
   if (threads > 1 && tasks > 1) {
-    auto* const claims = static_cast<Claims*>(
-        __builtin_alloca_with_align(threads * sizeof(Claims), 8 * alignof(Claims)));
-    __builtin_memset(claims, 0, threads * sizeof(Claims));
+    auto* const counters = static_cast<TaskCounters*>(
+        __builtin_alloca_with_align(threads * sizeof(TaskCounters), 8 * alignof(TaskCounters)));
+    __builtin_memset(counters, 0, threads * sizeof(TaskCounters));
     const auto next = [](int64_t& count) {
       return __atomic_fetch_add(&count, 1, __ATOMIC_RELAXED);
     };
@@ -67,8 +69,8 @@ OX_COMPILED_ONCE void parallel_for(int64_t tasks, [[maybe_unused]] int threads,
     for (int step = 0; step < threads; ++step) {
       const int owner = (omp_get_thread_num() + step) % threads;
       const Span own = share(tasks, owner, threads);
-      for (int64_t front = own.begin; next(claims[owner].taken) < own.size(); ++front) {
-        body(step == 0 ? front : own.end - 1 - next(claims[owner].stolen));
+      for (int64_t front = own.begin; next(counters[owner].taken) < own.size(); ++front) {
+        body(step == 0 ? front : own.end - 1 - next(counters[owner].stolen));
       }
     }
     return;
@@ -77,7 +79,7 @@ OX_COMPILED_ONCE void parallel_for(int64_t tasks, [[maybe_unused]] int threads,
   for (int64_t task = 0; task < tasks; ++task) body(task);
 }
 
-// Within a `parallel_for` on `threads` threads: which of them this is.
+// Returns this thread's index within a `parallel_for` on `threads` threads.
 inline int thread_number([[maybe_unused]] int threads) {
 #ifdef _OPENMP
   return omp_get_thread_num() % threads;  // A serial loop may itself be inside another team.
@@ -86,8 +88,8 @@ inline int thread_number([[maybe_unused]] int threads) {
 #endif
 }
 
-// The first row at which `cost` is reached, when a row costs one for each entry that it reads and
-// one for the result that it writes.
+// Returns the first row at which `cost` is reached, when a row costs one for each entry that it
+// reads and one for the result that it writes.
 inline Index first_row_from(const Csr& csr, Index cost) {
   Index low = 0, high = csr.rows;
   while (low < high) {
@@ -101,7 +103,7 @@ inline Index first_row_from(const Csr& csr, Index cost) {
   return low;
 }
 
-// Part `part` of the rows, cut into `parts` of like cost.
+// Returns part `part` of the rows, cut into `parts` of similar cost.
 OX_COMPILED_ONCE Span share_of_rows(const Csr& csr, int64_t part, int64_t parts) {
   const Span costs = share(csr.entries + csr.rows, part, parts);
   return {first_row_from(csr, costs.begin), first_row_from(csr, costs.end)};

@@ -1,4 +1,4 @@
-// Asks for what a later entry will read. The processor cannot foresee a gather.
+// Prefetches what a later entry will read, since the hardware prefetcher cannot follow a gather.
 #pragma once
 
 #include "common/aggregate.h"
@@ -13,18 +13,18 @@ constexpr Index kOutputsAhead = 8;
 template <class Tile, bool ForWriting = false>
 OX_INLINE void prefetch_tile(const Matrix& matrix, Index row, int64_t channel) {
   using T = typename Tile::Stored;
-  const T* const ahead = pinned(matrix.row<T>(row) + channel);
+  const T* const ahead = opaque(matrix.row<T>(row) + channel);
   OX_UNROLL
   for (int i = 0; i < Tile::kWidth; i += 64 / sizeof(T)) __builtin_prefetch(ahead + i, ForWriting);
 }
 
-// Values for each edge lie in the caller's order. Null stands for none.
+// Prefetches an entry's value from an array in the caller's edge order, unless that is null.
 template <class Scalar>
 OX_INLINE void prefetch_edge(const void* values, const Csr& csr, Index entry) {
   if (values) __builtin_prefetch(static_cast<const Scalar*>(values) + csr.edge[entry]);
 }
 
-// A job that gathers more than rows of `x` has an overload.
+// Prefetches an entry's operands. A job that gathers more than rows of `x` has an overload.
 template <class Job>
 OX_INLINE void look_ahead(const Job& job, const Csr& csr, Index entry, int64_t channel) {
   prefetch_tile<typename Job::Tile>(job.args.x, csr.index[entry], channel);

@@ -1,10 +1,10 @@
 // Runs a job (see common/aggregate.h) over every row of a CSR matrix. Threads share the work by
-// entries, and heavy rows are split as common/pieces.h describes.
+// entries, and heavy rows are split as common/splits.h describes.
 #pragma once
 
 #include "common/kernels.h"
 #include "common/pack.h"
-#include "common/pieces.h"
+#include "common/splits.h"
 #include "cpu/parallel.h"
 #include "cpu/prefetch.h"
 #include "cpu/validate.h"
@@ -12,13 +12,13 @@
 namespace ox::cpu::OX_ISA {
 namespace {
 
-// Hands out the work, whatever the job.
+// Schedules the work of any job.
 class RowSchedule {
  public:
-  OX_COMPILED_ONCE void run(const Csr& csr, int64_t width, size_t slot_bytes, Context& context) {
-    const bool has_heavy_rows = validate_offsets(csr.ptr, csr.rows, csr.entries) > kPiece;
-    const Index slots = has_heavy_rows ? slot_count(csr) : 0;
-    if (has_heavy_rows) partials_ = context.scratch(slots * slot_bytes);
+  OX_COMPILED_ONCE void run(const Csr& csr, int64_t width, size_t partial_bytes, Context& context) {
+    const bool has_heavy_rows = validate_offsets(csr.ptr, csr.rows, csr.entries) > kSplitSize;
+    const Index splits = has_heavy_rows ? split_count(csr) : 0;
+    if (has_heavy_rows) partials_ = context.scratch(splits * partial_bytes);
     const int threads = threads_for(int64_t{csr.entries + csr.rows} * width, context.threads);
     const int64_t tasks = tasks_for(threads);
     const char* fault = nullptr;
@@ -29,22 +29,22 @@ class RowSchedule {
         __atomic_store_n(&fault, found, __ATOMIC_RELAXED);
       }
       reduce_light_rows(rows);
-      each_piece(csr, share(slots, task, tasks), [&](Index row, Span entries, Index slot) {
-        reduce_piece(row, piece_in(entries, slot), slot);
+      for_each_split(csr, share(splits, task, tasks), [&](Index row, Span entries, Index split) {
+        reduce_split(row, split_entries(entries, split), split);
       });
     });
     if (fault) reject_graph(fault);
     if (!has_heavy_rows) return;
-    parallel_spans(slots, 16 * width, threads, [&](Span some) {
-      each_piece(csr, some, [&](Index row, Span entries, Index slot) {
-        if (slot == slots_of(entries).begin) finish_heavy_row(row, entries);
+    parallel_spans(splits, 16 * width, threads, [&](Span some) {
+      for_each_split(csr, some, [&](Index row, Span entries, Index split) {
+        if (split == splits_of(entries).begin) finish_heavy_row(row, entries);
       });
     });
   }
 
  protected:
   virtual void reduce_light_rows(Span rows) const = 0;
-  virtual void reduce_piece(Index row, Span entries, Index slot) const = 0;
+  virtual void reduce_split(Index row, Span entries, Index split) const = 0;
   virtual void finish_heavy_row(Index row, Span entries) const = 0;
 
   void* partials_ = nullptr;
@@ -64,8 +64,8 @@ class RowReduction final : RowSchedule {
   int64_t width() const { return job_.args.width; }
   int64_t tiles() const { return tile_count<Tile>(width()); }
 
-  State& partial(Index slot, int64_t tile) const {
-    return static_cast<State*>(partials_)[slot * tiles() + tile];
+  State& partial(Index split, int64_t tile) const {
+    return static_cast<State*>(partials_)[split * tiles() + tile];
   }
 
   OX_INLINE State reduce(Index row, Span entries, int64_t tile) const {
@@ -73,8 +73,8 @@ class RowReduction final : RowSchedule {
     State state;
     state.reset();
     for (Index entry = entries.begin; entry < entries.end; ++entry) {
-      look_ahead(job_, csr_, lesser(entry + kEntriesAhead, csr_.entries - 1), channel);
-      state.add(job_.message(job_.link(row, entry), channel));
+      look_ahead(job_, csr_, min(entry + kEntriesAhead, csr_.entries - 1), channel);
+      state.add(job_.message(job_.operands(row, entry), channel));
     }
     return state;
   }
@@ -86,7 +86,7 @@ class RowReduction final : RowSchedule {
   }
 
   OX_INLINE void reduce_light_row(Index row, Span entries, int64_t tiles) const {
-    const Index ahead = lesser(row + kOutputsAhead, csr_.rows - 1);
+    const Index ahead = min(row + kOutputsAhead, csr_.rows - 1);
     for (int64_t tile = 0; tile < tiles; ++tile) {
       prefetch_tile<Tile, true>(job_.args.out, ahead, tile_start<Tile>(tile, width()));
       job_.finish(row, entries.size(), tile, reduce(row, entries, tile));
@@ -94,7 +94,7 @@ class RowReduction final : RowSchedule {
   }
 
   void reduce_light_rows(Span rows) const override {
-    // A private copy, which stores through the output pointer cannot be taken to change.
+    // A private copy, which no store can alias.
     const RowReduction self = *this;
     const Index* const ptr = csr_.ptr;
     for (Index row = rows.begin; row < rows.end; ++row) {
@@ -103,17 +103,18 @@ class RowReduction final : RowSchedule {
     }
   }
 
-  void reduce_piece(Index row, Span entries, Index slot) const override {
+  void reduce_split(Index row, Span entries, Index split) const override {
     for (int64_t tile = 0; tile < tiles(); ++tile) {
-      partial(slot, tile) = reduce_heavy(row, entries, tile);
+      partial(split, tile) = reduce_heavy(row, entries, tile);
     }
   }
 
   void finish_heavy_row(Index row, Span entries) const override {
-    const Span slots = slots_of(entries);
+    const Span splits = splits_of(entries);
     for (int64_t tile = 0; tile < tiles(); ++tile) {
       State state = reduce_heavy(row, remainder_of(entries), tile);
-      for (Index slot = slots.begin; slot < slots.end; ++slot) state.merge(partial(slot, tile));
+      for (Index split = splits.begin; split < splits.end; ++split)
+        state.merge(partial(split, tile));
       job_.finish(row, entries.size(), tile, state);
     }
   }

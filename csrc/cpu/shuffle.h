@@ -19,8 +19,8 @@ OX_INLINE V zip(V a, V b, std::integer_sequence<int, I...>) {
 #undef OX_ZIPPED
 }
 
-// In each group of lanes, the first or second halves of `a` and `b`, with their lanes in turns.
-// Groups of 16 bytes take one instruction.
+// Interleaves the first or second halves of `a` and `b`, in each group of lanes. Groups of 16 bytes
+// take one instruction.
 template <int Half, int Group, class V>
 OX_INLINE V zip(V a, V b) {
   return zip<Half, Group>(a, b, std::make_integer_sequence<int, sizeof(V) / sizeof(a[0])>{});

@@ -17,13 +17,13 @@ class EventSort {
     Index event;
   };
 
-  // `items` has room for four times the graph's nodes.
+  // Sorts one head of one graph. `items` has room for four times the graph's nodes.
   static void run(const AttendPairsArgs& args, Span graph, Index head, Item* items) {
     const Index size = graph.size(), count = 2 * size, nodes = args.targets;
-    const Csr members = args.members;
+    const Csr perm = args.perm;
     const Matrix sources = args.key, targets = args.query;
     for (Index i = 0; i < size; ++i) {
-      const Index node = members.column(graph.begin + i);
+      const Index node = perm.column(graph.begin + i);
       items[i] = {key_of(sources.row<T>(node)[head]), node};
       items[size + i] = {key_of(-targets.row<T>(node)[head]), nodes + node};
     }
@@ -42,13 +42,14 @@ class EventSort {
   static constexpr Index kCountingLimit = 10 * L;
   static constexpr Key kHighest = ~std::make_unsigned_t<Key>{} >> 1;
 
-  // Keys order as the scores do, and both zeros get the same one. None is kHighest.
+  // Returns an integer that orders as the score does. Both zeros get the same, and none is
+  // kHighest.
   static OX_INLINE Key key_of(T score) {
-    const Key bits = read<Key>(&score), magnitude = lesser<Key>(bits & kHighest, kHighest - 1);
+    const Key bits = read<Key>(&score), magnitude = min<Key>(bits & kHighest, kHighest - 1);
     return bits < 0 ? -magnitude : magnitude;
   }
 
-  // An item's place is the number of lower keys, and of equal keys before it.
+  // Sorts by rank: an item's place is the number of lower keys, and of equal keys before it.
   static void rank_by_counting(Index* events, const Item* items, Index count) {
     using Keys = Vector<Key, L>;
     Key keys[kCountingLimit];
@@ -57,7 +58,7 @@ class EventSort {
     Keys lane{};
     for (int i = 0; i < L; ++i) lane[i] = i;
     for (Index first = 0; first < count; first += L) {
-      const Index last = lesser(first + L, count);
+      const Index last = min(first + L, count);
       const Keys own = load<L>(keys + first);
       Keys place{};
       for (Index j = 0; j < first; ++j) place -= keys[j] < own + 1;
@@ -107,12 +108,12 @@ class EventSort {
 template <class T>
 void sort_all(const AttendPairsArgs& args, Context& context) {
   using Item = typename EventSort<T>::Item;
-  const int64_t largest = validate(args.members), nodes = args.targets;
+  const int64_t largest = validate(args.perm), nodes = args.targets;
   // Room for each thread, or for each graph and head, whichever is less.
   const bool by_thread = context.threads * largest <= args.heads * nodes;
   const PerThread<Item> room(by_thread ? context.threads : 1,
                              4 * (by_thread ? largest : args.heads * nodes), context);
-  GraphItems(args.members, context)
+  GraphItems(args.perm, context)
       .run([&](Span graph) { return Items{args.heads, int64_t{64} * graph.size()}; },
            [&](Span graph, int64_t first, int64_t last) {
              for (int64_t head = first; head < last; ++head) {

@@ -8,7 +8,7 @@ namespace ox::cpu::OX_ISA {
 // Hides how a pointer was computed. Otherwise GCC keeps a separate offset for every vector of a
 // tile, and runs out of registers.
 template <class T>
-OX_INLINE T* pinned(T* pointer) {
+OX_INLINE T* opaque(T* pointer) {
   asm("" : "+r"(pointer));
   return pointer;
 }
@@ -25,7 +25,7 @@ struct Tile {
   static constexpr int kAlignment = sizeof(Unit);
 
   static OX_INLINE Pack<Unit, kUnits> load(const T* from) {
-    from = pinned(from);
+    from = opaque(from);
     Pack<Unit, kUnits> values;
     OX_UNROLL
     for (int i = 0; i < kUnits; ++i) values.at[i] = Codec<T, kLanes>::load(from + i * kLanes);
@@ -33,7 +33,7 @@ struct Tile {
   }
 
   static OX_INLINE void store(T* to, const Pack<Unit, kUnits>& values) {
-    to = pinned(to);
+    to = opaque(to);
     OX_UNROLL
     for (int i = 0; i < kUnits; ++i) Codec<T, kLanes>::store(to + i * kLanes, values.at[i]);
   }

@@ -69,9 +69,9 @@ __attribute__((noinline)) void contract(T* tile, const T* targets, Index target_
   }
 }
 
-// The operands of `mix`. Rows are `width` apart.
+// The arguments of `weighted_sum`. Rows are `width` apart.
 template <class T>
-struct Mix {
+struct WeightedSumArgs {
   T* sums;
   const T *tile, *own, *others;
   Index own_count, other_count;
@@ -79,18 +79,19 @@ struct Mix {
 };
 
 template <bool IntoSources, int Rows, int Units, int L, class T, class Term>
-OX_INLINE void mix_some(const Mix<T>& mix, Index first, int64_t channel, Term term) {
+OX_INLINE void weighted_sum_rows(const WeightedSumArgs<T>& args, Index first, int64_t channel,
+                                 Term term) {
   constexpr int kOwnStep = IntoSources ? kTileTargets : 1,
                 kOtherStep = IntoSources ? 1 : kTileTargets;
-  const int64_t width = mix.width, start = first * width + channel;
-  const T *tile = mix.tile + first * kOwnStep, *other = mix.others + channel;
+  const int64_t width = args.width, start = first * width + channel;
+  const T *tile = args.tile + first * kOwnStep, *other = args.others + channel;
   Vector<T, L> sums[Rows][Units] = {};
-  for (Index j = 0; j < mix.other_count; ++j, tile += kOtherStep, other += width) {
+  for (Index j = 0; j < args.other_count; ++j, tile += kOtherStep, other += width) {
     OX_UNROLL
     for (int i = 0; i < Rows; ++i) {
       OX_UNROLL
       for (int unit = 0; unit < Units; ++unit) {
-        const auto own = load<L>(mix.own + start + i * width + unit * L);
+        const auto own = load<L>(args.own + start + i * width + unit * L);
         sums[i][unit] +=
             tile[i * kOwnStep] * term(own, load<L>(other + unit * L), channel + unit * L);
       }
@@ -100,38 +101,38 @@ OX_INLINE void mix_some(const Mix<T>& mix, Index first, int64_t channel, Term te
   for (int i = 0; i < Rows; ++i) {
     OX_UNROLL
     for (int unit = 0; unit < Units; ++unit)
-      add_to(mix.sums + start + i * width + unit * L, sums[i][unit]);
+      add_to(args.sums + start + i * width + unit * L, sums[i][unit]);
   }
 }
 
 template <bool IntoSources, int Units, int L, class T, class Term>
-OX_INLINE void mix_channels(const Mix<T>& mix, int64_t channel, Term term) {
+OX_INLINE void weighted_sum_channels(const WeightedSumArgs<T>& args, int64_t channel, Term term) {
   Index first = 0;
   if constexpr (Units == 1) {
-    for (; first + kRowMultiple < mix.own_count; first += 8)
-      mix_some<IntoSources, 8, 1, L>(mix, first, channel, term);
+    for (; first + kRowMultiple < args.own_count; first += 8)
+      weighted_sum_rows<IntoSources, 8, 1, L>(args, first, channel, term);
   }
-  for (; first < mix.own_count; first += 4)
-    mix_some<IntoSources, 4, Units, L>(mix, first, channel, term);
+  for (; first < args.own_count; first += 4)
+    weighted_sum_rows<IntoSources, 4, Units, L>(args, first, channel, term);
 }
 
 // sums[i][c] += sum over j of tile(i, j) * term(own[i][c], others[j][c], c), where i runs over the
 // tile's sources or its targets. Channels lie across the lanes, so small graphs waste none.
 template <bool IntoSources, class T, class Term>
-__attribute__((noinline)) void mix(const Mix<T> operands, Term term) {
+__attribute__((noinline)) void weighted_sum(const WeightedSumArgs<T> args, Term term) {
   constexpr int L = kWide<T>;
   int64_t channel = 0;
-  for (; channel + 2 * L <= operands.width; channel += 2 * L)
-    mix_channels<IntoSources, 2, L>(operands, channel, term);
+  for (; channel + 2 * L <= args.width; channel += 2 * L)
+    weighted_sum_channels<IntoSources, 2, L>(args, channel, term);
   if constexpr (2 * L > kHeadMultiple) {
-    if (channel + L <= operands.width) {
-      mix_channels<IntoSources, 1, L>(operands, channel, term);
+    if (channel + L <= args.width) {
+      weighted_sum_channels<IntoSources, 1, L>(args, channel, term);
       channel += L;
     }
   }
   if constexpr (L > kHeadMultiple) {
-    if (channel < operands.width)
-      mix_channels<IntoSources, 1, kHeadMultiple>(operands, channel, term);
+    if (channel < args.width)
+      weighted_sum_channels<IntoSources, 1, kHeadMultiple>(args, channel, term);
   }
 }
 

@@ -6,14 +6,14 @@
 
 namespace ox::cpu {
 
-// Out of line, so that no exception code is compiled per instruction set.
+// Throws. It is out of line, so that no exception code is compiled per instruction set.
 [[noreturn]] void reject_graph(const char* fault);
 
 namespace {
 
 OX_COMPILED_ONCE Index largest(const Index* values, Index count) {
   Index result = 0;
-  for (Index i = 0; i < count; ++i) result = greater(result, values[i]);
+  for (Index i = 0; i < count; ++i) result = max(result, values[i]);
   return result;
 }
 
@@ -23,16 +23,16 @@ OX_COMPILED_ONCE Index validate_offsets(const Index* ptr, Index rows, Index entr
   // A step down wraps to 2^31 or more, unless an offset is itself that large.
   Index longest = 0, highest = 0;
   for (size_t row = 0; row < rows; ++row) {
-    longest = greater(longest, ptr[row + 1] - ptr[row]);
-    highest = greater(highest, ptr[row]);
+    longest = max(longest, ptr[row + 1] - ptr[row]);
+    highest = max(highest, ptr[row]);
   }
-  if (ptr[0] != 0 || ptr[rows] != entries || greater(longest, highest) > entries) {
+  if (ptr[0] != 0 || ptr[rows] != entries || max(longest, highest) > entries) {
     reject_graph("its offsets must climb from 0 to the number of edges");
   }
   return longest;
 }
 
-// What is wrong with some of the entries, or null.
+// Returns what is wrong with some of the entries, or null.
 inline const char* fault_among(const Csr& csr, Span entries) {
   if (entries.size() == 0) return nullptr;
   if (largest(csr.index + entries.begin, entries.size()) >= csr.columns) {

@@ -9,7 +9,7 @@ namespace {
 
 struct Atomics {
   static __device__ void decrement(Index* count) { atomicSub(count, 1u); }
-  static __device__ void raise(Index* most, Index value) { atomicMax(most, value); }
+  static __device__ void raise(Index* maximum, Index value) { atomicMax(maximum, value); }
 };
 
 __global__ void __launch_bounds__(kBlock) append_loops(const SelfLoops<Atomics> job) {
@@ -28,7 +28,7 @@ void add_self_loops(const SelfLoopsArgs& args, Context& context) {
   SelfLoops<Atomics> job{args, nullptr};
   job.degrees = static_cast<Index*>(context.scratch(job.nodes() * sizeof(Index)));
   const Index resident = resident_blocks(context, reinterpret_cast<void*>(append_loops), 0);
-  const Index blocks = lesser(ceil_div<Index>(job.edges() + job.nodes(), kBlock), resident);
+  const Index blocks = min(ceil_div<Index>(job.edges() + job.nodes(), kBlock), resident);
   launch<true>(context, append_loops, blocks, 0, job);
 }
 

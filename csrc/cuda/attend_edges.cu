@@ -1,50 +1,54 @@
-// A group of lanes walks each head of a row, and longer rows get more groups. See
-// cuda/walk_rows.cuh.
+// Attention over edges. A lane group takes each head of a row, and longer rows get more of them.
+// See cuda/for_each_row.cuh.
 #include "common/neighbours.h"
+#include "cuda/for_each_row.cuh"
 #include "cuda/kernels.h"
-#include "cuda/owner.cuh"
-#include "cuda/walk_rows.cuh"
+#include "cuda/row_worker.cuh"
 
 namespace ox::cuda {
 namespace {
 
-// Of a row of mean length, for each member of its team.
-constexpr Index kEntriesPerMember = 8;
+// The entries of a row of mean length that each rank of its row group takes.
+constexpr Index kEntriesPerLaneGroup = 8;
 
-template <class Walk>
-class EdgeWalker {
-  using S = typename Walk::S;
-  // As much work in flight as fits, without spills, in the registers that kLeastBlocks leaves.
-  static constexpr int kBatch = Walk::kIsLean && Walk::Score::kOneChannel ? 2 : 1;
-  static constexpr bool kPrefetchesIndices = Walk::kForward || Walk::Score::kOneChannel;
+template <class AttentionPass>
+class AttendRowOp {
+  using S = typename AttentionPass::S;
+  // As much work in flight as fits, without spills, in the registers that kMinBlocks leaves.
+  static constexpr int kBatch =
+      AttentionPass::kHighOccupancy && AttentionPass::Score::kOneChannel ? 2 : 1;
+  static constexpr bool kPrefetchesIndices =
+      AttentionPass::kForward || AttentionPass::Score::kOneChannel;
 
  public:
-  using State = typename Walk::State;
-  static constexpr int kLeastBlocks = !Walk::kIsLean ? 1 : Walk::kForward ? 4 : 3;
+  using State = typename AttentionPass::State;
+  static constexpr int kMinBlocks = !AttentionPass::kHighOccupancy ? 1
+                                    : AttentionPass::kForward      ? 4
+                                                                   : 3;
 
   struct Job {
-    Walk walk;
+    AttentionPass pass;
     Csr csr;
     Index loops;
   };
 
   // Lanes past the last head shadow it, because the whole warp shuffles together.
-  __device__ __forceinline__ EdgeWalker(const Job& job, Index row, Index lane)
+  __device__ __forceinline__ AttendRowOp(const Job& job, Index row, Index lane)
       : job_(job),
         row_(row),
-        owner_(job.walk, row, lesser(lane >> job.walk.layout.lane_bits, job.walk.parts() - 1)) {}
+        worker_(job.pass, row, min(lane >> job.pass.layout.lane_bits, job.pass.parts() - 1)) {}
 
-  __device__ __forceinline__ State reduce(Span entries, bool ends_row, Index member,
-                                          Index team_size) const {
-    const Walk& walk = job_.walk;
-    const Matrix &bias = walk.args.bias, &grad_bias = walk.args.grad_bias;
-    const Index head = owner_.head();
+  __device__ __forceinline__ State reduce(Span entries, bool ends_row, Index rank,
+                                          Index row_group_size) const {
+    const AttentionPass& pass = job_.pass;
+    const Matrix &bias = pass.args.bias, &grad_bias = pass.args.grad_bias;
+    const Index head = worker_.head();
     // The row's own loop counts as one more entry.
     const Index end = entries.end + (ends_row && row_ < job_.loops);
     const auto neighbours_from = [&](Index first) {
       Pack<Neighbour, kBatch> neighbours{};  // Past the end, node 0 stands in.
       OX_UNROLL
-      for (Index i = 0, entry = first; i < kBatch; ++i, entry += team_size) {
+      for (Index i = 0, entry = first; i < kBatch; ++i, entry += row_group_size) {
         if (entry >= end) continue;
         const Index listed = entry < entries.end ? entry : kLoop;
         neighbours.at[i] = neighbour_at(job_.csr, job_.loops, row_, listed);
@@ -52,53 +56,53 @@ class EdgeWalker {
       return neighbours;
     };
 
-    State sums;
-    sums.reset();
-    Index first = entries.begin + member;
+    State state;
+    state.reset();
+    Index first = entries.begin + rank;
     auto next = neighbours_from(first);
-    for (; __any_sync(kWholeWarp, first < end); first += kBatch * team_size) {
+    for (; __any_sync(kWholeWarp, first < end); first += kBatch * row_group_size) {
       if constexpr (!kPrefetchesIndices) next = neighbours_from(first);
       const auto neighbours = next;
-      if constexpr (kPrefetchesIndices) next = neighbours_from(first + kBatch * team_size);
-      Pack<Pair<typename Walk::Stored>, kBatch> pairs;
+      if constexpr (kPrefetchesIndices) next = neighbours_from(first + kBatch * row_group_size);
+      Pack<Pair<typename AttentionPass::Stored>, kBatch> pairs;
       OX_UNROLL
       for (int i = 0; i < kBatch; ++i) {
-        const Neighbour& far = neighbours.at[i];
-        const bool active = first + i * team_size < end && !far.is_replaced;
-        pairs.at[i] = {walk.far_end(far.node, head),
-                       active && bias.data ? bias.row<S>(far.edge)[head] : 0,
-                       walk.keep(far.edge, 0, head), active};
+        const Neighbour& neighbour = neighbours.at[i];
+        const bool active = first + i * row_group_size < end && !neighbour.is_replaced;
+        pairs.at[i] = {pass.neighbour(neighbour.node, head),
+                       active && bias.data ? bias.row<S>(neighbour.edge)[head] : 0,
+                       pass.keep(neighbour.edge, 0, head), active};
       }
-      const auto grads = owner_.visit(sums, pairs);
-      if (Walk::kPass == Pass::kByTarget && grad_bias.data && owner_.is_first_lane()) {
+      const auto grads = worker_.visit(state, pairs);
+      if (AttentionPass::kPass == Pass::kByTarget && grad_bias.data && worker_.is_first_lane()) {
         OX_UNROLL
         for (int i = 0; i < kBatch; ++i) {
           if (pairs.at[i].active) grad_bias.row<S>(neighbours.at[i].edge)[head] = grads.at[i];
         }
       }
     }
-    return sums;
+    return state;
   }
 
-  __device__ __forceinline__ void finish(Index, const State& sums) const { owner_.finish(sums); }
+  __device__ __forceinline__ void finish(Index, const State& state) const { worker_.finish(state); }
 
  private:
   const Job& job_;
   const Index row_;
-  const Owner<Walk> owner_;
+  const RowWorker<AttentionPass> worker_;
 };
 
-template <class Walk>
-void run(const Walk& walk, const AttendEdgesArgs& args, Context& context) {
-  const Csr& csr = Walk::kOwnsTarget ? args.by_target : args.by_source;
-  const RowPlan plan(csr, int64_t{walk.parts()} << walk.layout.lane_bits, kEntriesPerMember);
-  launch_walk_rows<EdgeWalker<Walk>>({walk, csr, args.loops}, plan, context);
+template <class AttentionPass>
+void run(const AttentionPass& pass, const AttendEdgesArgs& args, Context& context) {
+  const Csr& csr = AttentionPass::kRowIsTarget ? args.by_target : args.by_source;
+  const RowPlan plan(csr, int64_t{pass.parts()} << pass.layout.lane_bits, kEntriesPerLaneGroup);
+  launch_for_each_row<AttendRowOp<AttentionPass>>({pass, csr, args.loops}, plan, context);
 }
 
 }  // namespace
 
 void attend_edges(const AttendEdgesArgs& args, Context& context) {
-  each_walk(args, context, [&](const auto& walk) { run(walk, args, context); });
+  for_each_pass(args, context, [&](const auto& pass) { run(pass, args, context); });
 }
 
 }  // namespace ox::cuda

@@ -1,10 +1,11 @@
-// A block owns one head of a run of nodes, in the order of `members`, so many small graphs share a
-// block and a large one spreads over many. The far ends pass through shared memory, a tile at a
-// time. Where nodes are too few to fill a card, each gets a team, whose members lie far apart in
-// the block so that a warp's groups still read the same far end.
+// Attention over all pairs. A block takes one head of a run of nodes, in the order of `perm`, so
+// many small graphs share a block and a large one spreads over many. The neighbours pass through
+// shared memory, a tile at a time. Where nodes are too few to fill a card, each gets a row group,
+// whose ranks lie far apart in the block so that a warp's lane groups still read the same
+// neighbour.
 #include "cuda/kernels.h"
-#include "cuda/owner.cuh"
-#include "cuda/team.cuh"
+#include "cuda/row_group.cuh"
+#include "cuda/row_worker.cuh"
 
 namespace ox::cuda {
 namespace {
@@ -12,145 +13,149 @@ namespace {
 constexpr size_t kTileNodes = 128, kTileBytes = 24 << 10, kSharedBytes = 48 << 10;
 
 struct PairPlan {
-  Csr members, batch;
+  Csr perm, batch;
   bool self_pairs;
-  int owner_bits;  // log2 of the nodes that a block owns
-  Index team_size, tile_nodes;
+  int row_bits;  // log2 of the nodes that a block takes
+  Index row_group_size, tile_nodes;
   Index row_words;  // 16-byte words in a head; zero if heads are too wide for shared memory
 
   __device__ Span graph_at(Index position) const {
-    return members.span(batch.column(members.column(position)));
+    return perm.span(batch.column(perm.column(position)));
   }
 };
 
-template <class Walk>
-constexpr Index kRowsPerEnd = Walk::Score::kOneChannel ? 1 : 2;
+template <class AttentionPass>
+constexpr Index kRowsPerEndpoint = AttentionPass::Score::kOneChannel ? 1 : 2;
 
-// The far ends of one tile, and the rows that they point to. In shared memory they follow each
-// thread's total, which would cost too many registers.
-template <class Walk>
-class Stage {
-  using T = typename Walk::Stored;
+// Holds one tile of neighbours in shared memory, with the rows that they point to. They lie after
+// the threads' running totals, which are there too because they would take too many registers.
+template <class AttentionPass>
+class SharedTile {
+  using T = typename AttentionPass::Stored;
 
  public:
-  __device__ __forceinline__ explicit Stage(Index row_words) : row_words_(row_words) {
-    OX_SHARED_ARRAY(typename Walk::State, totals);
-    ends_ = reinterpret_cast<End<T>*>(totals + kBlock);
+  __device__ __forceinline__ explicit SharedTile(Index row_words) : row_words_(row_words) {
+    OX_SHARED_ARRAY(typename AttentionPass::State, totals);
+    endpoints_ = reinterpret_cast<Endpoint<T>*>(totals + kBlock);
   }
 
-  __device__ __forceinline__ void fill(const Walk& walk, const Csr& members, Span tile,
+  __device__ __forceinline__ void fill(const AttentionPass& pass, const Csr& perm, Span tile,
                                        Index head) const {
-    const HeadLayout& layout = walk.layout;
+    const HeadLayout& layout = pass.layout;
     for (Index i = threadIdx.x >> layout.lane_bits; i < tile.size();
          i += kBlock >> layout.lane_bits) {
-      const End<T> end = walk.far_end(members.column(tile.begin + i), head);
-      if (layout.lane() == 0) ends_[i] = end;
+      const Endpoint<T> endpoint = pass.neighbour(perm.column(tile.begin + i), head);
+      if (layout.lane() == 0) endpoints_[i] = endpoint;
       for (Index word = layout.lane(); word < row_words_; word += layout.lanes()) {
-        row(i, 0)[word] = reinterpret_cast<const uint4*>(end.carried)[word];
-        if (kRowsPerEnd<Walk> > 1)
-          row(i, 1)[word] = reinterpret_cast<const uint4*>(end.scored)[word];
+        row(i, 0)[word] = reinterpret_cast<const uint4*>(endpoint.value_or_grad)[word];
+        if (kRowsPerEndpoint<AttentionPass> > 1)
+          row(i, 1)[word] = reinterpret_cast<const uint4*>(endpoint.query_or_key)[word];
       }
     }
   }
 
-  __device__ __forceinline__ End<T> operator[](Index i) const {
-    End<T> end = ends_[i];
-    if constexpr (!Walk::kStriped) {
-      end.carried = reinterpret_cast<const T*>(row(i, 0));
-      end.scored = reinterpret_cast<const T*>(row(i, 1));
+  __device__ __forceinline__ Endpoint<T> operator[](Index i) const {
+    Endpoint<T> endpoint = endpoints_[i];
+    if constexpr (!AttentionPass::kStriped) {
+      endpoint.value_or_grad = reinterpret_cast<const T*>(row(i, 0));
+      endpoint.query_or_key = reinterpret_cast<const T*>(row(i, 1));
     }
-    return end;
+    return endpoint;
   }
 
  private:
   __device__ uint4* row(Index i, Index which) const {
-    return reinterpret_cast<uint4*>(ends_ + kTileNodes) +
-           (i * kRowsPerEnd<Walk> + which) * row_words_;
+    return reinterpret_cast<uint4*>(endpoints_ + kTileNodes) +
+           (i * kRowsPerEndpoint<AttentionPass> + which) * row_words_;
   }
 
-  End<T>* ends_;
+  Endpoint<T>* endpoints_;
   Index row_words_;
 };
 
 // By source, GATv2 holds seven slices of a head, and would spill with a third block.
-template <class Walk>
-constexpr int kLeastBlocks = !Walk::kIsLean                                 ? 1
-                             : Walk::Score::kWeighted && !Walk::kOwnsTarget ? 2
-                                                                            : 3;
+template <class AttentionPass>
+constexpr int kMinBlocks = !AttentionPass::kHighOccupancy                                    ? 1
+                           : AttentionPass::Score::kWeighted && !AttentionPass::kRowIsTarget ? 2
+                                                                                             : 3;
 
-template <class Walk>
-__global__ void __launch_bounds__(kBlock, kLeastBlocks<Walk>)
-    walk_pairs(const Walk walk, const PairPlan plan) {
+template <class AttentionPass>
+__global__ void __launch_bounds__(kBlock, kMinBlocks<AttentionPass>)
+    attend_pairs_kernel(const AttentionPass pass, const PairPlan plan) {
   constexpr int kBatch =
-      Walk::kIsLean ? (Walk::kForward ? 2 : 1) * (Walk::Score::kOneChannel ? 2 : 1) : 1;
-  const Index owners = 1 << plan.owner_bits, group = threadIdx.x >> walk.layout.lane_bits;
-  const Index first = blockIdx.x / walk.parts() * owners;
-  const Index last = lesser(first + owners, plan.members.entries) - 1;
-  const Index position = first + (group & (owners - 1)), member = group >> plan.owner_bits;
+      AttentionPass::kHighOccupancy
+          ? (AttentionPass::kForward ? 2 : 1) * (AttentionPass::Score::kOneChannel ? 2 : 1)
+          : 1;
+  const Index block_rows = 1 << plan.row_bits, lane_group = threadIdx.x >> pass.layout.lane_bits;
+  const Index first = blockIdx.x / pass.parts() * block_rows;
+  const Index last = min(first + block_rows, plan.perm.entries) - 1;
+  const Index position = first + (lane_group & (block_rows - 1)),
+              rank = lane_group >> plan.row_bits;
   const bool is_real = position <= last;
-  const Index node = plan.members.column(lesser(position, last));
+  const Index node = plan.perm.column(min(position, last));
   const Span graph = is_real ? plan.graph_at(position) : Span{};
-  const Owner<Walk> owner(walk, node, blockIdx.x % walk.parts());
-  const Stage<Walk> stage(plan.row_words);
+  const RowWorker<AttentionPass> worker(pass, node, blockIdx.x % pass.parts());
+  const SharedTile<AttentionPass> shared_tile(plan.row_words);
 
-  OX_SHARED_ARRAY(typename Walk::State, totals);
+  OX_SHARED_ARRAY(typename AttentionPass::State, totals);
   totals[threadIdx.x].reset();
   const Index stop = plan.graph_at(last).end;
   for (Index begin = plan.graph_at(first).begin; begin < stop; begin += plan.tile_nodes) {
-    const Span tile{begin, lesser(begin + plan.tile_nodes, stop)};
-    stage.fill(walk, plan.members, tile, owner.head());
+    const Span tile{begin, min(begin + plan.tile_nodes, stop)};
+    shared_tile.fill(pass, plan.perm, tile, worker.head());
     __syncthreads();
-    typename Walk::State sums;  // Adding by tiles keeps rounding small in a large graph.
-    sums.reset();
-    const Index end = lesser(tile.end, graph.end);
-    for (Index other = greater(begin, graph.begin) + member * kBatch;
-         __any_sync(kWholeWarp, other < end); other += plan.team_size * kBatch) {
-      Pack<Pair<typename Walk::Stored>, kBatch> pairs;
+    typename AttentionPass::State state;  // Adding by tiles keeps rounding small in a large graph.
+    state.reset();
+    const Index end = min(tile.end, graph.end);
+    for (Index other = max(begin, graph.begin) + rank * kBatch; __any_sync(kWholeWarp, other < end);
+         other += plan.row_group_size * kBatch) {
+      Pack<Pair<typename AttentionPass::Stored>, kBatch> pairs;
       OX_UNROLL
       for (Index i = 0, at = other; i < kBatch; ++i, ++at) {
-        const auto far = stage[lesser(at, tile.end - 1) - begin];
-        const Index target = Walk::kOwnsTarget ? node : far.node;
-        const Index source = Walk::kOwnsTarget ? far.node : node;
-        pairs.at[i] = {far, 0, walk.keep(target, source, owner.head()),
-                       at < end && (plan.self_pairs || far.node != node)};
+        const auto neighbour = shared_tile[min(at, tile.end - 1) - begin];
+        const Index target = AttentionPass::kRowIsTarget ? node : neighbour.node;
+        const Index source = AttentionPass::kRowIsTarget ? neighbour.node : node;
+        pairs.at[i] = {neighbour, 0, pass.keep(target, source, worker.head()),
+                       at < end && (plan.self_pairs || neighbour.node != node)};
       }
-      owner.visit(sums, pairs);
+      worker.visit(state, pairs);
     }
-    totals[threadIdx.x].merge(sums);
+    totals[threadIdx.x].merge(state);
     __syncthreads();
   }
-  typename Walk::State total = totals[threadIdx.x];
-  merge_team(total, member, plan.team_size, walk.layout.lane_bits + plan.owner_bits);
-  if (graph.size() > 0 && member == 0) owner.finish(total);
+  typename AttentionPass::State total = totals[threadIdx.x];
+  reduce_row_group(total, rank, plan.row_group_size, pass.layout.lane_bits + plan.row_bits);
+  if (graph.size() > 0 && rank == 0) worker.finish(total);
 }
 
-template <class Walk>
-void run(const Walk& walk, const AttendPairsArgs& args, Context& context) {
-  using T = typename Walk::Stored;
-  const int lane_bits = walk.layout.lane_bits, groups = kBlock >> lane_bits;
-  const size_t row_bytes = Walk::kStriped ? 0 : args.width * sizeof(T);
-  const size_t end_bytes = kRowsPerEnd<Walk> * row_bytes;
-  const size_t fixed_bytes = kBlock * sizeof(typename Walk::State) + kTileNodes * sizeof(End<T>);
-  const size_t tile_bytes = lesser(kTileBytes, kSharedBytes - fixed_bytes);
-  const size_t tile_nodes = lesser(kTileNodes, tile_bytes / greater<size_t>(end_bytes, 1));
-  const int team_bits =
-      team_bits_for_pairs(args.members, int64_t{walk.parts()} << lane_bits, kBlock / kWarp);
-  const PairPlan plan{args.members,
+template <class AttentionPass>
+void run(const AttentionPass& pass, const AttendPairsArgs& args, Context& context) {
+  using T = typename AttentionPass::Stored;
+  const int lane_bits = pass.layout.lane_bits, lane_groups = kBlock >> lane_bits;
+  const size_t row_bytes = AttentionPass::kStriped ? 0 : args.width * sizeof(T);
+  const size_t endpoint_bytes = kRowsPerEndpoint<AttentionPass> * row_bytes;
+  const size_t fixed_bytes =
+      kBlock * sizeof(typename AttentionPass::State) + kTileNodes * sizeof(Endpoint<T>);
+  const size_t tile_bytes = min(kTileBytes, kSharedBytes - fixed_bytes);
+  const size_t tile_nodes = min(kTileNodes, tile_bytes / max<size_t>(endpoint_bytes, 1));
+  const int row_group_bits =
+      row_group_bits_for_pairs(args.perm, int64_t{pass.parts()} << lane_bits, kBlock / kWarp);
+  const PairPlan plan{args.perm,
                       args.batch,
                       args.self_pairs,
-                      log2_covering(groups, kBlock) - team_bits,
-                      Index{1} << team_bits,
+                      ceil_log2(lane_groups, kBlock) - row_group_bits,
+                      Index{1} << row_group_bits,
                       static_cast<Index>(tile_nodes),
                       static_cast<Index>(row_bytes / 16)};
-  launch(context, walk_pairs<Walk>,
-         ceil_div<int64_t>(args.targets, groups >> team_bits) * walk.parts(),
-         fixed_bytes + tile_nodes * end_bytes, walk, plan);
+  launch(context, attend_pairs_kernel<AttentionPass>,
+         ceil_div<int64_t>(args.targets, lane_groups >> row_group_bits) * pass.parts(),
+         fixed_bytes + tile_nodes * endpoint_bytes, pass, plan);
 }
 
 }  // namespace
 
 void attend_pairs(const AttendPairsArgs& args, Context& context) {
-  each_walk(args, context, [&](const auto& walk) { run(walk, args, context); });
+  for_each_pass(args, context, [&](const auto& pass) { run(pass, args, context); });
 }
 
 }  // namespace ox::cuda

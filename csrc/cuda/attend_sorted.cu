@@ -17,30 +17,30 @@ struct ScanPlan {
   Index items;  // one for each graph's first chunk, then one for every kChunk / 2 nodes
 };
 
-// What one lane works on. A lane that takes, or has no event, holds an empty gift.
+// One lane's event. A lane with a query, or with no event, holds an empty input.
 template <class Job>
-struct Place {
+struct ScanLane {
   using S = typename Job::S;
   using Wide = Tile<typename Job::Stored, true>;
 
   Index head, node = 0;
-  bool has_chunk, takes = false;
-  Gift<typename Job::Stored> gift{};
+  bool has_chunk, is_query = false;
+  ScanInput<typename Job::Stored> input{};
   double *upward = nullptr, *downward = nullptr;  // null in a graph of one chunk
 
-  __device__ __forceinline__ Place(const Job& job, const ScanPlan& plan) {
+  __device__ __forceinline__ ScanLane(const Job& job, const ScanPlan& plan) {
     const AttendPairsArgs& args = job.args;
     const int64_t warp = (int64_t{blockIdx.x} * kBlock + threadIdx.x) / kWarp;
     const int64_t item = warp / args.heads;
     head = static_cast<Index>(warp % args.heads);
     Span graph{};
     Index chunk = 0;
-    if (item < args.members.rows) {
-      graph = args.members.span(static_cast<Index>(item));
+    if (item < args.perm.rows) {
+      graph = args.perm.span(static_cast<Index>(item));
     } else if (item < plan.items) {
       // A later chunk belongs to the last multiple of kChunk / 2 that is not past its start.
-      const Index position = static_cast<Index>(item - args.members.rows) * (kChunk / 2);
-      const Span found = args.members.span(args.batch.column(args.members.column(position)));
+      const Index position = static_cast<Index>(item - args.perm.rows) * (kChunk / 2);
+      const Span found = args.perm.span(args.batch.column(args.perm.column(position)));
       if (found.begin < position) {
         graph = found;
         chunk = ceil_div(position - found.begin, kChunk / 2);
@@ -56,18 +56,19 @@ struct Place {
     if (threadIdx.x % kWarp >= events.size()) return;
     const Event event = event_at(job, head, events.begin + threadIdx.x % kWarp);
     node = event.node;
-    takes = !event.gives;
-    if (event.gives) gift = job.gift(node, head);
+    is_query = !event.is_input;
+    if (event.is_input) input = job.scan_input(node, head);
   }
 
-  __device__ __forceinline__ Values<Wide> given(int64_t channel) const {
-    return gift.row ? Wide::load(gift.row + channel) : Values<Wide>{};
+  __device__ __forceinline__ Values<Wide> load_input(int64_t channel) const {
+    return input.row ? Wide::load(input.row + channel) : Values<Wide>{};
   }
 
-  // Over the whole graph, given each lane's `value` in that column.
+  // Returns one column's sums below and above this lane, over the whole graph, given each lane's
+  // `value` in that column.
   __device__ __forceinline__ Sides<S> sums(S value, int64_t column) const {
-    Sides<S> sums{running_sum<false>(gift.upward * value),
-                  running_sum<true>(gift.downward * value)};
+    Sides<S> sums{warp_inclusive_sum<false>(input.upward * value),
+                  warp_inclusive_sum<true>(input.downward * value)};
     if (upward) {
       sums.below += static_cast<S>(upward[column]);
       sums.above += static_cast<S>(downward[column]);
@@ -75,11 +76,12 @@ struct Place {
     return sums;
   }
 
-  // One exchange leaves each direction with half of the warp, so the two share their shuffles.
+  // Stores the chunk's two totals of one column. One exchange leaves each direction with half of
+  // the warp, so the two share their shuffles.
   __device__ __forceinline__ void store_totals(S value, int64_t column) const {
     const bool is_upper = threadIdx.x & kWarp / 2;
-    const S kept = (is_upper ? gift.downward : gift.upward) * value;
-    const S passed = (is_upper ? gift.upward : gift.downward) * value;
+    const S kept = (is_upper ? input.downward : input.upward) * value;
+    const S passed = (is_upper ? input.upward : input.downward) * value;
     S total = kept + __shfl_xor_sync(kWholeWarp, passed, kWarp / 2);
     OX_UNROLL
     for (int step = kWarp / 4; step > 0; step /= 2)
@@ -90,15 +92,15 @@ struct Place {
 
 template <class Job>
 __global__ void __launch_bounds__(kBlock) total_chunks(const Job job, const ScanPlan plan) {
-  using Wide = typename Place<Job>::Wide;
-  const Place<Job> place(job, plan);
-  if (!place.upward) return;
+  using Wide = typename ScanLane<Job>::Wide;
+  const ScanLane<Job> lane(job, plan);
+  if (!lane.upward) return;
   for (int64_t at = 0; at < job.args.width; at += Wide::kWidth) {
-    const auto values = place.given(at);
+    const auto values = lane.load_input(at);
     OX_UNROLL
-    for (int i = 0; i < Wide::kWidth; ++i) place.store_totals(values.at[i], at + i);
+    for (int i = 0; i < Wide::kWidth; ++i) lane.store_totals(values.at[i], at + i);
   }
-  place.store_totals(place.gift.scalar, job.args.width);
+  lane.store_totals(lane.input.scalar, job.args.width);
 }
 
 constexpr Index kCarryColumns = 4, kCarryBatch = 8, kCarrySegments = kBlock / kCarryColumns;
@@ -106,16 +108,16 @@ constexpr Index kCarryColumns = 4, kCarryBatch = 8, kCarrySegments = kBlock / kC
 // Turns each chunk's totals into those of the chunks before it. A block takes a few columns of one
 // graph, head and direction, and cuts the chunks into segments.
 __global__ void __launch_bounds__(kBlock)
-    carry_totals(const Chunks chunks, const Csr members, const Index heads, const Index runs) {
+    carry_totals(const Chunks chunks, const Csr perm, const Index heads, const Index runs) {
   OX_SHARED_ARRAY(double, totals);
   const Index list = blockIdx.x / runs, head = list / 2 % heads;
   const bool downward = list % 2;
-  const Span graph = members.span(list / 2 / heads);
+  const Span graph = perm.span(list / 2 / heads);
   const Index count = Chunks::count(graph), length = ceil_div(count, kCarrySegments);
   if (count <= 1) return;
   const Index column = blockIdx.x % runs * kCarryColumns + threadIdx.x % kCarryColumns;
   const Index first = threadIdx.x / kCarryColumns * length;
-  const Index last = column <= chunks.width ? lesser(first + length, count) : 0;
+  const Index last = column <= chunks.width ? min(first + length, count) : 0;
   const auto cell = [&](Index i) {
     return chunks.sums(graph, downward ? count - 1 - i : i, head, downward) + column;
   };
@@ -130,7 +132,7 @@ __global__ void __launch_bounds__(kBlock)
   for (Index begin = first; begin < last; begin += kCarryBatch) {
     double own[kCarryBatch];  // Loaded ahead, since the compiler moves no load past a store.
     OX_UNROLL
-    for (Index i = 0; i < kCarryBatch; ++i) own[i] = *cell(lesser(begin + i, last - 1));
+    for (Index i = 0; i < kCarryBatch; ++i) own[i] = *cell(min(begin + i, last - 1));
     OX_UNROLL
     for (Index i = 0; i < kCarryBatch; ++i) {
       if (begin + i < last) *cell(begin + i) = running;
@@ -140,30 +142,30 @@ __global__ void __launch_bounds__(kBlock)
 }
 
 template <class Job>
-__global__ void __launch_bounds__(kBlock) serve_takers(const Job job, const ScanPlan plan) {
-  using Wide = typename Place<Job>::Wide;
+__global__ void __launch_bounds__(kBlock) answer_queries(const Job job, const ScanPlan plan) {
+  using Wide = typename ScanLane<Job>::Wide;
   using S = typename Job::S;
-  const Place<Job> place(job, plan);
-  if (!place.has_chunk) return;
-  const Sides<S> scalars = place.sums(place.gift.scalar, job.args.width);
-  Claim<typename Job::Stored> claim{};
-  if (place.takes) claim = job.claim(place.node, place.head, scalars);
+  const ScanLane<Job> lane(job, plan);
+  if (!lane.has_chunk) return;
+  const Sides<S> scalars = lane.sums(lane.input.scalar, job.args.width);
+  ScanQuery<typename Job::Stored> query{};
+  if (lane.is_query) query = job.scan_query(lane.node, lane.head, scalars);
 
   Sides<S> dots{};
   for (int64_t at = 0; at < job.args.width; at += Wide::kWidth) {
-    const auto values = place.given(at);
-    Values<Wide> probe{}, out;
-    if (Job::kProbes && place.takes) probe = Wide::load(claim.probe + at);
+    const auto values = lane.load_input(at);
+    Values<Wide> dot_with{}, out;
+    if (Job::kDots && lane.is_query) dot_with = Wide::load(query.dot_with + at);
     OX_UNROLL
     for (int i = 0; i < Wide::kWidth; ++i) {
-      const Sides<S> sums = place.sums(values.at[i], at + i);
-      dots.below += sums.below * probe.at[i];
-      dots.above += sums.above * probe.at[i];
-      out.at[i] = claim.factors.below * sums.below + claim.factors.above * sums.above;
+      const Sides<S> sums = lane.sums(values.at[i], at + i);
+      dots.below += sums.below * dot_with.at[i];
+      dots.above += sums.above * dot_with.at[i];
+      out.at[i] = query.factors.below * sums.below + query.factors.above * sums.above;
     }
-    if (Job::kWrites && place.takes) Wide::store(claim.out + at, out);
+    if (Job::kWrites && lane.is_query) Wide::store(query.out + at, out);
   }
-  if (place.takes) job.finish(place.node, place.head, claim, scalars, dots);
+  if (lane.is_query) job.finish(lane.node, lane.head, query, scalars, dots);
 }
 
 struct Exp {
@@ -173,18 +175,19 @@ struct Exp {
   }
 };
 
-// A thread for each head of each node.
+// Computes the PairFactors, with a thread for each head of each node.
 template <class T>
-__global__ void __launch_bounds__(kBlock) find_factors(const SortedJob<T> job, const Matrix tops) {
+__global__ void __launch_bounds__(kBlock)
+    find_factors(const SortedJob<T> job, const Matrix max_sources) {
   using S = Accumulator<T>;
   const AttendPairsArgs& args = job.args;
   const int64_t thread = int64_t{blockIdx.x} * kBlock + threadIdx.x;
   if (thread >= args.heads * args.targets) return;
   const Index node = static_cast<Index>(thread / args.heads),
               head = static_cast<Index>(thread % args.heads);
-  job.factors(node, head) =
-      pair_factors(args.key.row<S>(node)[head], args.query.row<S>(node)[head],
-                   tops.row<S>(args.batch.column(node))[head], static_cast<S>(args.slope), Exp{});
+  job.factors(node, head) = pair_factors(args.key.row<S>(node)[head], args.query.row<S>(node)[head],
+                                         max_sources.row<S>(args.batch.column(node))[head],
+                                         static_cast<S>(args.slope), Exp{});
 }
 
 template <class Job>
@@ -194,22 +197,22 @@ void run_scan(const Job& job, const ScanPlan& plan, Context& context) {
   const Index heads = static_cast<Index>(args.heads),
               runs = ceil_div(static_cast<Index>(args.width + 1), kCarryColumns);
   launch(context, total_chunks<Job>, blocks, 0, job, plan);
-  launch(context, carry_totals, args.members.rows * args.heads * 2 * runs, kBlock * sizeof(double),
-         plan.chunks, args.members, heads, runs);
-  launch(context, serve_takers<Job>, blocks, 0, job, plan);
+  launch(context, carry_totals, args.perm.rows * args.heads * 2 * runs, kBlock * sizeof(double),
+         plan.chunks, args.perm, heads, runs);
+  launch(context, answer_queries<Job>, blocks, 0, job, plan);
 }
 
 template <class T>
 void run(const AttendPairsArgs& args, Context& context) {
   using S = Accumulator<T>;
-  ScanPlan plan{Chunks(args), args.members.rows + ceil_div(args.targets, kChunk / 2)};
+  ScanPlan plan{Chunks(args), args.perm.rows + ceil_div(args.targets, kChunk / 2)};
   plan.chunks.table = static_cast<double*>(context.scratch(plan.chunks.bytes(args.heads)));
   const SortedJob<T> job{args};
   const int64_t count = args.heads * args.targets;
   if (args.backward) {
-    S* const means = static_cast<S*>(context.scratch(count * sizeof(S)));
-    run_scan(SortedByTarget<T>{{job}, means}, plan, context);
-    run_scan(SortedBySource<T>{job, means}, plan, context);
+    S* const deltas = static_cast<S*>(context.scratch(count * sizeof(S)));
+    run_scan(SortedByTarget<T>{{job}, deltas}, plan, context);
+    run_scan(SortedBySource<T>{job, deltas}, plan, context);
     return;
   }
 
@@ -217,9 +220,9 @@ void run(const AttendPairsArgs& args, Context& context) {
   highest.dtype = std::is_same_v<S, double> ? Dtype::kFloat64 : Dtype::kFloat32;
   highest.reduce = Reduce::kMax;
   highest.width = args.heads;
-  highest.csr = args.members;
+  highest.csr = args.perm;
   highest.x = args.key;
-  highest.out = {context.scratch(args.members.rows * args.heads * sizeof(S)), args.heads};
+  highest.out = {context.scratch(args.perm.rows * args.heads * sizeof(S)), args.heads};
   aggregate(highest, context);
   launch(context, find_factors<T>, ceil_div<int64_t>(count, kBlock), 0, job, highest.out);
   run_scan(SortedForward<T>{{job}}, plan, context);

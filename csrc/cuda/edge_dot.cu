@@ -6,7 +6,7 @@
 namespace ox::cuda {
 namespace {
 
-// Entries that one group of lanes takes in turn, to spread the cost of finding the first one's row.
+// Entries that one lane group takes in turn, to spread the cost of finding the first one's row.
 constexpr Index kRun = 8;
 
 template <class Tile>
@@ -20,7 +20,7 @@ __global__ void __launch_bounds__(kBlock) dot_entries(const EdgeDotArgs args, co
   const Index first = warp_first + (threadIdx.x % kWarp >> lane_bits) * kRun;
 
   Index row = warp_row_of(args.csr, warp_first);
-  // Groups past the last entry keep looping, because the whole warp shuffles together.
+  // Lane groups past the last entry keep looping, because the whole warp shuffles together.
   for (Index entry = first; entry < first + kRun; ++entry) {
     const bool active = entry < args.csr.entries;
     typename Tile::Scalar sum = 0;
@@ -32,7 +32,7 @@ __global__ void __launch_bounds__(kBlock) dot_entries(const EdgeDotArgs args, co
         sum += dot.template partial<Tile>(channel);
       }
     }
-    sum = group_sum(sum, lanes);
+    sum = lane_group_sum(sum, lanes);
     if (active && lane == 0) Dot::finish(args, row, entry, sum);
   }
 }
@@ -43,7 +43,7 @@ void edge_dot(const EdgeDotArgs& args, Context& context) {
   const auto matrices = {args.at_targets, args.at_sources, args.ties.x, args.ties.best};
   with_tile(args.dtype, args.width, matrices, [&](auto tile) {
     using Tile = decltype(tile);
-    const int lane_bits = log2_covering(tile_count<Tile>(args.width), kWarp);
+    const int lane_bits = ceil_log2(tile_count<Tile>(args.width), kWarp);
     const int64_t blocks = ceil_div<int64_t>(args.csr.entries, (kBlock >> lane_bits) * kRun);
     launch(context, dot_entries<Tile>, blocks, 0, args, lane_bits);
   });

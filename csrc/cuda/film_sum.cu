@@ -1,5 +1,5 @@
 #include "common/film_sum.h"
-#include "common/pieces.h"
+#include "common/splits.h"
 #include "cuda/kernels.h"
 #include "cuda/reduce_rows.cuh"
 #include "cuda/tile.cuh"
@@ -22,13 +22,15 @@ struct Math {
   }
 };
 
-// A team for each node, in the order of `members`: those of a block read the same far ends.
+// Sums over all pairs with a row group for each node. Nodes go in the order of `perm`, so those of
+// a block read the same neighbours.
 template <class Job>
-__global__ void __launch_bounds__(kBlock, RowReducer<Job>::kLeastBlocks)
-    sum_pairs(const Job job, const Groups plan, const int team_bits) {
+__global__ void __launch_bounds__(kBlock, ReduceRowOp<Job>::kMinBlocks)
+    sum_pairs(const Job job, const LaneGroups plan, const int row_group_bits) {
   const FilmArgs& args = job.args;
-  const Index position = plan.row(plan.item(), team_bits), team_size = 1 << team_bits;
-  const Index member = plan.group() & (team_size - 1);
+  const Index position = plan.row(plan.item(), row_group_bits),
+              row_group_size = 1 << row_group_bits;
+  const Index rank = plan.lane_group() & (row_group_size - 1);
   const int64_t tile = plan.tile();
   const bool active = tile < plan.tiles && position < args.csr.entries;
   const Index node = active ? args.csr.column(position) : 0;
@@ -40,24 +42,24 @@ __global__ void __launch_bounds__(kBlock, RowReducer<Job>::kLeastBlocks)
   for (Index begin = graph.begin; begin < graph.end;) {
     if (!args.self_pairs && begin == position) ++begin;
     const Index stop = !args.self_pairs && begin < position ? position : graph.end;
-    const Span run{begin, lesser(lesser(begin + kPiece * team_size, stop), graph.end)};
+    const Span run{begin, min(min(begin + kSplitSize * row_group_size, stop), graph.end)};
     sums.reset();
-    accumulate(job, sums, node, run, member, team_size, tile);
+    accumulate(job, sums, node, run, rank, row_group_size, tile);
     total.merge(sums);
     begin = run.end;
   }
-  merge_team(total, member, team_size, plan.lane_bits);
-  if (active && member == 0) job.finish(node, graph.size() - !args.self_pairs, tile, total);
+  reduce_row_group(total, rank, row_group_size, plan.lane_bits);
+  if (active && rank == 0) job.finish(node, graph.size() - !args.self_pairs, tile, total);
 }
 
 template <class Job>
 void run(const Job& job, Context& context) {
   const Csr& csr = job.args.csr;
   if (!job.args.over_pairs) return reduce_rows(job, csr, context);
-  const Groups plan(tile_count<typename Job::Tile>(job.args.width), kWarp);
-  const int team_bits = team_bits_for_pairs(csr, plan.tiles, plan.groups());
-  launch(context, sum_pairs<Job>, plan.blocks_for(csr.entries, team_bits) * plan.stripes,
-         kBlock * sizeof(typename Job::State), job, plan, team_bits);
+  const LaneGroups plan(tile_count<typename Job::Tile>(job.args.width), kWarp);
+  const int row_group_bits = row_group_bits_for_pairs(csr, plan.tiles, plan.lane_groups());
+  launch(context, sum_pairs<Job>, plan.blocks_for(csr.entries, row_group_bits) * plan.stripes,
+         kBlock * sizeof(typename Job::State), job, plan, row_group_bits);
 }
 
 }  // namespace

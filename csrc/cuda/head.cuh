@@ -1,6 +1,6 @@
-// How a group of lanes holds one attention head. Each lane has kHeadMultiple channels, as 16-byte
-// tiles that interleave with its neighbours'. A head wider than a warp can hold is cut into
-// stripes.
+// How a lane group holds one attention head. Each lane has a slice of kHeadMultiple channels, as
+// 16-byte tiles that interleave with those of the other lanes. A head wider than a warp can hold is
+// cut into stripes.
 #pragma once
 
 #include "cuda/tile.cuh"
@@ -20,40 +20,41 @@ struct HeadLayout {
   explicit HeadLayout(int64_t channels)
       : width(static_cast<Index>(channels)),
         stripes(ceil_div<Index>(width, kStripe)),
-        lane_bits(log2_covering(channels / kHeadMultiple, kWarp)) {}
+        lane_bits(ceil_log2(channels / kHeadMultiple, kWarp)) {}
 
   __device__ int lanes() const { return 1 << lane_bits; }
   __device__ Index lane() const { return threadIdx.x & (lanes() - 1); }
 
-  // Calls `body(slot, channel)` for each of this lane's tiles. An idle lane has none.
+  // Calls `body(reg, channel)` for each of this lane's tiles, with the tile's first index in the
+  // slice and in the head. An idle lane has none.
   template <class T, class Body>
-  __device__ __forceinline__ void each_tile(Index stripe, Body body) const {
+  __device__ __forceinline__ void for_each_tile(Index stripe, Body body) const {
     constexpr int kWidth = Tile<T, true>::kWidth;
-    const Index busy = lesser<Index>(kStripe, width - stripe * kStripe) / kHeadMultiple;
+    const Index busy = min<Index>(kStripe, width - stripe * kStripe) / kHeadMultiple;
     if (lane() >= busy) return;
     OX_UNROLL
-    for (int slot = 0; slot < kHeadMultiple; slot += kWidth) {
-      body(slot, stripe * kStripe + slot * busy + lane() * kWidth);
+    for (int reg = 0; reg < kHeadMultiple; reg += kWidth) {
+      body(reg, stripe * kStripe + reg * busy + lane() * kWidth);
     }
   }
 
   template <class T>
   __device__ __forceinline__ Slice<T> load(const T* head, Index stripe) const {
     Slice<T> slice{};
-    each_tile<T>(stripe, [&](int slot, Index channel) {
+    for_each_tile<T>(stripe, [&](int reg, Index channel) {
       const auto tile = Tile<T, true>::load(head + channel);
       OX_UNROLL
-      for (int i = 0; i < Tile<T, true>::kWidth; ++i) slice.at[slot + i] = tile.at[i];
+      for (int i = 0; i < Tile<T, true>::kWidth; ++i) slice.at[reg + i] = tile.at[i];
     });
     return slice;
   }
 
   template <class T>
   __device__ __forceinline__ void store(T* head, Index stripe, const Slice<T>& slice) const {
-    each_tile<T>(stripe, [&](int slot, Index channel) {
+    for_each_tile<T>(stripe, [&](int reg, Index channel) {
       Values<Tile<T, true>> tile;
       OX_UNROLL
-      for (int i = 0; i < Tile<T, true>::kWidth; ++i) tile.at[i] = slice.at[slot + i];
+      for (int i = 0; i < Tile<T, true>::kWidth; ++i) tile.at[i] = slice.at[reg + i];
       Tile<T, true>::store(head + channel, tile);
     });
   }
@@ -61,25 +62,26 @@ struct HeadLayout {
   // These two move accumulators, in the channel order of a head of T. What is loaded is the
   // caller's, and need not start on 16 bytes.
   template <class T>
-  __device__ __forceinline__ Slice<T> load_beside(const Accumulator<T>* head, Index stripe) const {
+  __device__ __forceinline__ Slice<T> load_accumulators(const Accumulator<T>* head,
+                                                        Index stripe) const {
     Slice<T> slice{};
-    each_tile<T>(stripe, [&](int slot, Index channel) {
+    for_each_tile<T>(stripe, [&](int reg, Index channel) {
       OX_UNROLL
-      for (int i = 0; i < Tile<T, true>::kWidth; ++i) slice.at[slot + i] = head[channel + i];
+      for (int i = 0; i < Tile<T, true>::kWidth; ++i) slice.at[reg + i] = head[channel + i];
     });
     return slice;
   }
 
   template <class T>
-  __device__ __forceinline__ void store_beside(Accumulator<T>* head, Index stripe,
-                                               const Slice<T>& slice) const {
+  __device__ __forceinline__ void store_accumulators(Accumulator<T>* head, Index stripe,
+                                                     const Slice<T>& slice) const {
     using Part = Tile<Accumulator<T>, true>;
-    each_tile<T>(stripe, [&](int slot, Index channel) {
+    for_each_tile<T>(stripe, [&](int reg, Index channel) {
       OX_UNROLL
       for (int first = 0; first < Tile<T, true>::kWidth; first += Part::kWidth) {
         Values<Part> part;
         OX_UNROLL
-        for (int i = 0; i < Part::kWidth; ++i) part.at[i] = slice.at[slot + first + i];
+        for (int i = 0; i < Part::kWidth; ++i) part.at[i] = slice.at[reg + first + i];
         Part::store(head + channel + first, part);
       }
     });

@@ -50,7 +50,7 @@ void launch(const Context& context, void (*kernel)(Params...), int64_t blocks, s
   check(cudaLaunchKernelEx(&config, kernel, params...));
 }
 
-// The most blocks that a cooperative launch may have: those that the card runs at once.
+// Returns the most blocks that a cooperative launch may have: those that the card runs at once.
 int resident_blocks(const Context& context, const void* kernel, size_t shared_bytes);
 
 }  // namespace ox::cuda

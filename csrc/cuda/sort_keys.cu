@@ -1,32 +1,32 @@
-// Checks and sorts one or two rows of keys in one cooperative launch: a survey, a stable radix sort
-// from the lowest digit up, and a search for each bucket's start. A row that comes sorted, as a
-// batch does, skips the sort. Each row has its own `parts` blocks, and each warp its own run of the
-// keys.
+// Checks and sorts one or two rows of keys in one cooperative launch: a pass that finds their
+// range, a stable radix sort from the lowest digit up, and a search for each bucket's start. A row
+// that comes sorted, as a batch does, skips the sort. Each row has its own `parts` blocks, and each
+// warp its own run of the keys.
 #include <cooperative_groups.h>
 
 #include <cstdint>
 
 #include "cuda/kernels.h"
-#include "cuda/team.cuh"
+#include "cuda/row_group.cuh"
 
 namespace ox::cuda {
 namespace {
 
 // A thread for each digit, and for each part.
-constexpr Index kDigitBits = 8, kDigits = kBlock, kMostParts = kBlock;
+constexpr Index kDigitBits = 8, kDigits = kBlock, kMaxParts = kBlock;
 constexpr Index kWarps = kBlock / kWarp, kKeysPerPart = 1024;
 constexpr size_t kSharedBytes = (kWarps * kDigits + kWarps) * sizeof(Index);
 
-struct Survey : KeyFindings {
+struct RunningFindings : KeyFindings {
   __device__ void reset() { low = INT64_MAX, high = INT64_MIN, descents = 0; }
 
   __device__ void merge(const KeyFindings& other) {
-    low = lesser(low, other.low);
-    high = greater(high, other.high);
+    low = min(low, other.low);
+    high = max(high, other.high);
     descents += other.descents;
   }
 };
-static_assert(kBlock * sizeof(Survey) <= kSharedBytes && kDigits == 1 << kDigitBits);
+static_assert(kBlock * sizeof(RunningFindings) <= kSharedBytes && kDigits == 1 << kDigitBits);
 
 struct alignas(8) Item {
   Index key, place;
@@ -34,16 +34,16 @@ struct alignas(8) Item {
 
 struct SortPlan {
   Index parts;
-  Survey* surveys;    // [rows, parts]
-  Item* items;        // [rows, 2, count]: passes write to each half in turn
-  Index* histograms;  // [rows, parts, kDigits]
+  RunningFindings* partials;  // [rows, parts]
+  Item* items;                // [rows, 2, count]: passes write to each half in turn
+  Index* histograms;          // [rows, parts, kDigits]
 };
 
 __device__ __forceinline__ Index clamped(int64_t key, Index buckets) {
-  return static_cast<Index>(greater<int64_t>(lesser<int64_t>(key, int64_t{buckets} - 1), 0));
+  return static_cast<Index>(max<int64_t>(min<int64_t>(key, int64_t{buckets} - 1), 0));
 }
 
-// One block's share of one row.
+// Sorts one block's part of one row.
 class RowSorter {
  public:
   __device__ __forceinline__ RowSorter(const SortKeysArgs& args, const SortPlan& plan)
@@ -55,28 +55,29 @@ class RowSorter {
 
   __device__ Index side() const { return side_; }
 
-  __device__ __forceinline__ void copy_and_survey() const {
-    Survey survey;
-    survey.reset();
+  __device__ __forceinline__ void copy_and_check() const {
+    RunningFindings findings;
+    findings.reset();
     for (Index i = first_thread(); i < args_.count; i += threads()) {
-      const int64_t key = given(i), next = given(lesser(i + 1, args_.count - 1));
+      const int64_t key = given(i), next = given(min(i + 1, args_.count - 1));
       row_.copy[i] = clamped(key, row_.buckets);
-      survey.merge({key, key, next < key});
+      findings.merge({key, key, next < key});
     }
-    merge_team(survey, threadIdx.x, kBlock, 0);
-    if (threadIdx.x == 0) plan_.surveys[blockIdx.x] = survey;
+    reduce_row_group(findings, threadIdx.x, kBlock, 0);
+    if (threadIdx.x == 0) plan_.partials[blockIdx.x] = findings;
   }
 
   // Reports a row's findings, and returns the passes that it needs.
-  __device__ __forceinline__ Index total_survey(Index side) const {
-    Survey survey;
-    survey.reset();
-    if (threadIdx.x < plan_.parts) survey = plan_.surveys[side * plan_.parts + threadIdx.x];
-    share_total(survey, threadIdx.x, kBlock, 0);
+  __device__ __forceinline__ Index merge_findings(Index side) const {
+    RunningFindings findings;
+    findings.reset();
+    if (threadIdx.x < plan_.parts) findings = plan_.partials[side * plan_.parts + threadIdx.x];
+    all_reduce_row_group(findings, threadIdx.x, kBlock, 0);
     __syncthreads();
-    if (blockIdx.x == 0 && threadIdx.x == 0) args_.findings[side] = survey;
-    const Index high = clamped(survey.high, side == 0 ? args_.first.buckets : args_.second.buckets);
-    return survey.descents == 0 ? 0 : ceil_div<Index>(32 - __clz(high), kDigitBits);
+    if (blockIdx.x == 0 && threadIdx.x == 0) args_.findings[side] = findings;
+    const Index high =
+        clamped(findings.high, side == 0 ? args_.first.buckets : args_.second.buckets);
+    return findings.descents == 0 ? 0 : ceil_div<Index>(32 - __clz(high), kDigitBits);
   }
 
   // Leaves in shared memory how often the block's earlier warps have each digit.
@@ -108,7 +109,7 @@ class RowSorter {
       total += own;
       start += part < part_ ? own : 0;
     }
-    const Index up_to_here = running_sum<false>(total);
+    const Index up_to_here = warp_inclusive_sum<false>(total);
     if (threadIdx.x % kWarp == kWarp - 1) warp_totals[threadIdx.x / kWarp] = up_to_here;
     __syncthreads();
     start += up_to_here - total;
@@ -163,8 +164,8 @@ class RowSorter {
 
   __device__ Span warp_run() const {
     const Index length = ceil_div(args_.count, threads()) * kWarp;
-    const Index begin = lesser(first_thread() / kWarp * length, args_.count);
-    return {begin, lesser(begin + length, args_.count)};
+    const Index begin = min(first_thread() / kWarp * length, args_.count);
+    return {begin, min(begin + length, args_.count)};
   }
 
   __device__ int64_t given(Index i) const {
@@ -176,7 +177,7 @@ class RowSorter {
     return plan_.items + int64_t{2 * side_ + pass % 2} * args_.count;
   }
 
-  // In the order that `passes` passes leave.
+  // Returns item `i` in the order that `passes` passes leave.
   __device__ Item item(Index passes, Index i) const {
     if (passes == 0) return {row_.copy[i], i};
     return written_by(passes - 1)[i];
@@ -195,15 +196,15 @@ class RowSorter {
 __global__ void __launch_bounds__(kBlock) radix_sort(const SortKeysArgs args, const SortPlan plan) {
   const auto grid = cooperative_groups::this_grid();
   const RowSorter sorter(args, plan);
-  sorter.copy_and_survey();
+  sorter.copy_and_check();
   grid.sync();
-  Index own_passes = 0, most_passes = 0;
+  Index own_passes = 0, max_passes = 0;
   for (Index side = 0; side < args.rows; ++side) {
-    const Index passes = sorter.total_survey(side);
-    most_passes = greater(most_passes, passes);
+    const Index passes = sorter.merge_findings(side);
+    max_passes = max(max_passes, passes);
     if (side == sorter.side()) own_passes = passes;
   }
-  for (Index pass = 0; pass < most_passes; ++pass) {
+  for (Index pass = 0; pass < max_passes; ++pass) {
     if (pass < own_passes) sorter.count_digits(pass);
     grid.sync();
     if (pass < own_passes) {
@@ -220,13 +221,13 @@ __global__ void __launch_bounds__(kBlock) radix_sort(const SortKeysArgs args, co
 void sort_keys(const SortKeysArgs& args, Context& context) {
   const Index resident =
       resident_blocks(context, reinterpret_cast<void*>(radix_sort), kSharedBytes);
-  const Index work = greater(args.count, greater(args.first.buckets, args.second.buckets) + 1);
+  const Index work = max(args.count, max(args.first.buckets, args.second.buckets) + 1);
   SortPlan plan{};
-  plan.parts = lesser(ceil_div(work, kKeysPerPart), lesser(kMostParts, resident / args.rows));
+  plan.parts = min(ceil_div(work, kKeysPerPart), min(kMaxParts, resident / args.rows));
   const size_t blocks = args.rows * plan.parts, items = size_t{2} * args.rows * args.count;
-  plan.surveys = static_cast<Survey*>(
-      context.scratch(blocks * (sizeof(Survey) + kDigits * sizeof(Index)) + items * sizeof(Item)));
-  plan.items = reinterpret_cast<Item*>(plan.surveys + blocks);
+  plan.partials = static_cast<RunningFindings*>(context.scratch(
+      blocks * (sizeof(RunningFindings) + kDigits * sizeof(Index)) + items * sizeof(Item)));
+  plan.items = reinterpret_cast<Item*>(plan.partials + blocks);
   plan.histograms = reinterpret_cast<Index*>(plan.items + items);
   launch<true>(context, radix_sort, blocks, kSharedBytes, args, plan);
 }

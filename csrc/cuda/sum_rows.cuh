@@ -15,7 +15,7 @@ __global__ void __launch_bounds__(kBlock)
   const int64_t first = thread / width * kSummedRows;
   if (first >= rows) return;
   S sum = 0;
-  for (int64_t row = first; row < lesser(first + kSummedRows, rows); ++row) {
+  for (int64_t row = first; row < min(first + kSummedRows, rows); ++row) {
     sum += from[row * width + thread % width];
   }
   to[thread] = sum;

@@ -12,16 +12,16 @@
 
 namespace ox::cuda {
 
-// The base-2 logarithm of the least power of two that is at least `count`, up to `limit`.
-inline int log2_covering(int64_t count, int limit) {
+// Returns ceil(log2(min(count, limit))), or 0 for a count of 0.
+inline int ceil_log2(int64_t count, int limit) {
   int bits = 0;
   while ((1 << bits) < count && (1 << bits) < limit) ++bits;
   return bits;
 }
 
-// Sums within aligned groups of `lanes` lanes, a power of two.
+// Sums within each lane group: `lanes` adjacent lanes, a power of two.
 template <class T, int N>
-__device__ __forceinline__ Pack<T, N> group_sums(Pack<T, N> values, int lanes) {
+__device__ __forceinline__ Pack<T, N> lane_group_sums(Pack<T, N> values, int lanes) {
   OX_NO_UNROLL
   for (int step = lanes / 2; step > 0; step /= 2) {
     OX_UNROLL
@@ -31,13 +31,13 @@ __device__ __forceinline__ Pack<T, N> group_sums(Pack<T, N> values, int lanes) {
 }
 
 template <class T>
-__device__ __forceinline__ T group_sum(T value, int lanes) {
-  return group_sums(Pack<T, 1>{{value}}, lanes).at[0];
+__device__ __forceinline__ T lane_group_sum(T value, int lanes) {
+  return lane_group_sums(Pack<T, 1>{{value}}, lanes).at[0];
 }
 
-// The sum over this lane and those below it, or above it.
+// Returns the sum over this lane and those below it, or with `Downward` those above it.
 template <bool Downward, class T>
-__device__ __forceinline__ T running_sum(T value) {
+__device__ __forceinline__ T warp_inclusive_sum(T value) {
   const int lane = threadIdx.x % kWarp;
   OX_UNROLL
   for (int step = 1; step < kWarp; step *= 2) {
@@ -57,7 +57,7 @@ __device__ __forceinline__ Index warp_row_of(const Csr& csr, Index entry) {
     const bool passed = lane > 0 && lane * step < count && csr.offset(first + lane * step) <= entry;
     const Index skipped = __popc(__ballot_sync(kWholeWarp, passed)) * step;
     first += skipped;
-    count = lesser(step, count - skipped);
+    count = min(step, count - skipped);
   }
   return first;
 }

@@ -27,7 +27,7 @@ pytestmark = [
 ]
 
 # Kernels that read features in wide tiles, by heads, or in the sorted scan.
-WIDE = re.compile(r"Tile<[\w:]+, true>|EdgeWalker|walk_pairs|total_chunks|serve_takers")
+WIDE = re.compile(r"Tile<[\w:]+, true>|AttendRowOp|attend_pairs_kernel|total_chunks|answer_queries")
 
 
 def run(*command, given=None):
@@ -68,12 +68,14 @@ def test_no_kernel_spills_or_keeps_a_local_array(resources):
 
 def test_attention_leaves_room_for_three_or_four_blocks(resources):
     """Of 256 threads, on a multiprocessor with 65,536 registers and room for 2,048 threads."""
-    lean = re.compile(r"Walk<ox::(\w+)Score, (?:float|ox::B?Float16), \(ox::Pass\)(\d), false>")
-    found = [(name, lean.search(name), usage) for name, usage in resources if lean.search(name)]
+    tuned = re.compile(
+        r"AttentionPass<ox::(\w+)Score, (?:float|ox::B?Float16), \(ox::Pass\)(\d), false>"
+    )
+    found = [(name, tuned.search(name), usage) for name, usage in resources if tuned.search(name)]
     assert len(found) >= 54
     for name, match, usage in found:
         blocks = 65_536 // (256 * int(re.search(r"REG:(\d+)", usage)[1]))
-        if "EdgeWalker" in name:
+        if "AttendRowOp" in name:
             assert blocks >= (4 if match[2] == "0" else 3), name
         else:
             assert blocks >= (2 if match.groups() == ("Gatv2", "2") else 3), name

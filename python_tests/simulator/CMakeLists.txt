@@ -54,10 +54,10 @@ target_compile_options(sound PRIVATE ${sanitize})
 target_compile_options(no_barrier PRIVATE -O0)
 
 # The same module, but with the barrier cut from the source of its row reduction.
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${csrc}/cuda/team.cuh)
-file(READ ${csrc}/cuda/team.cuh source)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${csrc}/cuda/row_group.cuh)
+file(READ ${csrc}/cuda/row_group.cuh source)
 string(REPLACE "__syncthreads();" "" source "${source}")
-file(CONFIGURE OUTPUT mutated/cuda/team.cuh CONTENT "${source}" @ONLY)
+file(CONFIGURE OUTPUT mutated/cuda/row_group.cuh CONTENT "${source}" @ONLY)
 target_include_directories(no_barrier BEFORE PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/mutated)
 
 # The CPU kernels, as in ../../CMakeLists.txt, for the INSTRUCTION_SETS that this machine has. Each

@@ -34,7 +34,7 @@ class Fiber {
   // Drops whatever the fiber was doing. `body` must call `begin` first, and never return.
   void restart(void (*body)()) {
     __asan_unpoison_memory_region(stack_.data(), kStackBytes);
-    // Six registers, the address that `ret` jumps to, and a slot that keeps the ABI's alignment.
+    // Six registers, the address that `ret` jumps to, and a word that keeps the ABI's alignment.
     uintptr_t* frame = stack_.data() + stack_.size() - 8;
     frame[6] = reinterpret_cast<uintptr_t>(body);
     frame[7] = 0;
