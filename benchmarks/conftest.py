@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from oversquash_ext import _native
-from oversquash_ext.cli._command import table
+from oversquash_ext._common.output import table
 
 import racing
 import workloads

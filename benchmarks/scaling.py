@@ -8,7 +8,7 @@ import torch
 from matplotlib.figure import Figure
 
 import oversquash_ext as ox
-from oversquash_ext.experiments._measure import peak_bytes
+from oversquash_ext._common.measure import peak_bytes
 
 from layers import LAYERS
 from racing import forward_and_backward

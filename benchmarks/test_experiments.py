@@ -8,10 +8,10 @@ import torch
 from torch.nn.functional import cross_entropy
 from torch_geometric.loader import DataLoader
 
+from oversquash_ext._data.tu.dataset import read_dataset
 from oversquash_ext.experiments.tree._config import preset
 from oversquash_ext.experiments.tree._task import TreeTask
 from oversquash_ext.experiments.tu._config import TUConfig, preset_grid
-from oversquash_ext.experiments.tu._dataset import read_dataset
 from oversquash_ext.experiments.tu._task import TUTask
 from oversquash_ext.training._stepper import Stepper
 

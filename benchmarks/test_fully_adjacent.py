@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import oversquash_ext as ox
-from oversquash_ext.experiments._measure import peak_bytes
+from oversquash_ext._common.measure import peak_bytes
 
 import workloads
 from layers import LAYERS

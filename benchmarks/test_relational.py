@@ -5,10 +5,10 @@ import copy
 import pytest
 import torch
 
-from oversquash_ext.experiments._measure import peak_bytes
+from oversquash_ext._common.measure import peak_bytes
+from oversquash_ext._data.qm9.files import read_molecules
 from oversquash_ext.experiments._relational.optimizers import RMSProp, clip_each_tensor
 from oversquash_ext.experiments.qm9._config import preset
-from oversquash_ext.experiments.qm9._files import read_molecules
 from oversquash_ext.experiments.qm9._task import QM9Task
 from oversquash_ext.training._stepper import Stepper
 

@@ -6,13 +6,13 @@ import time
 import pytest
 import torch
 
-from oversquash_ext.experiments._measure import median_seconds, peak_bytes
+from oversquash_ext._common.measure import median_seconds, peak_bytes
+from oversquash_ext._data.qm9.files import read_molecules
+from oversquash_ext._data.varmisuse.store import Store, prepare
 from oversquash_ext.experiments._relational.config import NAMES
 from oversquash_ext.experiments.qm9 import _config as qm9
-from oversquash_ext.experiments.qm9._files import read_molecules
 from oversquash_ext.experiments.qm9._task import QM9Task
 from oversquash_ext.experiments.varmisuse import _config as varmisuse
-from oversquash_ext.experiments.varmisuse._store import Store, prepare
 from oversquash_ext.experiments.varmisuse._task import VarMisuseTask
 from oversquash_ext.training._stepper import Stepper
 

@@ -11,7 +11,8 @@ from unittest import mock
 
 import torch
 
-from oversquash_ext.cli import _sweep, main
+from oversquash_ext.cli import main
+from oversquash_ext.training import _sweep
 from oversquash_ext.training._formats import read_checkpoint
 
 

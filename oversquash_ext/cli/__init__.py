@@ -8,20 +8,25 @@ from contextlib import suppress
 
 import torch
 
+from oversquash_ext._common.errors import UserError
+from oversquash_ext._common.output import printable
 from oversquash_ext._native import __version__
-from oversquash_ext.cli import _compare, _demo, _diagnose, _doctor, _report, _sweep, _varmisuse_data
+from oversquash_ext._tools.compare import command as compare
+from oversquash_ext._tools.demo import command as demo
+from oversquash_ext._tools.diagnose import command as diagnose
+from oversquash_ext._tools.doctor import command as doctor
+from oversquash_ext.cli import _report, _sweep
+from oversquash_ext.experiments.varmisuse import _data_command as varmisuse_data
 from oversquash_ext.training import _ranks as ranks
-from oversquash_ext.training._errors import UserError
-from oversquash_ext.training._files import printable
 
 # Each has `add_arguments(parser)`, `run(options) -> report` and `describe(report) -> text`.
 _COMMANDS = {
-    "demo": _demo,
-    "doctor": _doctor,
-    "diagnose": _diagnose,
-    "compare": _compare,
+    "demo": demo,
+    "doctor": doctor,
+    "diagnose": diagnose,
+    "compare": compare,
     **_sweep.EXPERIMENTS,
-    "varmisuse-data": _varmisuse_data,
+    "varmisuse-data": varmisuse_data,
     "sweep": _sweep,
     "report": _report,
 }

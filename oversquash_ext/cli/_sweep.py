@@ -5,37 +5,24 @@ import copy
 import itertools
 import math
 import os
-import threading
-from concurrent.futures import Future, as_completed
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple, NoReturn
+from typing import NoReturn
 
-from tqdm import tqdm
-
-from oversquash_ext.cli import _qm9, _training, _tree, _tu, _varmisuse
-from oversquash_ext.cli._command import Report, table
-from oversquash_ext.experiments._experiment import Run
+from oversquash_ext._common import Record
+from oversquash_ext._common.errors import UserError, check_range
+from oversquash_ext._common.output import table
+from oversquash_ext.experiments.qm9 import _command as qm9
+from oversquash_ext.experiments.tree import _command as tree
+from oversquash_ext.experiments.tu import _command as tu
+from oversquash_ext.experiments.varmisuse import _command as varmisuse
+from oversquash_ext.training import _command as training
 from oversquash_ext.training import _ranks as ranks
-from oversquash_ext.training._errors import UserError, check_range
-from oversquash_ext.training._executors import executor_for
-from oversquash_ext.training._folder import stored_result
-from oversquash_ext.training._formats import Record
-from oversquash_ext.training._loop import is_settled
-from oversquash_ext.training._task import DIVERGED, Settings
+from oversquash_ext.training._sweep import Job, sweep
+from oversquash_ext.training._task import Settings
 
-EXPERIMENTS = {"tree": _tree, "tu": _tu, "qm9": _qm9, "varmisuse": _varmisuse}
+EXPERIMENTS = {"tree": tree, "tu": tu, "qm9": qm9, "varmisuse": varmisuse}
 MAX_RUNS = 10_000
-_ACCURACIES = ("train_accuracy", "test_accuracy", "seen_accuracy", "unseen_accuracy")
-_KEPT = (*_ACCURACIES, "test_error", "least_width", "stopped")  # Of each run's result.
-# Threads of one Dask worker would share torch's random state.
-_ONE_RUN_AT_A_TIME = threading.Lock()
-
-
-class _Job(NamedTuple):
-    run: Run
-    folder: Path
-    settings: Settings
 
 
 class _GridParser(argparse.ArgumentParser):
@@ -70,34 +57,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         module.add_arguments(subparser)
 
 
-def run(options: argparse.Namespace) -> Report:
+def run(options: argparse.Namespace) -> Record:
     if ranks.is_launched():
         raise UserError("torchrun is for one run; a sweep starts its own workers")
     check_range("workers", options.workers, 1, 1024)
-    root = options.out or _training.RUNS
-    jobs = _plan(options, root.absolute())
-    rows, waiting = {}, []
-    for job in jobs:
-        try:
-            result = stored_result(job.folder, job.run.experiment, job.run.record)
-        except UserError as error:
-            rows[job.folder] = _failed(job, str(error))
-            continue
-        if result is not None and is_settled(result, job.settings):
-            rows[job.folder] = _row(job, "skipped", result)
-        else:
-            waiting.append(job)
-    if waiting:
-        with executor_for(options.workers, options.dask) as executor:
-            futures = {executor.submit(_work, *job): job for job in waiting}
-            done = as_completed(futures)
-            for future in tqdm(done, total=len(futures), unit="run", disable=options.quiet):
-                rows[futures[future].folder] = _collect(futures[future], future)
-    runs = [rows[job.folder] for job in jobs]
+    root = options.out or training.RUNS
+    runs = sweep(_plan(options, root.absolute()), options.workers, options.dask, options.quiet)
     return {"ok": all(row["status"] != "failed" for row in runs), "folder": str(root), "runs": runs}
 
 
-def _plan(options: argparse.Namespace, root: Path) -> list[_Job]:
+def _plan(options: argparse.Namespace, root: Path) -> list[Job]:
     """Configures every run first, so that a mistake shows before any training."""
     module, parser = EXPERIMENTS[options.experiment], _GridParser(allow_abbrev=False)
     module.add_arguments(parser)
@@ -117,10 +86,11 @@ def _plan(options: argparse.Namespace, root: Path) -> list[_Job]:
     jobs = {}
     for flags in itertools.product(*axes):
         own = parser.parse_args(list(itertools.chain(*flags)), copy.copy(options))
-        run, settings = module.configure(own), replace(_training.settings_of(own), quiet=True)
+        run = module.configure(own)
+        settings = replace(Settings(**training.given(own, Settings)), quiet=True)
         if options.dask is None and options.workers > 1 and settings.threads is None:
             settings = replace(settings, threads=max((os.cpu_count() or 1) // options.workers, 1))
-        jobs[run.name] = _Job(run, root / run.name, settings)
+        jobs[run.name] = Job(run, root / run.name, settings)
     return list(jobs.values())
 
 
@@ -137,31 +107,7 @@ def _axis(text: str) -> tuple[str, list[list[str]]]:
     return flag, [switch.get(value.lower(), [f"{flag}={value}"]) for value in choices]
 
 
-def _work(run: Run, folder: Path, settings: Settings) -> Report:
-    with _ONE_RUN_AT_A_TIME:
-        return _training.execute(run, folder, settings)
-
-
-def _collect(job: _Job, future: Future[Report]) -> Record:
-    try:
-        return _row(job, "done", future.result())
-    except UserError as error:
-        return _failed(job, str(error))
-    except Exception as error:  # One run's failure must not end the others.
-        return _failed(job, f"{type(error).__name__}: {error}")
-
-
-def _row(job: _Job, status: str, result: Record) -> Record:
-    if result["stopped"] == DIVERGED:
-        return _failed(job, DIVERGED)
-    return {"name": job.run.name, "status": status} | {k: result[k] for k in _KEPT if k in result}
-
-
-def _failed(job: _Job, error: str) -> Record:
-    return {"name": job.run.name, "status": "failed", "error": error}
-
-
-def describe(report: Report) -> str:
+def describe(report: Record) -> str:
     rows = [[row["name"], row["status"], row.get("stopped", "")] for row in report["runs"]]
     return "\n".join(
         [

@@ -3,10 +3,8 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
-from oversquash_ext.training._formats import Record
-from oversquash_ext.training._shapes import (
-    Shape,
-)
+from oversquash_ext._common import Record
+from oversquash_ext.training._shapes import Shape
 from oversquash_ext.training._task import DIVERGED, OUT_OF_TIME
 
 if TYPE_CHECKING:
@@ -42,13 +40,3 @@ class Section(NamedTuple):
     table: list[list[str]]  # To read. The first row is the header.
     records: list[dict[str, Cell]]  # To compute with.
     figure: "Figure | None" = None
-
-
-def shown(value: float | None, digits: int) -> str:
-    return "none" if value is None else f"{value:.{digits}f}"
-
-
-def new_figure(width: float, height: float) -> "Figure":
-    from matplotlib.figure import Figure  # Slow to import, and training does not need it.
-
-    return Figure(figsize=(width, height), layout="constrained")

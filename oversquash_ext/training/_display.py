@@ -6,8 +6,8 @@ from typing import Any
 
 from tqdm import tqdm
 
+from oversquash_ext._common import Record
 from oversquash_ext.training import _ranks as ranks
-from oversquash_ext.training._formats import Record
 from oversquash_ext.training._task import Settings
 from oversquash_ext.training._tensorboard import EventLog
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from oversquash_ext.training._errors import UserError
+from oversquash_ext._common.errors import UserError
 
 ATTEMPTS = 3
 

@@ -8,12 +8,12 @@ from pathlib import Path
 import filelock
 import torch
 
+from oversquash_ext._common import Record
+from oversquash_ext._common.errors import UserError
+from oversquash_ext._common.files import explained
 from oversquash_ext._native import __version__
 from oversquash_ext.training import _formats as formats
 from oversquash_ext.training import _ranks as ranks
-from oversquash_ext.training._errors import UserError
-from oversquash_ext.training._files import explained
-from oversquash_ext.training._formats import Record
 
 RUN, METRICS, CHECKPOINT, RESULT = "run.json", "metrics.jsonl", "checkpoint.pt", "result.json"
 

@@ -5,11 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from oversquash_ext.training import _files as files
-from oversquash_ext.training._errors import UserError, brief
+from oversquash_ext._common import Record, files
+from oversquash_ext._common.errors import UserError, brief
 from oversquash_ext.training._shapes import AMOUNT, OBJECT, TEXT, Shape, check_shape
-
-Record = dict[str, Any]
 
 # A change to a format raises its version, and `_opened` then migrates the older ones.
 VERSIONS = {"run": 1, "metrics": 1, "checkpoint": 1, "result": 1}

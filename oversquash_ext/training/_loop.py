@@ -5,24 +5,19 @@ import time
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TypeVar
 
 import torch
 
+from oversquash_ext._common import Record
+from oversquash_ext._common.errors import UserError
+from oversquash_ext._common.seeds import derive_seed, seeded_generator
 from oversquash_ext.training import _ranks as ranks
 from oversquash_ext.training._display import Display
-from oversquash_ext.training._errors import UserError
-from oversquash_ext.training._folder import CHECKPOINT, RunFolder, versions
-from oversquash_ext.training._formats import Record
+from oversquash_ext.training._folder import CHECKPOINT, RunFolder, claim, versions
 from oversquash_ext.training._stepper import Stepper
-from oversquash_ext.training._task import (
-    DIVERGED,
-    OUT_OF_TIME,
-    Settings,
-    Task,
-    derive_seed,
-    seeded_generator,
-)
+from oversquash_ext.training._task import DIVERGED, OUT_OF_TIME, Settings, Task
 
 Value = TypeVar("Value")
 
@@ -47,30 +42,37 @@ def is_settled(result: Record, settings: Settings) -> bool:
     return not (result["stopped"] == OUT_OF_TIME and has_time)
 
 
-def settle(folder: RunFolder, settings: Settings, run: Callable[[], Record]) -> Record:
-    """The stored result if it is settled, and otherwise that of `run`, which is then stored."""
-    result = folder.result()
-    if result is not None and is_settled(result, settings):
+def settle(
+    path: Path, experiment: str, config: Record, settings: Settings, run: Callable[[], Record]
+) -> Record:
+    """Claims the folder. Returns its result if that is settled, and else stores that of `run`."""
+    with claim(path, experiment, config) as folder:
+        result = folder.result()
+        if result is not None and is_settled(result, settings):
+            return result
+        threads = torch.get_num_threads()
+        try:
+            result = run()
+        finally:
+            torch.set_num_threads(threads)
+        folder.save_result(result)
         return result
-    threads = torch.get_num_threads()
-    try:
-        result = run()
-    finally:
-        torch.set_num_threads(threads)
-    folder.save_result(result)
-    return result
 
 
 def train(
-    make_task: Callable[[], Task],
-    folder: RunFolder,
+    path: Path,
+    experiment: str,
+    config: Record,
     settings: Settings,
-    notes: Record | None = None,
+    make_task: Callable[[], Task],
+    **notes: object,
 ) -> Record:
-    """Starts or resumes the run in `folder`. Saves and returns its result, with `notes`."""
-    return settle(
-        folder, settings, lambda: _Loop(make_task(), folder, settings).run() | (notes or {})
-    )
+    """Starts or resumes the training in a folder. Saves and returns its result, with `notes`."""
+
+    def run() -> Record:
+        return _Loop(make_task(), RunFolder(path), settings).run() | notes
+
+    return settle(path, experiment, config, settings, run)
 
 
 class _Loop:

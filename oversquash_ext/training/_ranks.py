@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from oversquash_ext.training._errors import UserError
+from oversquash_ext._common.errors import UserError
 
 Value = TypeVar("Value")
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from oversquash_ext.training._errors import UserError, brief
+from oversquash_ext._common.errors import UserError, brief
 
 
 @dataclass(frozen=True)

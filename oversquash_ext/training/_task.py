@@ -1,6 +1,5 @@
 """What an experiment brings to the loop, and how a run is carried out."""
 
-import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -9,8 +8,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from oversquash_ext.training._errors import check_range
-from oversquash_ext.training._formats import Record
+from oversquash_ext._common import Record
+from oversquash_ext._common.errors import check_range
 
 PRECISIONS = {"float32": None, "bfloat16": torch.bfloat16, "float16": torch.float16}
 OUT_OF_TIME, DIVERGED = "time budget", "non-finite loss"
@@ -104,12 +103,3 @@ class Task(ABC):
     @abstractmethod
     def outcome(self, running: dict[str, float]) -> Record:
         """The run's figures. `running` has the training figures of a period that was cut short."""
-
-
-def derive_seed(*parts: object) -> int:
-    """Each use of chance has a seed of its own, so no random state is carried or stored."""
-    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=7).digest())
-
-
-def seeded_generator(*parts: object) -> torch.Generator:
-    return torch.Generator().manual_seed(derive_seed(*parts))

@@ -5,9 +5,9 @@ import time
 from pathlib import Path
 from typing import Any
 
-from oversquash_ext.training._errors import UserError
-from oversquash_ext.training._files import explained
-from oversquash_ext.training._formats import Record
+from oversquash_ext._common import Record
+from oversquash_ext._common.errors import UserError
+from oversquash_ext._common.files import explained
 
 
 def check_installed() -> None:

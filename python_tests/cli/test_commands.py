@@ -7,7 +7,12 @@ import pytest
 import torch
 
 from oversquash_ext import _native
-from oversquash_ext.cli import _demo, _demo_race, _demo_training, _doctor, _doctor_cases, main
+from oversquash_ext._tools.demo import command as demo
+from oversquash_ext._tools.demo import race as demo_race
+from oversquash_ext._tools.demo import trees as demo_trees
+from oversquash_ext._tools.doctor import cases as doctor_cases
+from oversquash_ext._tools.doctor import command as doctor_command
+from oversquash_ext.cli import main
 from oversquash_ext.ops import aggregate
 
 
@@ -34,9 +39,9 @@ def doctor_on(run, monkeypatch):
 
     def doctor(text):
         def cases(generator):
-            return (case for case in _doctor_cases.cases(generator) if text in case[0])
+            return (case for case in doctor_cases.cases(generator) if text in case[0])
 
-        monkeypatch.setattr(_doctor, "cases", cases)
+        monkeypatch.setattr(doctor_command, "cases", cases)
         return run("doctor", "--device", "cpu")
 
     return doctor
@@ -93,7 +98,7 @@ def test_doctor_reports_a_kernel_that_raises(doctor_on, monkeypatch):
 
 
 def test_demo_agrees_with_explicit_edges_in_less_memory(run, device, monkeypatch):
-    monkeypatch.setattr(_demo_race, "_MAX_PAIRS", 50_000)
+    monkeypatch.setattr(demo_race, "_MAX_PAIRS", 50_000)
     arguments = ["--sizes", "100", "200", "--epochs", "0", "--device", device.type]
     code, out, _ = run("demo", "--json", *arguments)
     report = json.loads(out)
@@ -114,7 +119,7 @@ def test_demo_says_when_results_disagree(run):
 
 
 def test_demo_trains_both_models_and_plots(run, device, monkeypatch):
-    monkeypatch.setattr(_demo_training, "_PERMUTATIONS", 8)
+    monkeypatch.setattr(demo_trees, "_PERMUTATIONS", 8)
     arguments = ["--sizes", "1", "--epochs", "12", "--seed", "5", "--device", device.type]
     code, out, err = run("demo", "--json", "--out", "new/folder", *arguments)
     report = json.loads(out)
@@ -126,16 +131,16 @@ def test_demo_trains_both_models_and_plots(run, device, monkeypatch):
     assert plain != changed
     assert Path(training["plot"]).parent == Path("new/folder")
     assert Path(training["plot"]).read_bytes().startswith(b"\x89PNG")
-    assert "one seed (5)" in _demo.describe(report)
+    assert "one seed (5)" in demo.describe(report)
 
 
 def test_the_demo_task_asks_for_the_value_of_the_leaf_with_the_roots_key():
-    examples, labels = _demo_training._make_examples()
+    examples, labels = demo_trees._make_examples()
     keys, values = examples.unbind(2)
     assert torch.equal(values[:, 1:][keys[:, 1:] == keys[:, :1]], labels + 1)
     assert labels.bincount().tolist() == [800] * 16
     # After four steps, each root has heard from its own tree's 16 leaves, once each.
-    heard, trees = (values[:64] > 0).float().view(-1, 1), _demo_training._make_forest("cpu")
+    heard, trees = (values[:64] > 0).float().view(-1, 1), demo_trees._make_forest("cpu")
     for steps in range(1, 5):
         heard = aggregate(heard, trees)
         assert heard[::31].unique().tolist() == [16 if steps == 4 else 0]

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from matplotlib.collections import LineCollection
 
-from oversquash_ext.experiments.diagnose import _plots, _survey
-from oversquash_ext.experiments.diagnose._source import read_source
+from oversquash_ext._tools.diagnose import plots, survey
+from oversquash_ext._tools.diagnose.source import read_source
 
 from relational_support import toy_molecules, write_records
 from run_support import command, refuse, succeed, toy_tables, write_tables
@@ -60,15 +60,15 @@ def test_every_figure_of_a_barbell_against_networkx():
 
 def test_sampled_figures_state_errors_that_hold(monkeypatch):
     source = read_source(saved(nx.barabasi_albert_graph(300, 2, seed=0)), None)
-    exact = _survey.survey(source, 3, 0, print).figures
+    exact = survey.survey(source, 3, 0, print).figures
     for name, value in [
         ("SEARCH_WORK", 1),
         ("CURVATURE_WORK", 3e4),
         ("ALL_PAIRS", 0),
         ("SMALL_PAIRS", 99),
     ]:
-        monkeypatch.setattr(_survey, f"_{name}", value)
-    rough = _survey.survey(source, 3, 0, print).figures
+        monkeypatch.setattr(survey, f"_{name}", value)
+    rough = survey.survey(source, 3, 0, print).figures
     assert rough["curvature"]["measured_edges"] < rough["edges"]
     for figures in (exact, rough):
         figures["curvature"] = figures["curvature"]["mean"]
@@ -103,7 +103,7 @@ def test_the_picture_colours_the_bridge_and_names_stay_text(size):
     bells = nx.relabel_nodes(nx.barbell_graph(size, 0), names)
     nx.write_edgelist(bells, path, delimiter="\t", data=False)
     source = read_source(path, None)
-    axes = _plots.bottlenecks(source, _survey.survey(source, 2, 0, print)).axes[0]
+    axes = plots.bottlenecks(source, survey.survey(source, 2, 0, print)).axes[0]
     [lines] = [one for one in axes.collections if isinstance(one, LineCollection)]
     red, _, blue, _ = lines.to_rgba(lines.get_array()).T
     [bridge] = itertools.compress(lines.get_segments(), red > blue)

@@ -7,7 +7,7 @@ from collections import Counter
 
 import pytest
 
-from oversquash_ext.cli import _sweep
+from oversquash_ext.training import _sweep
 
 from relational_support import write_molecules, write_programs
 from run_support import command, succeed, without_worker_processes

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from oversquash_ext.experiments._paired import paired_difference
+from oversquash_ext._common.paired import paired_difference
 
 from run_support import refuse, succeed, toy_tables, write_tables
 

@@ -13,18 +13,17 @@ import itertools
 import re
 import shlex
 import tomllib
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 from torch.distributed.run import get_args_parser
 
+from oversquash_ext._data.varmisuse.python import corpus
 from oversquash_ext.cli import _sweep
-from oversquash_ext.experiments.varmisuse._python import corpus
 
 from docs_support import blocks, each_page, prose
 from relational_support import write_molecules, write_programs
-from run_support import command, toy_tables, write_tables
+from run_support import command, toy_tables, without_worker_processes, write_tables
 from support import ROOT
 
 PLACEHOLDERS = {"TYPE": "gin", "DEPTH": "2"}
@@ -55,7 +54,8 @@ def readers_folder(served, monkeypatch, set_threads):
     monkeypatch.setattr(corpus, "standard_library", lambda: packages)
     plan = _sweep._plan
     monkeypatch.setattr(_sweep, "_plan", lambda *arguments: plan(*arguments)[:1])
-    monkeypatch.setattr(_sweep, "executor_for", lambda *_: ThreadPoolExecutor(1))
+    with without_worker_processes():
+        yield
 
 
 def oversquash(arguments):

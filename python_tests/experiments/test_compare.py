@@ -8,11 +8,11 @@ import torch
 import torch_geometric.nn as pyg
 from scipy import stats
 
-from oversquash_ext.experiments.compare import _verdicts
-from oversquash_ext.experiments.compare._config import NAMES, CompareConfig
-from oversquash_ext.experiments.compare._inputs import prepare
-from oversquash_ext.experiments.compare._model import Network, Shape, shape_of
-from oversquash_ext.experiments.tu._dataset import read_dataset
+from oversquash_ext._data.tu.dataset import read_dataset
+from oversquash_ext._tools.compare import verdicts
+from oversquash_ext._tools.compare.config import NAMES, CompareConfig
+from oversquash_ext._tools.compare.inputs import prepare
+from oversquash_ext._tools.compare.model import Network, Shape, shape_of
 
 from run_support import command, log_of, refuse, succeed, toy_tables, write_tables
 from support import ROOT, complete_edges
@@ -154,7 +154,7 @@ def test_verdicts_against_scipy():
         {name: {"test_accuracy": own[seed], "train_accuracy": 1} for name, own in tested.items()}
         for seed in range(4)
     ]
-    rows = _verdicts.summarise(seeds, test_share=0)
+    rows = verdicts.summarise(seeds, test_share=0)
     assert [row["verdict"] for row in rows] == [None, "better", "worse", *["within noise"] * 2]
     low, high = stats.ttest_rel(tested["fa"], tested["plain"]).confidence_interval(1 - 0.05 / 4)
     assert rows[1]["half_interval"] == pytest.approx((high - low) / 2)

@@ -12,12 +12,13 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from oversquash_ext.cli import _compare, _report
-from oversquash_ext.experiments.diagnose._source import read_source
-from oversquash_ext.experiments.qm9._files import load_molecules, read_molecules
-from oversquash_ext.experiments.tu._dataset import read_dataset
-from oversquash_ext.experiments.varmisuse._store import Store, prepare
-from oversquash_ext.training._errors import UserError
+from oversquash_ext._common.errors import UserError
+from oversquash_ext._data.qm9.files import load_molecules, read_molecules
+from oversquash_ext._data.tu.dataset import read_dataset
+from oversquash_ext._data.varmisuse.store import Store, prepare
+from oversquash_ext._tools.compare import command as compare
+from oversquash_ext._tools.diagnose.source import read_source
+from oversquash_ext.experiments import _document
 from oversquash_ext.training._formats import read_checkpoint, write_checkpoint
 
 from relational_support import (
@@ -182,7 +183,7 @@ SMALL = "--preset smoke --layers 1 --width 2 --epochs 1 --data ."
 )
 def test_an_edited_run_is_resumed_and_reported_or_named(tmp_path, monkeypatch, flags, trial):
     monkeypatch.chdir(write_programs(write_molecules(write_tables(tmp_path, toy_tables()))))
-    for module in (_compare, _report):
+    for module in (compare, _document):
         monkeypatch.setattr(module, "as_png", lambda figure: b"")  # It takes most of the time.
     whole, run = tmp_path / "whole", tmp_path / "run"
     succeed(*flags.split(), "--out", whole)

@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from oversquash_ext.experiments.diagnose import _lines
-from oversquash_ext.experiments.diagnose._source import read_source
-from oversquash_ext.training._errors import UserError
+from oversquash_ext._common.errors import UserError
+from oversquash_ext._data import edge_lines
+from oversquash_ext._tools.diagnose.source import read_source
 
 
 @pytest.fixture
@@ -115,7 +115,7 @@ def test_refusals(read, content, message):
 def test_limits_and_a_cut_archive(read, monkeypatch):
     with pytest.raises(UserError, match="not a whole gzip"):
         read(gzip.compress(b"1 2\n" * 99)[:-9], name="cut.gz")
-    monkeypatch.setattr(_lines, "MAX_CHARACTERS", 100)
+    monkeypatch.setattr(edge_lines, "MAX_CHARACTERS", 100)
     with pytest.raises(UserError, match="past the limit"):
         read(gzip.compress(b"1 2\n" * 99), name="long.gz")
 

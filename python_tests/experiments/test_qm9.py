@@ -1,9 +1,10 @@
 import pytest
 import torch
 
+from oversquash_ext._data.qm9.files import read_molecules
+from oversquash_ext._data.qm9.molecules import TARGETS
 from oversquash_ext.experiments._relational.config import NAMES
-from oversquash_ext.experiments.qm9._config import TARGETS, preset
-from oversquash_ext.experiments.qm9._files import read_molecules
+from oversquash_ext.experiments.qm9._config import preset
 from oversquash_ext.experiments.qm9._model import QM9Model
 from oversquash_ext.experiments.qm9._published import ERRORS
 from oversquash_ext.training._formats import read_checkpoint

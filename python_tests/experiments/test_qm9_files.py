@@ -8,8 +8,8 @@ import torch
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import shortest_path
 
-from oversquash_ext.experiments.qm9 import _files
-from oversquash_ext.experiments.qm9._files import load_molecules, read_molecules
+from oversquash_ext._data.qm9 import files as qm9_files
+from oversquash_ext._data.qm9.files import load_molecules, read_molecules
 
 from relational_support import toy_molecules, write_molecules, write_records
 from run_support import refuse, succeed
@@ -71,7 +71,7 @@ def test_the_cache_follows_the_content_and_survives_damage(tmp_path, monkeypatch
     path = write_records(tmp_path / "f.jsonl", toy_molecules(5))
     first = load_molecules(path)
     with monkeypatch.context() as patch:
-        patch.delattr(_files, "read_molecules")
+        patch.delattr(qm9_files, "read_molecules")
         torch.testing.assert_close(load_molecules(path), first)
     next(tmp_path.glob("cache/qm9/*.pt")).write_bytes(b"damaged")
     torch.testing.assert_close(load_molecules(path), first)

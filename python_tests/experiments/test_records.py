@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from oversquash_ext.experiments import _records
-from oversquash_ext.experiments._records import field, read_records
-from oversquash_ext.training._errors import UserError
+from oversquash_ext._common.errors import UserError
+from oversquash_ext._data import records as json_records
+from oversquash_ext._data.records import field, read_records
 
 
 def read(path):
@@ -25,7 +25,7 @@ def read(path):
 def test_any_way_of_saving_reads_the_same(
     tmp_path, monkeypatch, texts, as_list, indent, newline, encoding, name
 ):
-    monkeypatch.setattr(_records, "MAX_RECORD_CHARACTERS", 80)  # So that the window moves.
+    monkeypatch.setattr(json_records, "MAX_RECORD_CHARACTERS", 80)  # So that the window moves.
     records = [{"a": text} for text in texts]
     parts = [records] if as_list else records
     text = "".join(json.dumps(part, indent=indent, ensure_ascii=False) + "\n" for part in parts)
@@ -54,7 +54,7 @@ GOOD = '{"a": "b"}'
     ids=range(10),
 )
 def test_a_fault_is_named_with_its_file_and_line(tmp_path, monkeypatch, text, message):
-    monkeypatch.setattr(_records, "MAX_RECORD_CHARACTERS", 100)
+    monkeypatch.setattr(json_records, "MAX_RECORD_CHARACTERS", 100)
     (tmp_path / "f.jsonl").write_bytes(text.encode())
     with pytest.raises(UserError, match=rf"f\.jsonl, .*{message}"):
         read(tmp_path / "f.jsonl")

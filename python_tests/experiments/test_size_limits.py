@@ -7,14 +7,15 @@ import zipfile
 import pytest
 import torch
 
-from oversquash_ext.experiments import _text
-from oversquash_ext.experiments.diagnose._source import read_source
-from oversquash_ext.experiments.qm9._files import read_molecules
-from oversquash_ext.experiments.tu import _folds, _table
-from oversquash_ext.experiments.tu._dataset import read_dataset
-from oversquash_ext.experiments.tu._files import File
+from oversquash_ext._common.errors import UserError, brief
+from oversquash_ext._data import text as text_files
+from oversquash_ext._data.qm9.files import read_molecules
+from oversquash_ext._data.tu import folds as tu_folds
+from oversquash_ext._data.tu import table as tu_table
+from oversquash_ext._data.tu.dataset import read_dataset
+from oversquash_ext._data.tu.files import File
+from oversquash_ext._tools.diagnose.source import read_source
 from oversquash_ext.training import _formats
-from oversquash_ext.training._errors import UserError, brief
 
 from relational_support import toy_molecules, write_molecules, write_records
 from run_support import allocating_less_than, refuse, toy_tables, write_tables
@@ -30,13 +31,13 @@ def tu(tmp_path):
 
 @pytest.mark.parametrize("name", ["edges.gz", "valid.jsonl.gz"])
 def test_a_gzip_bomb(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(_text, "ANY_RATIO_UP_TO", MEGABYTE)
+    monkeypatch.setattr(text_files, "ANY_RATIO_UP_TO", MEGABYTE)
     (path := tmp_path / name).write_bytes(gzip.compress(b"1 2\n" * MEGABYTE))
     assert f"{path} unpacks to more than 400 times" in refuse("diagnose", path)
 
 
 def test_a_zip_bomb(tu, monkeypatch):
-    monkeypatch.setattr(_text, "ANY_RATIO_UP_TO", MEGABYTE)
+    monkeypatch.setattr(text_files, "ANY_RATIO_UP_TO", MEGABYTE)
     with zipfile.ZipFile(path := tu.with_suffix(".zip"), "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("TOY_A.txt", "1,2\n" * MEGABYTE)
     with allocating_less_than(MEGABYTE), pytest.raises(UserError, match=r"A\.txt unpacks to more"):
@@ -60,21 +61,21 @@ def test_one_huge_line(tu):
 
 
 def test_a_table_of_many_blocks_holds_little_but_its_numbers(tmp_path, monkeypatch):
-    monkeypatch.setattr(_table, "_BLOCK", 1000)
+    monkeypatch.setattr(tu_table, "_BLOCK", 1000)
     (path := tmp_path / "A.txt").write_text(text := "".join(f"{n},7\n\n" for n in range(20_000)))
     with allocating_less_than(4 * 8 * 40_000):
-        table = _table.Table(File(path))
+        table = tu_table.Table(File(path))
     assert table.values.tolist() == [[n, 7] for n in range(20_000)]
     path.write_text(text + "1,2,3\n" * 1000)
     with pytest.raises(UserError, match=r"line 40001 .*found 3"):
-        _table.Table(File(path))
+        tu_table.Table(File(path))
 
 
 @pytest.mark.parametrize(
     ("module", "limit", "message"),
     [
-        (_table, "MAX_VALUES", "TOY_A.txt has more than 100 numbers"),
-        (_folds, "MAX_FOLD_FILE_BYTES", "TOY_splits.json has 101 bytes, and the limit is 100"),
+        (tu_table, "MAX_VALUES", "TOY_A.txt has more than 100 numbers"),
+        (tu_folds, "MAX_FOLD_FILE_BYTES", "TOY_splits.json has 101 bytes, and the limit is 100"),
     ],
 )
 def test_the_limits_of_a_tu_set(tu, monkeypatch, module, limit, message):

@@ -10,10 +10,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch_geometric.io import read_tu_data
 
-from oversquash_ext.experiments.tu import _download, _files, _run
-from oversquash_ext.experiments.tu._dataset import read_dataset
-from oversquash_ext.experiments.tu._folds import stratified_folds
-from oversquash_ext.training._errors import UserError
+from oversquash_ext._common.errors import UserError
+from oversquash_ext._data.tu import download
+from oversquash_ext._data.tu import files as tu_files
+from oversquash_ext._data.tu.dataset import read_dataset
+from oversquash_ext._data.tu.folds import stratified_folds
+from oversquash_ext.experiments.tu import _run
 
 from run_support import command, refuse, succeed, toy_tables, write_tables
 from support import real_data
@@ -208,7 +210,7 @@ def test_files_that_cannot_be_read(tmp_path, monkeypatch):
     assert "--data is required" in refuse("tu")
     edges.write_text(edges.read_text(), encoding="utf-16")
     assert "TOY_A.txt is not UTF-8" in refuse("tu", "--data", tmp_path)
-    monkeypatch.setattr(_files, "MAX_FILE_BYTES", 100)
+    monkeypatch.setattr(tu_files, "MAX_FILE_BYTES", 100)
     assert "the limit is 100" in refuse("tu", "--data", tmp_path)
     write_tables(tmp_path, TABLES, name="OTHER")
     assert "several data sets: OTHER, TOY" in refuse("tu", "--data", tmp_path)
@@ -287,7 +289,7 @@ def test_a_set_is_downloaded_once(collection):
     first = succeed("tu", "--data", "TOY", "--preset", "smoke", "--model", "nostruct")
     assert first["config"]["data"]["sha256"] == content(read_dataset(collection / "TOY", 0))
     (collection / "TOY.zip").unlink()
-    archive = _download.locate("TOY")
+    archive = download.locate("TOY")
     archive.with_name("TOY_splits.json").write_text(fold_file())
     assert len(read_dataset(archive, 0).folds) == 1
 
@@ -301,14 +303,14 @@ def test_a_failed_download_says_what_to_fetch_and_where_to_put_it(collection, mo
     elif "zip" in fault:
         archive.write_bytes(whole[:500])
     else:
-        monkeypatch.setattr(_download, "MAX_FILE_BYTES", 100)
+        monkeypatch.setattr(download, "MAX_FILE_BYTES", 100)
     error = refuse("tu", "--data", "TOY")
     assert fault in error
     assert "/TOY.zip and save it as" in error
     place = Path(error.split()[-1])
     assert not place.exists()
     place.write_bytes(whole)
-    assert read_dataset(_download.locate("TOY"), 0).name == "TOY"
+    assert read_dataset(download.locate("TOY"), 0).name == "TOY"
 
 
 @pytest.mark.parametrize(

@@ -9,14 +9,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch_geometric.data import Batch
 
-from oversquash_ext.experiments._packed import PackedGraphs
-from oversquash_ext.experiments.tu._colours import Colours, _distinct_lists
+from oversquash_ext._common.errors import UserError
+from oversquash_ext._data.packed import PackedGraphs
+from oversquash_ext._data.tu.colours import Colours, _distinct_lists
+from oversquash_ext._data.tu.dataset import Dataset, read_dataset
 from oversquash_ext.experiments.tu._config import preset_grid
-from oversquash_ext.experiments.tu._dataset import Dataset, read_dataset
 from oversquash_ext.experiments.tu._models import build_model
 from oversquash_ext.experiments.tu._models.dgcnn import nodes_kept
 from oversquash_ext.experiments.tu._models.diffpool import check_fits
-from oversquash_ext.training._errors import UserError
 
 import plain_tu
 from support import complete_edges, real_data, shuffled_batch

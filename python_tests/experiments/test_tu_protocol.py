@@ -3,8 +3,8 @@ import statistics
 
 import pytest
 
+from oversquash_ext._data.tu.dataset import read_dataset
 from oversquash_ext.experiments.tu._config import MODELS, paper_grid, preset_grid
-from oversquash_ext.experiments.tu._dataset import read_dataset
 
 from run_support import command, log_of, refuse, succeed, toy_tables, write_tables
 from support import real_data

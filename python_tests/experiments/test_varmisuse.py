@@ -4,12 +4,12 @@ import pytest
 import torch
 from torch.nn.functional import conv1d, leaky_relu, max_pool1d, one_hot
 
+from oversquash_ext._data.varmisuse.labels import character_codes, subtokens
+from oversquash_ext._data.varmisuse.samples import parse_sample
 from oversquash_ext.experiments._relational.config import NAMES
 from oversquash_ext.experiments.varmisuse._batch import join
 from oversquash_ext.experiments.varmisuse._config import preset
-from oversquash_ext.experiments.varmisuse._labels import character_codes, subtokens
 from oversquash_ext.experiments.varmisuse._model import VarMisuseModel
-from oversquash_ext.experiments.varmisuse._samples import parse_sample
 from oversquash_ext.experiments.varmisuse._task import is_correct
 
 from plain_relational import plain_stack

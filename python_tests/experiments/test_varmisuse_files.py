@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 import torch
 
-from oversquash_ext.experiments import _records
-from oversquash_ext.experiments._records import read_records
-from oversquash_ext.experiments.varmisuse._labels import character_codes, subtokens
-from oversquash_ext.experiments.varmisuse._samples import parse_sample
-from oversquash_ext.experiments.varmisuse._store import Store, prepare
-from oversquash_ext.training._errors import UserError
+from oversquash_ext._common.errors import UserError
+from oversquash_ext._data import records as json_records
+from oversquash_ext._data.records import read_records
+from oversquash_ext._data.varmisuse.labels import character_codes, subtokens
+from oversquash_ext._data.varmisuse.samples import parse_sample
+from oversquash_ext._data.varmisuse.store import Store, prepare
 
 from relational_support import toy_programs, write_programs, write_records
 from run_support import allocating_less_than, command, refuse, succeed
@@ -164,7 +164,7 @@ def test_a_cache_whose_damage_sqlite_does_not_see(tmp_path, monkeypatch, damage)
 
 @pytest.mark.parametrize("as_list", [False, True])
 def test_memory_does_not_grow_with_the_file(tmp_path, monkeypatch, as_list):
-    monkeypatch.setattr(_records, "MAX_RECORD_CHARACTERS", 2**16)
+    monkeypatch.setattr(json_records, "MAX_RECORD_CHARACTERS", 2**16)
     records = toy_programs(200)
     for number, record in enumerate(records):
         record["ContextGraph"]["NodeLabels"]["1"] = f"{number}{'f' * 40_000}"

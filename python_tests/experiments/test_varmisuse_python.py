@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from oversquash_ext.experiments.varmisuse._python import corpus
-from oversquash_ext.experiments.varmisuse._python.flow import Flow
-from oversquash_ext.experiments.varmisuse._python.graph import sample_at, samples_of
+from oversquash_ext._data.varmisuse.python import corpus
+from oversquash_ext._data.varmisuse.python.flow import Flow
+from oversquash_ext._data.varmisuse.python.graph import sample_at, samples_of
 
 from run_support import command, disk_with_room_for, refuse, succeed
 
@@ -82,7 +82,7 @@ def test_nothing_but_the_answer_depends_on_the_blanked_variable(monkeypatch):
         flow.slot.id = right
         compared.append(sample)
 
-    monkeypatch.setattr("oversquash_ext.experiments.varmisuse._python.graph.sample_at", compare)
+    monkeypatch.setattr("oversquash_ext._data.varmisuse.python.graph.sample_at", compare)
     tree = ast.parse((corpus.standard_library() / "json/decoder.py").read_text())
     for function in [node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)]:
         list(samples_of(function, random.Random(0)))

@@ -5,7 +5,7 @@ import torch
 from torch.nn.functional import leaky_relu
 
 import oversquash_ext as ox
-from oversquash_ext.experiments._measure import peak_bytes
+from oversquash_ext._common.measure import peak_bytes
 from oversquash_ext.ops import dot_attention, gat_attention
 
 from attention_support import SCORES, attention, attention_by_loop, make_inputs

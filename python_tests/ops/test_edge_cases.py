@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import oversquash_ext as ox
 from oversquash_ext import reference
-from oversquash_ext.experiments._measure import peak_bytes
+from oversquash_ext._common.measure import peak_bytes
 from oversquash_ext.ops import aggregate, scatter, scatter_sum
 
 from support import REDUCTIONS, SIMULATED, assert_equal, with_gradients

@@ -1,6 +1,7 @@
 """Two ranks under torchrun, on loopback, against one process."""
 
 import json
+import os
 import socket
 from pathlib import Path
 
@@ -42,7 +43,8 @@ def root(tmp_path_factory):
     commands = json.dumps({name: arguments(root, name, "two") for name in COMMANDS})
     program = [Path(__file__).with_name("on_each_rank.py"), commands, root]
     variables = {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1), "PYTHONSAFEPATH": "1"}
-    variables["PYTHONPATH"] = str(ROOT / "python_tests")
+    paths = [str(ROOT / "python_tests"), os.environ.get("PYTHONPATH")]
+    variables["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     run = run_python("-m", "torch.distributed.run", *launch, *program, **variables)
     assert run.returncode == 0, run.stderr
     return root

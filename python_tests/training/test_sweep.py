@@ -9,8 +9,8 @@ from contextlib import closing
 
 import pytest
 
+from oversquash_ext._common.errors import UserError
 from oversquash_ext.training import _executors
-from oversquash_ext.training._errors import UserError
 
 from run_support import (
     assert_same_training,

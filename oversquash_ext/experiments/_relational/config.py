@@ -3,9 +3,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from oversquash_ext._common.errors import UserError, check_choice, check_range
+from oversquash_ext._common.seeds import seeded_generator
 from oversquash_ext.ops._film_sum import ACTIVATIONS
-from oversquash_ext.training._errors import UserError, check_choice, check_range
-from oversquash_ext.training._task import PRECISIONS, seeded_generator
+from oversquash_ext.training._task import PRECISIONS
 
 NAMES = {
     "ggnn": "GGNN",

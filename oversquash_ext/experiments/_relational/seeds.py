@@ -6,8 +6,9 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from oversquash_ext.experiments._report import CUT_SHORT, OFF_PROTOCOL, Cell, StoredRun, shown
-from oversquash_ext.training._formats import Record
+from oversquash_ext._common import Record
+from oversquash_ext._common.output import shown
+from oversquash_ext.experiments._report import CUT_SHORT, OFF_PROTOCOL, Cell, StoredRun
 
 PAPER_RUNS = 5
 

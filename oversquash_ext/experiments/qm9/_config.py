@@ -1,27 +1,10 @@
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from oversquash_ext.experiments._experiment import departures
+from oversquash_ext._common.errors import check_choice, check_range
 from oversquash_ext.experiments._relational.config import NAMES, RelationalConfig
-from oversquash_ext.training._errors import check_choice, check_range
+from oversquash_ext.training._run import departures
 
-# Chemical accuracy, in the standardised units of the files, whose order this is.
-CHEMICAL_ACCURACY = {
-    "mu": 0.066513725,
-    "alpha": 0.012235489,
-    "HOMO": 0.071939046,
-    "LUMO": 0.033730778,
-    "gap": 0.033486113,
-    "R2": 0.004278493,
-    "ZPVE": 0.001330901,
-    "U0": 0.004165489,
-    "U": 0.004128926,
-    "H": 0.00409976,
-    "G": 0.004527465,
-    "Cv": 0.012292586,
-    "Omega": 0.037467458,
-}
-TARGETS = tuple(CHEMICAL_ACCURACY)
 FRACTIONS = {"fa-25": 0.25, "fa-50": 0.5, "fa-75": 0.75}
 WITH_FA = ("fa", "all-fa", "two-fa", "penultimate-fa", *FRACTIONS)
 VARIANTS = ("base", "ten-layers", "double-width", *WITH_FA)

@@ -2,8 +2,8 @@ from collections.abc import Iterable
 
 import torch
 
-from oversquash_ext.experiments.qm9._molecules import Molecules
-from oversquash_ext.training._formats import Record
+from oversquash_ext._common import Record
+from oversquash_ext._data.qm9.molecules import Molecules
 
 
 def coverage(splits: Iterable[Molecules]) -> Record:

@@ -1,10 +1,10 @@
 import torch
 from torch import Tensor
 
+from oversquash_ext._data.qm9.molecules import FEATURES, RELATIONS, MoleculeBatch
 from oversquash_ext._layers.neighbours import degrees
 from oversquash_ext.experiments._relational.stack import Stack, glorot
 from oversquash_ext.experiments.qm9._config import FRACTIONS, QM9Config
-from oversquash_ext.experiments.qm9._molecules import FEATURES, RELATIONS, MoleculeBatch
 from oversquash_ext.graph import Adjacency, Complete
 from oversquash_ext.ops._pool import pool
 

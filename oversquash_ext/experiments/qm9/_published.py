@@ -4,7 +4,7 @@ The base models' are Brockschmidt's (ICML 2020). The others are Alon & Yahav's T
 6, from a third party's transcription.
 """
 
-from oversquash_ext.experiments.qm9._config import TARGETS
+from oversquash_ext._data.qm9.molecules import TARGETS
 
 SIZES = (110_462, 10_000, 10_000)
 

@@ -4,6 +4,7 @@ import statistics
 from collections import defaultdict
 from typing import NamedTuple
 
+from oversquash_ext._data.qm9.molecules import TARGETS
 from oversquash_ext.experiments._relational.config import NAMES
 from oversquash_ext.experiments._relational.seeds import (
     Seeds,
@@ -12,17 +13,10 @@ from oversquash_ext.experiments._relational.seeds import (
     published_mean,
 )
 from oversquash_ext.experiments._report import Cell, Section, Shapes, StoredRun
-from oversquash_ext.experiments.qm9._config import FRACTIONS, TARGETS, VARIANTS
+from oversquash_ext.experiments.qm9._config import FRACTIONS, VARIANTS
 from oversquash_ext.experiments.qm9._published import ERRORS, PARTIAL_FA_CHANGES
 from oversquash_ext.experiments.qm9._run import QM9Run
-from oversquash_ext.training._shapes import (
-    COUNT,
-    FLAG,
-    INTEGER,
-    LIST,
-    Each,
-    one_of,
-)
+from oversquash_ext.training._shapes import COUNT, FLAG, INTEGER, LIST, Each, one_of
 
 _CONFIG = {
     "model": one_of(NAMES),

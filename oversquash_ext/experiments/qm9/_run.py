@@ -5,26 +5,17 @@ from typing import ClassVar
 
 import torch
 
-from oversquash_ext.experiments._cache import file_digest, joint_digest
-from oversquash_ext.experiments._experiment import name_with_digest
-from oversquash_ext.experiments.qm9._config import TARGETS, QM9Config
-from oversquash_ext.experiments.qm9._files import load_molecules
+from oversquash_ext._common import Record
+from oversquash_ext._common.errors import UserError
+from oversquash_ext._data.cache import file_digest, joint_digest
+from oversquash_ext._data.qm9.files import load_molecules
+from oversquash_ext._data.qm9.molecules import TARGETS
+from oversquash_ext.experiments.qm9._config import QM9Config
 from oversquash_ext.experiments.qm9._published import SIZES
 from oversquash_ext.experiments.qm9._task import QM9Task
-from oversquash_ext.training._errors import UserError
-from oversquash_ext.training._folder import claim
-from oversquash_ext.training._formats import Record
+from oversquash_ext.training import _shapes as shapes
 from oversquash_ext.training._loop import train
-from oversquash_ext.training._shapes import (
-    AMOUNT,
-    COUNT,
-    FRACTION,
-    OBJECT,
-    TEXTS,
-    Each,
-    OrNull,
-    Shape,
-)
+from oversquash_ext.training._run import name_with_digest
 from oversquash_ext.training._task import Settings
 
 
@@ -49,13 +40,13 @@ class QM9Run:
     files: dict[str, Path]
     data: Record  # The summary of what `files` held when the run was configured.
     experiment: str = "qm9"
-    figures: ClassVar[Shape] = {
-        "test_errors": OrNull(Each(OBJECT, AMOUNT)),
-        "best_epoch": OrNull(COUNT),
-        "periods": COUNT,
-        "depth": COUNT,
-        "diameter_coverage": FRACTION,
-        "departures": TEXTS,
+    figures: ClassVar[shapes.Shape] = {
+        "test_errors": shapes.OrNull(shapes.Each(shapes.OBJECT, shapes.AMOUNT)),
+        "best_epoch": shapes.OrNull(shapes.COUNT),
+        "periods": shapes.COUNT,
+        "depth": shapes.COUNT,
+        "diameter_coverage": shapes.FRACTION,
+        "departures": shapes.TEXTS,
     }
 
     @property
@@ -89,8 +80,8 @@ class QM9Run:
                 splits[split] = molecules.select(self.config.subset(split, len(molecules.targets)))
             return QM9Task(self.config, splits, torch.device(settings.device))
 
-        with claim(folder, self.experiment, self.record) as claimed:
-            return train(make_task, claimed, settings, {"departures": self.departures()})
+        notes = self.departures()
+        return train(folder, self.experiment, self.record, settings, make_task, departures=notes)
 
 
 def _listed(counts: tuple[int, ...]) -> str:

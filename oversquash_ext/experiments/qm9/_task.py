@@ -4,14 +4,14 @@ import statistics
 import torch
 from torch import Tensor
 
+from oversquash_ext._common import Record
+from oversquash_ext._common.errors import UserError
+from oversquash_ext._common.seeds import derive_seed
+from oversquash_ext._data.qm9.molecules import CHEMICAL_ACCURACY, TARGETS, Molecules
 from oversquash_ext.experiments._relational.config import NAMES
 from oversquash_ext.experiments._relational.task import RelationalTask
-from oversquash_ext.experiments.qm9._config import CHEMICAL_ACCURACY, TARGETS, QM9Config
+from oversquash_ext.experiments.qm9._config import QM9Config
 from oversquash_ext.experiments.qm9._model import QM9Model
-from oversquash_ext.experiments.qm9._molecules import Molecules
-from oversquash_ext.training._errors import UserError
-from oversquash_ext.training._formats import Record
-from oversquash_ext.training._task import derive_seed
 
 
 class QM9Task(RelationalTask):

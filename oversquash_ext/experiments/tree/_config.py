@@ -2,8 +2,8 @@ import math
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from oversquash_ext.experiments._experiment import departures
-from oversquash_ext.training._errors import UserError, check_choice, check_range
+from oversquash_ext._common.errors import UserError, check_choice, check_range
+from oversquash_ext.training._run import departures
 from oversquash_ext.training._task import PRECISIONS
 
 TYPES = ("ggnn", "gat", "gin", "gcn")

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from oversquash_ext._common.seeds import seeded_generator
 from oversquash_ext.experiments.tree._config import TreeConfig
-from oversquash_ext.training._task import seeded_generator
 
 
 @dataclass(frozen=True)

@@ -5,31 +5,25 @@ from pathlib import Path
 from typing import ClassVar
 
 import oversquash_ext as ox
-from oversquash_ext.experiments._experiment import name_with_digest
+from oversquash_ext._common import Record
 from oversquash_ext.experiments.tree._config import TreeConfig, preset
 from oversquash_ext.experiments.tree._run import TreeRun
 from oversquash_ext.experiments.tree._task import LEAST_GAIN
+from oversquash_ext.training import _shapes as shapes
 from oversquash_ext.training._display import say
 from oversquash_ext.training._folder import RESULT, claim
-from oversquash_ext.training._formats import Record
-from oversquash_ext.training._shapes import (
-    AMOUNT,
-    COUNT,
-    FRACTION,
-    LIST,
-    TEXT,
-    TEXTS,
-    Each,
-    OrNull,
-    Shape,
-    check_shape,
-)
+from oversquash_ext.training._run import name_with_digest
 from oversquash_ext.training._task import DIVERGED, OUT_OF_TIME, Settings
 
 WIDTHS = (4, 8, 16, 32, 64, 128, 256, 512)
 # The stopping rule records no gain smaller than this, so a closer fit could not be seen.
 FITS = 1 - LEAST_GAIN
-_KEPT = {"train_accuracy": OrNull(FRACTION), "epochs": COUNT, "stopped": TEXT, "seconds": AMOUNT}
+_KEPT = {
+    "train_accuracy": shapes.OrNull(shapes.FRACTION),
+    "epochs": shapes.COUNT,
+    "stopped": shapes.TEXT,
+    "seconds": shapes.AMOUNT,
+}
 
 
 @dataclass(frozen=True)
@@ -39,11 +33,11 @@ class LeastWidthRun:
     config: TreeConfig
     widths: tuple[int, ...]
     experiment: str = "tree-least-width"
-    figures: ClassVar[Shape] = {
-        "least_width": OrNull(COUNT),
-        "width_bound": COUNT,
-        "tried": Each(LIST, {"dim": COUNT} | _KEPT),
-        "departures": TEXTS,
+    figures: ClassVar[shapes.Shape] = {
+        "least_width": shapes.OrNull(shapes.COUNT),
+        "width_bound": shapes.COUNT,
+        "tried": shapes.Each(shapes.LIST, {"dim": shapes.COUNT} | _KEPT),
+        "departures": shapes.TEXTS,
     }
 
     def __post_init__(self) -> None:
@@ -66,7 +60,7 @@ class LeastWidthRun:
             for trial in self._trials():
                 dim, spent = trial.config.dim, sum(result["seconds"] for result in tried)
                 result = trial.execute(folder / f"dim-{dim}", settings.after(spent))
-                check_shape(folder / f"dim-{dim}" / RESULT, result, _KEPT)
+                shapes.check_shape(folder / f"dim-{dim}" / RESULT, result, _KEPT)
                 tried.append({"dim": dim} | {key: result[key] for key in _KEPT})
                 say(f"width {dim}: {result['train_accuracy']} ({result['stopped']})", settings)
                 if result["stopped"] in (OUT_OF_TIME, DIVERGED):

@@ -4,16 +4,13 @@ from collections import defaultdict
 from typing import Any
 
 import oversquash_ext as ox
-from oversquash_ext.experiments._report import Cell, Section, Shapes, StoredRun, new_figure, shown
+from oversquash_ext._common.output import new_figure, shown
+from oversquash_ext.experiments._report import Cell, Section, Shapes, StoredRun
 from oversquash_ext.experiments.tree._config import FA_KINDS, MAX_DEPTH, TYPES
 from oversquash_ext.experiments.tree._least_width import LeastWidthRun
 from oversquash_ext.experiments.tree._published import FIGURE_3, FIGURE_4
 from oversquash_ext.experiments.tree._run import TreeRun
-from oversquash_ext.training._shapes import (
-    FLAG,
-    INTEGER,
-    one_of,
-)
+from oversquash_ext.training._shapes import FLAG, INTEGER, one_of
 
 _CONFIG = {
     "type": one_of(TYPES),

@@ -1,22 +1,16 @@
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import ClassVar
 
 import torch
 
-from oversquash_ext.experiments._experiment import name_with_digest
+from oversquash_ext._common import Record
 from oversquash_ext.experiments.tree._config import TreeConfig
 from oversquash_ext.experiments.tree._task import TreeTask
-from oversquash_ext.training._folder import claim
-from oversquash_ext.training._formats import Record
 from oversquash_ext.training._loop import train
-from oversquash_ext.training._shapes import (
-    COUNT,
-    FRACTION,
-    TEXTS,
-    OrNull,
-    Shape,
-)
+from oversquash_ext.training._run import name_with_digest
+from oversquash_ext.training._shapes import COUNT, FRACTION, TEXTS, OrNull, Shape
 from oversquash_ext.training._task import Settings
 
 
@@ -48,6 +42,5 @@ class TreeRun:
         return asdict(self.config)
 
     def execute(self, folder: Path, settings: Settings) -> Record:
-        device = torch.device(settings.device)
-        with claim(folder, self.experiment, self.record) as claimed:
-            return train(lambda: TreeTask(self.config, device), claimed, settings)
+        make_task = partial(TreeTask, self.config, torch.device(settings.device))
+        return train(folder, self.experiment, self.record, settings, make_task)

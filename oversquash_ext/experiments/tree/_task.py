@@ -3,14 +3,15 @@ import math
 import torch
 from torch import Tensor
 
-from oversquash_ext.experiments._classification import classification_sums, means
+from oversquash_ext._common import Record
+from oversquash_ext._common.seeds import derive_seed
 from oversquash_ext.experiments.tree._config import TreeConfig
 from oversquash_ext.experiments.tree._data import generate
 from oversquash_ext.experiments.tree._model import TreeModel
 from oversquash_ext.experiments.tree._plan import Plan, Planner, SmallBatchPlanner
 from oversquash_ext.graph._transfers import upload
-from oversquash_ext.training._formats import Record
-from oversquash_ext.training._task import EvenSteps, Task, derive_seed
+from oversquash_ext.training._classification import classification_sums, means
+from oversquash_ext.training._task import EvenSteps, Task
 
 LEAST_GAIN = 1e-4
 

@@ -4,8 +4,8 @@ import itertools
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from oversquash_ext.training._errors import UserError, check_choice, check_range
-from oversquash_ext.training._formats import Record
+from oversquash_ext._common import Record
+from oversquash_ext._common.errors import UserError, check_choice, check_range
 from oversquash_ext.training._task import PRECISIONS
 
 MODELS = ("nostruct", "diffpool", "sage", "dgcnn", "gin")

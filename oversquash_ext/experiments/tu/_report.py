@@ -6,7 +6,9 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
-from oversquash_ext.experiments._paired import paired_difference
+from oversquash_ext._common import Record
+from oversquash_ext._common.output import new_figure, printable
+from oversquash_ext._common.paired import paired_difference
 from oversquash_ext.experiments._report import (
     CUT_SHORT,
     OFF_PROTOCOL,
@@ -14,20 +16,11 @@ from oversquash_ext.experiments._report import (
     Section,
     Shapes,
     StoredRun,
-    new_figure,
 )
 from oversquash_ext.experiments.tu._config import MODELS
 from oversquash_ext.experiments.tu._published import NAMES, TABLE_2
 from oversquash_ext.experiments.tu._run import TURun, accuracy_over
-from oversquash_ext.training._files import printable
-from oversquash_ext.training._formats import Record
-from oversquash_ext.training._shapes import (
-    COUNT,
-    FLAG,
-    INTEGER,
-    TEXT,
-    one_of,
-)
+from oversquash_ext.training._shapes import COUNT, FLAG, INTEGER, TEXT, one_of
 
 _CONFIG = {
     "data": {"name": TEXT, "folds": COUNT},

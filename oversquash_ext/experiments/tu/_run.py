@@ -2,38 +2,42 @@
 
 import statistics
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import ClassVar
 
 import torch
 
-from oversquash_ext.experiments._experiment import name_with_digest, safe_name
+from oversquash_ext._common import Record
+from oversquash_ext._common.errors import UserError
+from oversquash_ext._common.files import safe_name
+from oversquash_ext._data.tu.dataset import Dataset, read_dataset
 from oversquash_ext.experiments.tu._config import Point, TUConfig
-from oversquash_ext.experiments.tu._dataset import Dataset, read_dataset
 from oversquash_ext.experiments.tu._published import SIZES
 from oversquash_ext.experiments.tu._task import TUTask
+from oversquash_ext.training import _shapes as shapes
 from oversquash_ext.training._display import say
-from oversquash_ext.training._errors import UserError
-from oversquash_ext.training._folder import RESULT, claim
-from oversquash_ext.training._formats import Record
+from oversquash_ext.training._folder import RESULT
 from oversquash_ext.training._loop import settle, train
-from oversquash_ext.training._shapes import (
-    COUNT,
-    FRACTION,
-    LIST,
-    TEXTS,
-    Each,
-    Kind,
-    OrNull,
-    Shape,
-    check_shape,
-)
+from oversquash_ext.training._run import name_with_digest
 from oversquash_ext.training._task import DIVERGED, OUT_OF_TIME, Settings
 
-_SHARE = Kind("a number from 0 to below 1", lambda value: FRACTION.fits(value) and value < 1)
-_FOLD = {"fold": COUNT, "chosen": COUNT, "test_accuracy": FRACTION, "test_share": _SHARE}
-_OF_POINT = {"validation_accuracy": FRACTION}
-_OF_FINAL_RUN = {"test_accuracy": FRACTION, **_OF_POINT, "best_epoch": COUNT, "periods": COUNT}
+_SHARE = shapes.Kind(
+    "a number from 0 to below 1", lambda value: shapes.FRACTION.fits(value) and value < 1
+)
+_FOLD = {
+    "fold": shapes.COUNT,
+    "chosen": shapes.COUNT,
+    "test_accuracy": shapes.FRACTION,
+    "test_share": _SHARE,
+}
+_POINT = {"validation_accuracy": shapes.FRACTION}
+_FINAL_RUN = {
+    "test_accuracy": shapes.FRACTION,
+    **_POINT,
+    "best_epoch": shapes.COUNT,
+    "periods": shapes.COUNT,
+}
 
 
 @dataclass(frozen=True)
@@ -44,12 +48,12 @@ class TURun:
     # Spares a second reading. A sweep's runs go without, to stay small.
     dataset: Dataset | None = field(default=None, repr=False)
     experiment: str = "tu"
-    figures: ClassVar[Shape] = {
-        "test_accuracy": OrNull(FRACTION),
-        "test_accuracy_std": OrNull(FRACTION),
-        "folds": Each(LIST, _FOLD),
-        "assumptions": TEXTS,
-        "departures": TEXTS,
+    figures: ClassVar[shapes.Shape] = {
+        "test_accuracy": shapes.OrNull(shapes.FRACTION),
+        "test_accuracy_std": shapes.OrNull(shapes.FRACTION),
+        "folds": shapes.Each(shapes.LIST, _FOLD),
+        "assumptions": shapes.TEXTS,
+        "departures": shapes.TEXTS,
     }
 
     def __post_init__(self) -> None:
@@ -81,8 +85,8 @@ class TURun:
         return found
 
     def execute(self, folder: Path, settings: Settings) -> Record:
-        with claim(folder, self.experiment, self.record) as claimed:
-            return settle(claimed, settings, lambda: _Protocol(self, folder, settings).run())
+        identity = (folder, self.experiment, self.record)
+        return settle(*identity, settings, lambda: _Protocol(self, folder, settings).run())
 
 
 def accuracy_over(folds: list[Record]) -> Record:
@@ -171,15 +175,12 @@ class _Protocol:
 
     def _train(self, fold: int, trial: str, point: Point, tests: bool) -> Record:
         record = self.shared_record | {"fold": fold, "trial": trial} | point.record()
-        with claim(self.folder / f"fold-{fold}" / trial, "tu-training", record) as claimed:
-            result = train(
-                lambda: TUTask(self.config, point, self.data, fold, trial, tests),
-                claimed,
-                self.settings.after(self.seconds),
-            )
+        path = self.folder / f"fold-{fold}" / trial
+        make_task = partial(TUTask, self.config, point, self.data, fold, trial, tests)
+        result = train(path, "tu-training", record, self.settings.after(self.seconds), make_task)
         self.seconds += result["seconds"]
         if result["stopped"] == OUT_OF_TIME:
             raise _Stop(OUT_OF_TIME)
         if result["stopped"] != DIVERGED:
-            check_shape(claimed.path / RESULT, result, _OF_FINAL_RUN if tests else _OF_POINT)
+            shapes.check_shape(path / RESULT, result, _FINAL_RUN if tests else _POINT)
         return result

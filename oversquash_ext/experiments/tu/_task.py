@@ -1,15 +1,15 @@
 import torch
 from torch import Tensor
 
-from oversquash_ext.experiments._classification import classification_sums
-from oversquash_ext.experiments._packed import GraphBatch, PackedGraphs
-from oversquash_ext.experiments.tu._colours import ColouredBatch, Colours
+from oversquash_ext._common import Record
+from oversquash_ext._common.seeds import derive_seed
+from oversquash_ext._data.packed import GraphBatch, PackedGraphs
+from oversquash_ext._data.tu.colours import ColouredBatch, Colours
+from oversquash_ext._data.tu.dataset import Dataset
 from oversquash_ext.experiments.tu._config import Point, TUConfig
-from oversquash_ext.experiments.tu._dataset import Dataset
-from oversquash_ext.experiments.tu._fold_task import FoldTask
 from oversquash_ext.experiments.tu._models import build_model
-from oversquash_ext.training._formats import Record
-from oversquash_ext.training._task import derive_seed
+from oversquash_ext.training._classification import classification_sums
+from oversquash_ext.training._fold_task import FoldTask
 
 
 class TUTask(FoldTask):

@@ -8,13 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from oversquash_ext._data.varmisuse.samples import CANDIDATES, STORED_TYPES, USES_SUBTOKEN, Sample
 from oversquash_ext.experiments.varmisuse._config import VarMisuseConfig
-from oversquash_ext.experiments.varmisuse._samples import (
-    CANDIDATES,
-    STORED_TYPES,
-    USES_SUBTOKEN,
-    Sample,
-)
 from oversquash_ext.graph import Adjacency
 from oversquash_ext.graph._transfers import upload
 

@@ -1,9 +1,9 @@
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from oversquash_ext.experiments._experiment import departures
+from oversquash_ext._common.errors import UserError, check_choice
 from oversquash_ext.experiments._relational.config import NAMES, NEVER, RelationalConfig
-from oversquash_ext.training._errors import UserError, check_choice
+from oversquash_ext.training._run import departures
 
 # What the last layer gets: the authors' star into the slot, or all pairs, in place of one type of
 # edge; or only all pairs, in place of every type.

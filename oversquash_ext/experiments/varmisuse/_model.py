@@ -2,11 +2,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
+from oversquash_ext._data.varmisuse.labels import NUM_CODES
 from oversquash_ext._layers.relational.base import SLOPE
 from oversquash_ext.experiments._relational.stack import Stack, glorot
 from oversquash_ext.experiments.varmisuse._batch import ProgramBatch, relation_counts
 from oversquash_ext.experiments.varmisuse._config import VarMisuseConfig
-from oversquash_ext.experiments.varmisuse._labels import NUM_CODES
 
 _LABEL_WIDTH = 64
 

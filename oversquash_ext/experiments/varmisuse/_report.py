@@ -3,22 +3,12 @@
 from operator import itemgetter
 
 from oversquash_ext.experiments._relational.config import NAMES
-from oversquash_ext.experiments._relational.seeds import (
-    Seeds,
-    by_configuration,
-    published_mean,
-)
+from oversquash_ext.experiments._relational.seeds import Seeds, by_configuration, published_mean
 from oversquash_ext.experiments._report import Section, Shapes, StoredRun
 from oversquash_ext.experiments.varmisuse._config import FA_KINDS
 from oversquash_ext.experiments.varmisuse._published import ACCURACIES
 from oversquash_ext.experiments.varmisuse._run import VarMisuseRun
-from oversquash_ext.training._shapes import (
-    COUNT,
-    FLAG,
-    INTEGER,
-    TEXT,
-    one_of,
-)
+from oversquash_ext.training._shapes import COUNT, FLAG, INTEGER, TEXT, one_of
 
 _CONFIG = {
     "data": {"sha256": TEXT, "generated": FLAG, "train": COUNT},

@@ -5,24 +5,17 @@ from typing import ClassVar
 import torch
 from tqdm import tqdm
 
-from oversquash_ext.experiments._cache import file_digest, joint_digest
-from oversquash_ext.experiments._experiment import name_with_digest
+from oversquash_ext._common import Record
+from oversquash_ext._common.errors import UserError
+from oversquash_ext._data.cache import file_digest, joint_digest
+from oversquash_ext._data.varmisuse.layout import FOLDERS, GENERATED, locate
+from oversquash_ext._data.varmisuse.store import Store, prepare
 from oversquash_ext.experiments.varmisuse._config import VarMisuseConfig
-from oversquash_ext.experiments.varmisuse._layout import FOLDERS, GENERATED, locate
 from oversquash_ext.experiments.varmisuse._published import FEWEST_TRAINING_GRAPHS
-from oversquash_ext.experiments.varmisuse._store import Store, prepare
 from oversquash_ext.experiments.varmisuse._task import VarMisuseTask
-from oversquash_ext.training._errors import UserError
-from oversquash_ext.training._folder import claim
-from oversquash_ext.training._formats import Record
 from oversquash_ext.training._loop import train
-from oversquash_ext.training._shapes import (
-    COUNT,
-    FRACTION,
-    TEXTS,
-    OrNull,
-    Shape,
-)
+from oversquash_ext.training._run import name_with_digest
+from oversquash_ext.training._shapes import COUNT, FRACTION, TEXTS, OrNull, Shape
 from oversquash_ext.training._task import Settings
 
 NOT_THE_PAPERS = "samples made from Python source, not the paper's data"
@@ -87,8 +80,8 @@ class VarMisuseRun:
                 store.keep(self.config.subset(split, len(store.sizes)))
             return VarMisuseTask(self.config, splits, torch.device(settings.device))
 
-        with claim(folder, self.experiment, self.record) as claimed:
-            return train(make_task, claimed, settings, {"departures": self.departures()})
+        notes = self.departures()
+        return train(folder, self.experiment, self.record, settings, make_task, departures=notes)
 
 
 def _digest(files: Files) -> str:

@@ -1,14 +1,14 @@
 import torch
 from torch import Tensor
 
+from oversquash_ext._common import Record
+from oversquash_ext._common.seeds import derive_seed
+from oversquash_ext._data.varmisuse.store import Store
 from oversquash_ext.experiments._relational.config import NAMES
 from oversquash_ext.experiments._relational.task import RelationalTask
 from oversquash_ext.experiments.varmisuse._batch import join
 from oversquash_ext.experiments.varmisuse._config import VarMisuseConfig
 from oversquash_ext.experiments.varmisuse._model import VarMisuseModel
-from oversquash_ext.experiments.varmisuse._store import Store
-from oversquash_ext.training._formats import Record
-from oversquash_ext.training._task import derive_seed
 
 _GRAPHS_AT_FULL_RATE = 30
 

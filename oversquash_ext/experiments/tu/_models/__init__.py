@@ -5,8 +5,8 @@ DiffPool also returns a loss of its own.
 
 from torch.nn import Module
 
+from oversquash_ext._data.tu.dataset import Dataset
 from oversquash_ext.experiments.tu._config import Point
-from oversquash_ext.experiments.tu._dataset import Dataset
 from oversquash_ext.experiments.tu._models.dgcnn import DGCNN, nodes_kept
 from oversquash_ext.experiments.tu._models.diffpool import DiffPool
 from oversquash_ext.experiments.tu._models.gin import GIN

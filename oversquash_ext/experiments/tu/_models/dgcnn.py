@@ -3,7 +3,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from oversquash_ext.experiments._packed import GraphBatch
+from oversquash_ext._data.packed import GraphBatch
 from oversquash_ext.ops import aggregate
 
 

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 from torch.nn import Linear, Module, ModuleList, ReLU, Sequential
 
-from oversquash_ext.experiments._packed import GraphBatch
+from oversquash_ext._common.errors import UserError
+from oversquash_ext._data.packed import GraphBatch
 from oversquash_ext.training._batch_norm import BatchNorm
-from oversquash_ext.training._errors import UserError
 
 MAX_DENSE_ENTRIES = 2**28
 

@@ -3,9 +3,9 @@ from torch import Tensor
 from torch.nn import Linear, Module, ModuleList
 from torch.nn.functional import dropout
 
+from oversquash_ext._data.packed import GraphBatch
+from oversquash_ext._data.tu.colours import ColouredBatch
 from oversquash_ext.experiments._gin_mlp import GinMlp
-from oversquash_ext.experiments._packed import GraphBatch
-from oversquash_ext.experiments.tu._colours import ColouredBatch
 from oversquash_ext.graph import Complete
 from oversquash_ext.nn import GINConv
 from oversquash_ext.ops import aggregate

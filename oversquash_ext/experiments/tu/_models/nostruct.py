@@ -3,7 +3,7 @@
 from torch import Tensor
 from torch.nn import Linear, Module, ReLU, Sequential
 
-from oversquash_ext.experiments._packed import GraphBatch
+from oversquash_ext._data.packed import GraphBatch
 
 
 class Fingerprint(Module):

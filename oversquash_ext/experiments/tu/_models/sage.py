@@ -3,7 +3,7 @@ from torch import Tensor
 from torch.nn import Linear, Module, ModuleList, ReLU, Sequential
 from torch.nn.functional import linear
 
-from oversquash_ext.experiments._packed import GraphBatch
+from oversquash_ext._data.packed import GraphBatch
 from oversquash_ext.ops import aggregate
 
 

@@ -1,0 +1,1 @@
+"""Packed graphs, and a reader for each format."""

@@ -1,0 +1,1 @@
+"""Reads QM9's molecules, in Brockschmidt's format."""

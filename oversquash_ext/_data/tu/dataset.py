@@ -1,0 +1,197 @@
+"""Reads a TU data set, checks its files against each other, and notes what had to be assumed."""
+
+import hashlib
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from oversquash_ext._common import Record
+from oversquash_ext._common.errors import UserError
+from oversquash_ext._data.packed import PackedGraphs
+from oversquash_ext._data.tu.colours import Colours
+from oversquash_ext._data.tu.files import Files, opened
+from oversquash_ext._data.tu.folds import Fold, read_folds, stratified_folds
+from oversquash_ext._data.tu.table import Table
+from oversquash_ext._topology.partition import Integers
+
+MAX_FEATURE_ENTRIES = 2**30
+
+
+@dataclass(frozen=True)
+class Dataset:
+    name: str
+    graphs: PackedGraphs
+    classes: int
+    has_attributes: bool
+    folds: list[Fold]
+    has_fold_file: bool
+    assumptions: list[str]
+    _colours: dict[int, Colours] = field(default_factory=dict, init=False)
+
+    def colours(self, rounds: int) -> Colours:
+        """Of a set without attributes. They use no graph's label, so all folds share them."""
+        if rounds not in self._colours:
+            self._colours[rounds] = Colours(self.graphs, rounds)
+        return self._colours[rounds]
+
+    def summary(self) -> Record:
+        """Identifies the data by content, however and wherever the files were saved."""
+        graphs, digest = self.graphs, hashlib.sha256()
+        parts = (part for fold in self.folds for part in fold)
+        for tensor in (graphs.x, graphs.sizes, graphs.edges, graphs.labels, *parts):
+            digest.update(repr(list(tensor.shape)).encode())
+            digest.update(tensor.contiguous().numpy().data)
+        return {
+            "name": self.name,
+            "graphs": len(graphs.sizes),
+            "nodes": graphs.x.size(0),
+            "edges": graphs.edges.size(1) // 2,
+            "features": graphs.x.size(1),
+            "classes": self.classes,
+            "has_attributes": self.has_attributes,
+            "folds": len(self.folds),
+            "has_fold_file": self.has_fold_file,
+            "sha256": digest.hexdigest(),
+        }
+
+
+def read_dataset(source: Path, seed: int) -> Dataset:
+    """`seed` draws the folds of a set that has no fold file."""
+    notes: list[str] = []
+    with opened(source) as files:
+        edge_table = Table(files.required("A.txt"), columns=2)
+        indicator = Table(files.required("graph_indicator.txt"), columns=1)
+        label_table = Table(files.required("graph_labels.txt"), columns=1)
+        graph_of = _graph_of_nodes(indicator, label_table, notes)
+        classes, labels = np.unique(label_table.integers()[:, 0], return_inverse=True)
+        if len(classes) < 2:
+            raise UserError(f"{label_table.file} has one class only, so there is nothing to learn")
+        x = _features(files, indicator, notes)
+        edges = _edges(files, edge_table, indicator, graph_of, notes)
+        fold_file = files.optional("splits.json")
+        if fold_file is None:
+            folds = stratified_folds(torch.from_numpy(labels), seed)
+            notes.append(f"no fold file: drew {len(folds)} stratified folds from seed {seed}")
+        else:
+            folds = read_folds(fold_file, len(labels))
+        has_attributes = files.optional("node_attributes.txt") is not None
+    graphs = PackedGraphs.pack(*map(torch.from_numpy, (x, edges, graph_of, labels)))
+    has_fold_file = fold_file is not None
+    return Dataset(files.name, graphs, len(classes), has_attributes, folds, has_fold_file, notes)
+
+
+def read_structure(source: Path, notes: list[str]) -> tuple[str, Integers, Integers]:
+    """The name, the edges and the graph of each node. The set needs no labels."""
+    with opened(source) as files:
+        edge_table = Table(files.required("A.txt"), columns=2)
+        indicator = Table(files.required("graph_indicator.txt"), columns=1)
+        label_file = files.optional("graph_labels.txt")
+        graph_of = _graph_of_nodes(
+            indicator, None if label_file is None else Table(label_file), notes
+        )
+        return files.name, _edges(files, edge_table, indicator, graph_of, notes), graph_of
+
+
+def _graph_of_nodes(indicator: Table, labels: Table | None, notes: list[str]) -> Integers:
+    for table in (indicator, labels):
+        if table is not None and len(table) == 0:
+            raise UserError(f"{table.file} is empty")
+    graph_of = indicator.integers()[:, 0] - 1
+    indicator.check(graph_of >= 0, "graph ids start at 1")
+    if labels is None:
+        indicator.check(graph_of < len(graph_of), "there are more graphs than nodes")
+    elif graph_of.max() + 1 != len(labels):
+        raise UserError(
+            f"{labels.file} has {len(labels):,} labels, but {indicator.file.name} counts "
+            f"{graph_of.max() + 1:,} graphs; one of them is cut short or from another set"
+        )
+    if empty := graph_of.max() + 1 - len(np.unique(graph_of)):
+        notes.append(f"kept {empty:,} graphs that have no nodes")
+    return graph_of
+
+
+def _check_rows(table: Table, other: Table) -> None:
+    if len(table) != len(other):
+        raise UserError(
+            f"{table.file} has {len(table):,} rows, but {other.file.name} has {len(other):,}; "
+            "one of them is cut short or from another set"
+        )
+
+
+def _features(files: Files, indicator: Table, notes: list[str]) -> NDArray[np.float32]:
+    """Each column of node labels, one-hot, and then the attributes as they are."""
+    parts = []
+    if (file := files.optional("node_labels.txt")) is not None:
+        _check_rows(table := Table(file), indicator)
+        columns = [np.unique(column, return_inverse=True) for column in table.integers().T]
+        width = sum(len(kinds) for kinds, _ in columns)
+        if width * len(table) > MAX_FEATURE_ENTRIES:
+            raise UserError(
+                f"{file}: {width:,} labels on {len(table):,} nodes are more than "
+                f"{MAX_FEATURE_ENTRIES:,} one-hot entries"
+            )
+        parts += [codes[:, None] == np.arange(len(kinds)) for kinds, codes in columns]
+    if (file := files.optional("node_attributes.txt")) is not None:
+        _check_rows(table := Table(file), indicator)
+        parts.append(table.values)
+    if not parts:
+        notes.append("no node labels or attributes: gave every node the feature 1")
+        parts.append(np.ones((len(indicator), 1)))
+    elif files.optional("node_labels.txt") is None:
+        notes.append("no node labels: the features are the attributes alone")
+    return np.concatenate(parts, axis=1, dtype=np.float32)
+
+
+def _edges(
+    files: Files, table: Table, indicator: Table, graph_of: Integers, notes: list[str]
+) -> Integers:
+    """Both directions of each edge, once, without self loops."""
+    nodes, listed = len(graph_of), table.integers() - 1
+    table.check(listed >= 0, "node ids start at 1")
+    table.check(listed < nodes, f"{indicator.file.name} has only {nodes:,} nodes")
+    source, target = listed.T
+    table.check(graph_of[source] == graph_of[target], "the edge joins two different graphs")
+    for part in ("edge_labels.txt", "edge_attributes.txt"):
+        if (file := files.optional(part)) is not None:
+            _check_rows(Table(file), table)
+            notes.append(f"ignored {file.name}: edge features are not used")
+
+    is_loop = source == target
+    codes = np.unique((source * nodes + target)[~is_loop])
+    reverses = codes % nodes * nodes + codes // nodes
+    one_way = codes[~np.isin(reverses, codes)]
+    _check_whole(table, graph_of, graph_of[source], graph_of[one_way // nodes], notes)
+    for count, note in [
+        (is_loop.sum(), "dropped {:,} self loops"),
+        ((~is_loop).sum() - len(codes), "merged {:,} repeated edges"),
+        (len(one_way), "added the reverse of {:,} edges that were listed one way only"),
+    ]:
+        if count:
+            notes.append(note.format(count))
+    return np.stack(np.divmod(np.union1d(codes, reverses), nodes))
+
+
+def _check_whole(
+    table: Table, graph_of: Integers, of_edges: Integers, of_one_way: Integers, notes: list[str]
+) -> None:
+    """Nothing states the number of edges, but a file that is cut short has a ragged end."""
+    if len(table) == 0:
+        raise UserError(f"{table.file} is empty")
+    last, sizes = of_edges[-1], np.bincount(graph_of)
+    if len(of_one_way) and (of_one_way == last).all() and (of_edges != last).any():
+        raise UserError(
+            f"{table.file} is cut short: only in graph {last + 1}, where it ends, do edges lack "
+            "their reverse"
+        )
+    bare = np.flatnonzero((sizes > 1) & (np.bincount(of_edges, minlength=len(sizes)) == 0))
+    trailing = (bare > of_edges.max()).sum()
+    if trailing > 1 + 2 * (len(bare) - trailing):
+        raise UserError(
+            f"{table.file} is cut short: no graph after number {of_edges.max() + 1} of "
+            f"{len(sizes)} has an edge. If that is right, list a self loop in the last graph."
+        )
+    if len(bare):
+        notes.append(f"kept {len(bare):,} graphs that have several nodes but no edges")

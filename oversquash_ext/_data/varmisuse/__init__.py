@@ -1,0 +1,1 @@
+"""Reads VarMisuse samples, and makes them from Python source."""

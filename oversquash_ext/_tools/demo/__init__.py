@@ -1,0 +1,1 @@
+"""Shows what FA costs and what it buys."""

@@ -1,0 +1,68 @@
+"""Races stock PyG models with FA against explicit edges, then trains with and without FA."""
+
+import argparse
+import importlib.util
+import tempfile
+from pathlib import Path
+
+import torch
+
+from oversquash_ext import _native
+from oversquash_ext._common import Record
+from oversquash_ext._common.devices import available_devices, parse_device
+from oversquash_ext._common.errors import UserError
+from oversquash_ext._tools.demo import race, trees
+
+_SIZES = [16, 64, 512, 4096, 65536]
+_MAX_NODES = 500_000
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--device", help="cpu, cuda or cuda:N; by default a GPU, if there are kernels for one"
+    )
+    parser.add_argument(
+        "--sizes", type=int, nargs="+", default=_SIZES, metavar="N", help="nodes in each graph"
+    )
+    parser.add_argument("--epochs", type=int, default=14, help="for each model; 0 skips training")
+    parser.add_argument("--seed", type=int, default=0, help="of the training run")
+    parser.add_argument(
+        "--out", type=Path, default="oversquash-demo", metavar="DIR", help="folder for the plot"
+    )
+
+
+def run(options: argparse.Namespace) -> Record:
+    if importlib.util.find_spec("torch_geometric") is None:
+        raise UserError("the demo changes a PyG model. Install PyG: pip install torch-geometric")
+    if not all(1 <= size <= _MAX_NODES for size in options.sizes):
+        raise UserError(f"--sizes must lie between 1 and {_MAX_NODES:,}")
+    if options.epochs < 0:
+        raise UserError(f"--epochs must be 0 or more, not {options.epochs}")
+    if not 0 <= options.seed < 2**32:
+        raise UserError(f"--seed must lie between 0 and {2**32 - 1}")
+    device = parse_device(options.device) if options.device else _fastest_device()
+    if options.epochs > 0:
+        _prepare_folder(options.out)
+
+    report = {"device": str(device), **race.run(options.sizes, device), "training": None}
+    if options.epochs > 0:
+        report["training"] = trees.run(options.epochs, options.seed, options.out, device)
+    return report
+
+
+def _fastest_device() -> torch.device:
+    cpu, *cards = available_devices()
+    return cards[0] if cards and _native.has_kernels(cards[0]) else cpu
+
+
+def _prepare_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise UserError(f"--out: cannot write to {folder}: {error.strerror}") from error
+
+
+def describe(report: Record) -> str:
+    text, training = race.describe(report), report["training"]
+    return text if training is None else f"{text}\n\n{trees.describe(training)}"

@@ -1,0 +1,105 @@
+"""Classify the graphs of a TU data set, such as NCI1 or ENZYMES, by cross-validation."""
+
+import argparse
+from dataclasses import replace
+
+from oversquash_ext._common import Record
+from oversquash_ext._common.errors import UserError
+from oversquash_ext._common.output import assumed, shown, table
+from oversquash_ext._data.tu.dataset import read_dataset
+from oversquash_ext._data.tu.download import locate
+from oversquash_ext.experiments.tu._config import (
+    CHOICES,
+    FINAL_RUNS,
+    MODELS,
+    Point,
+    TUConfig,
+    preset_grid,
+)
+from oversquash_ext.experiments.tu._models.diffpool import check_fits
+from oversquash_ext.experiments.tu._published import NAMES, TABLE_2
+from oversquash_ext.experiments.tu._run import TURun
+from oversquash_ext.training import _command as training
+from oversquash_ext.training._run import Run
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--data", metavar="FOLDER", help="a folder, a zip archive, or a name to download")
+    add("--model", type=str.lower, choices=MODELS, default="gin", help="default: gin")
+    add(
+        "--fa",
+        action=argparse.BooleanOptionalAction,
+        default=False,
+        help="make the last layer fully adjacent",
+    )
+    add("--folds", nargs="+", type=int, metavar="FOLD", help="from 0; default: all")
+    add("--final-runs", type=int, help="in each fold")
+
+    add = parser.add_argument_group(
+        "values to fix in every point of the preset's grid"
+    ).add_argument
+    for name in ("epochs", "patience", "batch-size", "width", "layers"):
+        add(f"--{name}", type=int)
+    for name in ("learning-rate", "weight-decay", "dropout"):
+        add(f"--{name}", type=float)
+    add("--quantile", type=float, help="of the graphs' sizes: how many nodes DGCNN keeps")
+    for name, choices in CHOICES.items():
+        add(f"--{name}", type=str.lower, choices=choices)
+    add("--train-eps", action=argparse.BooleanOptionalAction, help="learn GIN's epsilon")
+    training.add_arguments(parser, preset="quick")
+
+
+def configure(options: argparse.Namespace) -> Run:
+    return replace(_with_data(options), dataset=None)
+
+
+def _with_data(options: argparse.Namespace) -> TURun:
+    if options.data is None:  # A sweep may give it in its grid, so argparse cannot insist on it.
+        raise UserError("--data is required")
+    source, seed = locate(options.data), options.seed or 0
+    data = read_dataset(source, seed)
+    fixed = training.given(options, Point)
+    every_fold = range(2 if options.preset == "smoke" else len(data.folds))[: len(data.folds)]
+    config = TUConfig(
+        model=options.model,
+        fa=options.fa,
+        grid=preset_grid(options.preset, options.model, data.has_attributes, **fixed),
+        folds=tuple(sorted(set(options.folds or every_fold))),
+        final_runs=FINAL_RUNS[options.preset] if options.final_runs is None else options.final_runs,
+        precision=options.precision or "float32",
+        seed=seed,
+    )
+    if config.model == "diffpool":
+        sizes = data.graphs.sizes
+        check_fits(min(config.grid[0].batch_size, len(sizes)), int(sizes.max()))
+    return TURun(config, source, data.summary(), data)
+
+
+def run(options: argparse.Namespace) -> Record:
+    return training.run_once(_with_data(options), options)
+
+
+def describe(report: Record) -> str:
+    config, data = report["config"], report["config"]["data"]
+    lines = [
+        f"{NAMES[config['model']]}{' + FA' * config['fa']} on {data['name']}: "
+        f"{data['graphs']:,} graphs, {data['nodes']:,} nodes, {data['features']} features, "
+        f"{data['classes']} classes",
+        *assumed(report),
+    ]
+    if report["folds"]:
+        rows = [
+            [str(fold["fold"]), str(fold["chosen"]), f"{fold['test_accuracy']:.4f}"]
+            for fold in report["folds"]
+        ]
+        mean, deviation = (shown(report[key], 3) for key in ("test_accuracy", "test_accuracy_std"))
+        published = TABLE_2.get((data["name"].upper(), config["model"], config["fa"]))
+        lines += [
+            table([["fold", "grid point", "test accuracy"], *rows]),
+            f"test accuracy {mean} ± {deviation} over {len(rows)} of {data['folds']} folds"
+            + (f" (the paper has {published[0] / 100:.3f})" if published else ""),
+        ]
+    else:
+        lines.append("No fold is finished.")
+    return "\n".join([*lines, *training.describe_ending(report)])

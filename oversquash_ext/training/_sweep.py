@@ -1,0 +1,73 @@
+"""Carries out many runs side by side. One run's failure does not end the others."""
+
+import threading
+from concurrent.futures import Future, as_completed
+from pathlib import Path
+from typing import NamedTuple
+
+from tqdm import tqdm
+
+from oversquash_ext._common import Record
+from oversquash_ext._common.errors import UserError
+from oversquash_ext.training._executors import executor_for
+from oversquash_ext.training._folder import stored_result
+from oversquash_ext.training._loop import is_settled
+from oversquash_ext.training._run import Run, execute
+from oversquash_ext.training._task import DIVERGED, Settings
+
+_ACCURACIES = ("train_accuracy", "test_accuracy", "seen_accuracy", "unseen_accuracy")
+_KEPT = (*_ACCURACIES, "test_error", "least_width", "stopped")  # Of each run's result.
+# Threads of one Dask worker would share torch's random state.
+_ONE_RUN_AT_A_TIME = threading.Lock()
+
+
+class Job(NamedTuple):
+    run: Run
+    folder: Path
+    settings: Settings
+
+
+def sweep(jobs: list[Job], workers: int, dask_address: str | None, quiet: bool) -> list[Record]:
+    """Runs the jobs that have no settled result yet, and returns a row for every job."""
+    rows, waiting = {}, []
+    for job in jobs:
+        try:
+            result = stored_result(job.folder, job.run.experiment, job.run.record)
+        except UserError as error:
+            rows[job.folder] = _failed(job, str(error))
+            continue
+        if result is not None and is_settled(result, job.settings):
+            rows[job.folder] = _row(job, "skipped", result)
+        else:
+            waiting.append(job)
+    if waiting:
+        with executor_for(workers, dask_address) as executor:
+            futures = {executor.submit(_work, *job): job for job in waiting}
+            done = as_completed(futures)
+            for future in tqdm(done, total=len(futures), unit="run", disable=quiet):
+                rows[futures[future].folder] = _collect(futures[future], future)
+    return [rows[job.folder] for job in jobs]
+
+
+def _work(run: Run, folder: Path, settings: Settings) -> Record:
+    with _ONE_RUN_AT_A_TIME:
+        return execute(run, folder, settings)
+
+
+def _collect(job: Job, future: Future[Record]) -> Record:
+    try:
+        return _row(job, "done", future.result())
+    except UserError as error:
+        return _failed(job, str(error))
+    except Exception as error:
+        return _failed(job, f"{type(error).__name__}: {error}")
+
+
+def _row(job: Job, status: str, result: Record) -> Record:
+    if result["stopped"] == DIVERGED:
+        return _failed(job, DIVERGED)
+    return {"name": job.run.name, "status": status} | {k: result[k] for k in _KEPT if k in result}
+
+
+def _failed(job: Job, error: str) -> Record:
+    return {"name": job.run.name, "status": "failed", "error": error}
