@@ -2,13 +2,14 @@
 
 import itertools
 import math
-import os
 import statistics
 import time
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
+
+from oversquash_ext._compat.profiler import cpu_allocations
 
 
 def median_seconds(work: Callable[[], object], device: torch.device, budget: float = 0.5) -> float:
@@ -35,12 +36,7 @@ def peak_bytes(work: Callable[[], object], device: torch.device) -> int:
         before = torch.cuda.memory_allocated(device)
         work()
         return torch.cuda.max_memory_allocated(device) - before
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or the profiler logs each start and stop.
-    with torch.autograd.profiler.profile(profile_memory=True) as profile:
-        work()
-    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
-    events.sort(key=lambda event: event.start_ns())
-    return max(itertools.accumulate((event.nbytes() for event in events), initial=0))
+    return max(itertools.accumulate(cpu_allocations(work), initial=0))
 
 
 def relative_error(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> float | None:

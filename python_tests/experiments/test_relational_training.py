@@ -1,3 +1,4 @@
+import importlib
 import itertools
 import math
 
@@ -7,10 +8,23 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import oversquash_ext as ox
+from oversquash_ext._compat import foreach
 from oversquash_ext.experiments._relational.optimizers import RMSProp, clip_each_tensor
 from oversquash_ext.experiments._relational.task import fill_batches
 
 
+@pytest.fixture(params=["foreach", "loops"])
+def _with_and_without_foreach(request, monkeypatch):
+    if request.param == "loops":
+        for name in filter(lambda name: name.startswith("_foreach_"), dir(torch)):
+            monkeypatch.delattr(torch, name)
+    importlib.reload(foreach)
+    yield
+    monkeypatch.undo()
+    importlib.reload(foreach)
+
+
+@pytest.mark.usefixtures("_with_and_without_foreach")
 def test_rmsprop_against_tensorflows_rule():
     weight = torch.nn.Parameter(torch.tensor(3.0, dtype=torch.float64))
     optimizer, expected, square, velocity = RMSProp([weight], 0.1), 3.0, 1.0, 0.0
@@ -23,6 +37,7 @@ def test_rmsprop_against_tensorflows_rule():
         assert weight.item() == pytest.approx(expected, rel=1e-12)
 
 
+@pytest.mark.usefixtures("_with_and_without_foreach")
 def test_each_relations_gradient_is_clipped_on_its_own():
     layer = ox.nn.EdgeMLPLayer(2, 4, 3)
     layer.weight.grad = torch.tensor([0, 0.1, 7]).view(3, 1, 1).repeat(1, 4, 4)

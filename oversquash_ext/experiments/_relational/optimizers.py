@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from oversquash_ext._compat import foreach
 from oversquash_ext._layers.relational.base import RelationalLayer
 from oversquash_ext.graph._transfers import upload
 
@@ -31,13 +32,13 @@ class RMSProp(torch.optim.Optimizer):
         grads = [weight.grad for weight in weights]
         squares = [self.state[weight]["mean_square"] for weight in weights]
         velocities = [self.state[weight]["velocity"] for weight in weights]
-        torch._foreach_mul_(squares, DECAY)
-        torch._foreach_addcmul_(squares, grads, grads, 1 - DECAY)
-        roots = torch._foreach_add(squares, EPSILON)
-        torch._foreach_sqrt_(roots)
-        torch._foreach_mul_(velocities, MOMENTUM)
-        torch._foreach_addcdiv_(velocities, grads, roots, group["lr"])
-        torch._foreach_sub_(weights, velocities)
+        foreach.mul_(squares, DECAY)
+        foreach.addcmul_(squares, grads, grads, value=1 - DECAY)
+        roots = foreach.add(squares, EPSILON)
+        foreach.sqrt_(roots)
+        foreach.mul_(velocities, MOMENTUM)
+        foreach.addcdiv_(velocities, grads, roots, value=group["lr"])
+        foreach.sub_(weights, velocities)
 
 
 def clip_each_tensor(model: torch.nn.Module) -> None:
@@ -47,12 +48,12 @@ def clip_each_tensor(model: torch.nn.Module) -> None:
         for weight in module.parameters(recurse=False):
             grad: Any = weight.grad
             grads += grad.unbind() if isinstance(module, RelationalLayer) else [grad]
-    divisors = torch.stack(torch._foreach_norm(grads)).clamp_(min=1)
+    divisors = torch.stack(foreach.norm(grads)).clamp_(min=1)
     if divisors.is_cpu:
-        torch._foreach_div_(grads, divisors.unbind())
+        foreach.div_(grads, divisors.unbind())
         return
     # On a GPU, the divisions take one launch only if each tensor meets one of its own shape.
     sizes = [grad.numel() for grad in grads]
     counts = upload(torch.tensor(sizes), divisors.device)
     spread = divisors.repeat_interleave(counts, output_size=sum(sizes)).split(sizes)
-    torch._foreach_div_(grads, list(map(Tensor.view_as, spread, grads)))
+    foreach.div_(grads, list(map(Tensor.view_as, spread, grads)))
