@@ -35,14 +35,16 @@ _COMMANDS = {
 def main(arguments: Sequence[str] | None = None) -> int:
     """Returns 0, 1 if a check or a training failed, or 2 if the command could not run."""
     parser = argparse.ArgumentParser(
-        prog="oversquash", description="Fully-adjacent graph layers for PyTorch."
+        prog="oversquash",
+        description="Fully-adjacent graph layers for PyTorch.",
+        allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=f"oversquash-ext {__version__}")
     subparsers = parser.add_subparsers(dest="command", required=True)
     for name, module in _COMMANDS.items():
-        subparser = subparsers.add_parser(name, help=module.__doc__, description=module.__doc__)
-        # A flag added later would make a shortened one ambiguous. Two commands have allowed them.
-        subparser.allow_abbrev = name in ("demo", "doctor")
+        subparser = subparsers.add_parser(
+            name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
+        )
         subparser.add_argument("--json", action="store_true", help="print one JSON object")
         module.add_arguments(subparser)
     options = parser.parse_args(arguments)

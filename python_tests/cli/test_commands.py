@@ -15,6 +15,8 @@ from oversquash_ext._tools.doctor import command as doctor_command
 from oversquash_ext.cli import main
 from oversquash_ext.ops import aggregate
 
+from run_support import refuse
+
 
 @pytest.fixture
 def run(capsys, monkeypatch, tmp_path):
@@ -169,3 +171,19 @@ def test_bad_arguments(run, arguments, complaint):
     code, out, err = run(*arguments)
     assert (code, out) == (2, "")
     assert complaint in err
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "--vers doctor",
+        "doctor --dev gpu",
+        "demo --epo -1",
+        "tree --dept 99",
+        "sweep --js tree --workers 0",
+        "sweep tree --work 0",
+        "sweep tree --grid dept=99",
+    ],
+)
+def test_no_flag_may_be_abbreviated(line):
+    assert "unrecognized arguments: --" in refuse(*line.split())

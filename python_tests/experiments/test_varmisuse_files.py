@@ -149,15 +149,14 @@ def test_the_store_gives_back_what_was_read_and_names_a_damaged_cache(tmp_path, 
         "UPDATE samples SET rowid = 7 WHERE rowid = 1",
         "UPDATE samples SET nodes = nodes + 1",
         "UPDATE samples SET edges = NULL",
+        "PRAGMA user_version = 0",
     ],
 )
 def test_a_cache_whose_damage_sqlite_does_not_see(tmp_path, monkeypatch, damage):
     monkeypatch.setenv("OVERSQUASH_CACHE", str(tmp_path))
     path = write_records(tmp_path / "f.json", toy_programs(3))
     with closing(sqlite3.connect(prepare(path), isolation_level=None)) as connection:
-        connection.execute("PRAGMA user_version = 0")  # As earlier releases left it.
-        assert len(Store([path]).read(torch.arange(3))) == 3
-        connection.executescript(f"PRAGMA user_version = 3; {damage}")
+        connection.execute(damage)
     with pytest.raises(UserError, match="Delete it"):
         Store([path]).read(torch.arange(2))
 

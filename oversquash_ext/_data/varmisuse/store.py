@@ -58,11 +58,13 @@ class Store:
 
 
 def _index_of(connection: sqlite3.Connection, number: int) -> Tensor:
-    """zlib checks the arrays, but SQLite has no checksums for the rest."""
+    """Reads each sample's file, row and size, and checks them, since SQLite has no checksums."""
     rows = connection.execute("SELECT ?, rowid, nodes FROM samples", [number]).fetchall()
-    (stated,) = connection.execute("PRAGMA user_version").fetchone()  # 0 if it was not recorded.
+    (stated,) = connection.execute("PRAGMA user_version").fetchone()
     index = torch.tensor(rows, dtype=torch.int64).view(-1, 3)
-    if not index[:, 1].equal(torch.arange(len(rows)) + 1) or stated not in (0, len(rows)):
+    if stated != len(rows):
+        raise sqlite3.DatabaseError(f"it states {stated:,} samples, and holds {len(rows):,}")
+    if not index[:, 1].equal(torch.arange(len(rows)) + 1):
         raise sqlite3.DatabaseError("samples are missing")
     return index
 
@@ -108,5 +110,6 @@ def _opened(database: Path) -> Iterator[sqlite3.Connection]:
             yield connection
     except (sqlite3.Error, zlib.error, TypeError, ValueError) as error:
         raise UserError(
-            f"cannot read the cache {database}: {error}. Delete it and run this again."
+            f"cannot read the cache {database}: {error}. Delete it, or its whole folder, and "
+            "run this again."
         ) from error
