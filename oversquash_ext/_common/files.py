@@ -70,7 +70,7 @@ def read_tensors(path: Path, mmap: bool = False) -> Any:
 
 
 def _check_archive(archive: zipfile.ZipFile, size: int) -> None:
-    """torch.load trusts the sizes, ignores the checksums, and skips parts flagged as folders."""
+    """Checks the sizes, checksums and flags of the parts, all of which torch.load trusts."""
     parts = archive.infolist()
     is_plain = sum(part.file_size for part in parts) <= size
     if not is_plain or any(part.external_attr for part in parts) or archive.testzip():

@@ -22,7 +22,7 @@ def cache_folder(name: str) -> Path:
 
 @contextmanager
 def sole_maker(path: Path) -> Iterator[None]:
-    """Ranks and the runs of a sweep start at the same time, and one of them does the work."""
+    """Locks `path`, so that of the ranks or runs that start together, one does the work."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         held = filelock.FileLock(path.with_suffix(".lock")).acquire()
@@ -79,7 +79,7 @@ def file_digest(path: Path) -> str:
 
 @cache
 def _digest(path: Path, *status: int) -> str:
-    """A sweep asks once for each of its runs."""
+    """Hashes a file once for each state of it. A sweep asks for each of its runs."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 

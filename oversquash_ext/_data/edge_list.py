@@ -58,7 +58,7 @@ def read_edge_list(
 
 
 def _check_not_a_matrix(first: list[str], lines: Lines) -> None:
-    """Their first two columns would pass for edges."""
+    """Refuses a matrix, whose first two columns would pass for edges."""
     if not all(map(_NUMBER.fullmatch, first)):
         return
     if len(first) > 4 and len(lines.texts) == 2:
@@ -70,7 +70,7 @@ def _check_not_a_matrix(first: list[str], lines: Lines) -> None:
 
 
 def _columns(header: list[str]) -> tuple[int, int]:
-    """Those named as the two ends, or else the first two after pandas' unnamed index."""
+    """Picks the columns named as the two ends, or else the first two after pandas' index."""
     if (named := _named_columns(header)) is not None:
         return named
     return (1, 2) if len(header) > 2 and not header[0] else (0, 1)
@@ -85,7 +85,7 @@ def _named_columns(header: list[str]) -> tuple[int, int] | None:
 
 
 def _is_header(first: list[str], lines: Lines, notes: list[str]) -> bool:
-    """A header's words name no node, and are text above numbers, or usual names for columns."""
+    """Whether the words name no node, and are text above numbers or usual names for columns."""
     if len(first) < 2 or all(map(_NUMBER.fullmatch, first[:2])):
         return False
     if len(first) > 2 and not first[0]:
@@ -115,7 +115,7 @@ def _is_header(first: list[str], lines: Lines, notes: list[str]) -> bool:
 
 
 def _canonical(name: str) -> str:
-    """NumPy and pandas write the node 2 as 2.0 or 2.0e+00 when a column holds floats."""
+    """Turns 2.0 and 2.0e+00 into 2. NumPy and pandas write nodes so in a column of floats."""
     if "." in name and _NUMBER.fullmatch(name) and abs(value := float(name)) < 2**53:
         return str(int(value)) if value.is_integer() else name
     return name

@@ -27,7 +27,7 @@ class GraphBatch(NamedTuple):
 
 
 class PackedGraphs(NamedTuple):
-    """Only `x` and `edges` move to a GPU. The host keeps the rest, so it knows a batch's size."""
+    """A data set of graphs. Only `x` and `edges` move to a GPU, so the host knows the sizes."""
 
     x: Tensor  # [nodes, features], graph after graph.
     edges: Tensor  # [2, edges], likewise.
@@ -39,10 +39,10 @@ class PackedGraphs(NamedTuple):
 
     @classmethod
     def pack(cls, x: Tensor, edges: Tensor, graph_of: Tensor, labels: Tensor) -> "PackedGraphs":
-        """Nodes and edges may come in any order."""
-        node_order, of_edges = graph_of.argsort(stable=True), graph_of[edges[0]]
-        edges = node_order.argsort()[edges[:, of_edges.argsort(stable=True)]]
-        sizes, counts = (part.bincount(minlength=len(labels)) for part in (graph_of, of_edges))
+        """Sorts nodes and edges, which may come in any order, by their graph."""
+        node_order, edge_batch = graph_of.argsort(stable=True), graph_of[edges[0]]
+        edges = node_order.argsort()[edges[:, edge_batch.argsort(stable=True)]]
+        sizes, counts = (part.bincount(minlength=len(labels)) for part in (graph_of, edge_batch))
         node_starts, edge_starts = (part.cumsum(0) - part for part in (sizes, counts))
         return cls(
             x[node_order], edges.contiguous(), labels, sizes, node_starts, counts, edge_starts
@@ -52,15 +52,15 @@ class PackedGraphs(NamedTuple):
         return self._replace(x=self.x.to(device), edges=self.edges.to(device))
 
     def batch(self, graphs: Tensor) -> GraphBatch:
-        """`graphs` are numbers on the CPU."""
+        """Cuts out the graphs with these numbers, which are on the CPU."""
         sizes, device = self.sizes[graphs], self.x.device
-        nodes, of_nodes, shifts = runs(self.node_starts[graphs], sizes, device)
-        edges, of_edges, _ = runs(self.edge_starts[graphs], self.edge_counts[graphs], device)
-        edge_index = self.edges.gather(1, edges.expand(2, -1)) - shifts.index_select(0, of_edges)
+        nodes, batch, shifts = runs(self.node_starts[graphs], sizes, device)
+        edges, edge_batch, _ = runs(self.edge_starts[graphs], self.edge_counts[graphs], device)
+        edge_index = self.edges.gather(1, edges.expand(2, -1)) - shifts.index_select(0, edge_batch)
         return GraphBatch(
             self.x.index_select(0, nodes),
             Adjacency._unchecked(edge_index, len(nodes), len(nodes)),
-            Complete._unchecked(of_nodes, sizes),
+            Complete._unchecked(batch, sizes),
             upload(sizes, device),
             upload(self.labels[graphs], device),
         )

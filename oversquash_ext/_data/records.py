@@ -16,7 +16,7 @@ _KINDS = {dict: "an object", list: "a list", str: "text", int: "an integer", boo
 
 
 class BadRecord(Exception):
-    """The cause alone. `read_records` adds the place."""
+    """The cause of a record's refusal. `read_records` adds the place."""
 
 
 def read_records(path: Path, parse: Callable[[dict[str, Any]], Parsed]) -> Iterator[Parsed]:
@@ -43,7 +43,7 @@ def field(record: dict[str, Any], name: str, kind: type) -> Any:
 
 
 class _Cursor:
-    """Keeps more than the longest record in hand, so an error in parsing is the file's own."""
+    """Parses from a window longer than any record, so an error in parsing is the file's own."""
 
     file: TextIO
 

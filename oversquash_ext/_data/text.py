@@ -26,7 +26,7 @@ def check_unpacked(path: Path, packed: int, unpacked: int) -> None:
 
 @contextmanager
 def opened_text(path: Path) -> Iterator[TextIO]:
-    """A UTF-8 file that may be gzipped. A failure to read it becomes a `UserError`."""
+    """Opens a UTF-8 file that may be gzipped. A failure to read it becomes a `UserError`."""
     opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
     with explained("read", path):
         try:
@@ -42,7 +42,7 @@ def opened_text(path: Path) -> Iterator[TextIO]:
 
 
 def _check_gzip(path: Path) -> None:
-    """Unpacking is far faster than parsing, so a bomb or a cut file is refused at once."""
+    """Refuses a bomb or a cut file up front, since unpacking is far faster than parsing."""
     packed = file_size(path)
     with gzip.open(path) as file:
         check_unpacked(path, packed, file.seek(unpacked_limit(packed) + 1))

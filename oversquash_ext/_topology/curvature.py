@@ -28,7 +28,7 @@ def work_of(matrix: Matrix, edges: Integers) -> Floats:
 
 
 def curvatures(matrix: Matrix, edges: Integers) -> Floats:
-    """`edges` is [2, E], and each is an edge of `matrix`."""
+    """Returns the curvature of `edges`, [2, E], each of which is an edge of `matrix`."""
     result, work = np.zeros(edges.shape[1]), work_of(matrix, edges)
     inner = np.flatnonzero(work)
     # Starting from the end with fewer nodes two hops away spares most of a hub's surroundings.
@@ -36,21 +36,21 @@ def curvatures(matrix: Matrix, edges: Integers) -> Floats:
     edges = np.where(reach[0] <= reach[1], edges, edges[::-1])
     cuts = np.flatnonzero(np.diff(work[inner].cumsum() // (2 * BLOCK_ENTRIES))) + 1
     for part in np.split(inner, cuts) if len(inner) else ():
-        result[part] = _of_some(matrix, *edges[:, part])
+        result[part] = _block_curvatures(matrix, *edges[:, part])
     return result
 
 
-def _of_some(matrix: Matrix, near: Integers, far: Integers) -> Floats:
+def _block_curvatures(matrix: Matrix, near: Integers, far: Integers) -> Floats:
     def marks(nodes: Integers) -> Matrix:
         rows = np.arange(len(nodes) + 1)
-        return sparse.csr_array((np.ones(len(nodes)), nodes, rows), of_near.shape)
+        return sparse.csr_array((np.ones(len(nodes)), nodes, rows), near_rows.shape)
 
-    of_near, of_far = matrix[near], matrix[far]
-    of_both = of_near * of_far
-    only_near, only_far = of_near - of_both - marks(far), of_far - of_both - marks(near)
+    near_rows, far_rows = matrix[near], matrix[far]
+    common = near_rows * far_rows
+    only_near, only_far = near_rows - common - marks(far), far_rows - common - marks(near)
     far_corners = (only_near @ matrix) * only_far
     near_corners = (far_corners.sign() @ matrix) * only_near
     corners = near_corners + far_corners
     busiest = corners.max(axis=1).toarray().ravel()
-    ends = degrees(of_near), degrees(of_far)
-    return from_counts(*ends, degrees(of_both), degrees(corners), busiest)
+    ends = degrees(near_rows), degrees(far_rows)
+    return from_counts(*ends, degrees(common), degrees(corners), busiest)

@@ -38,7 +38,7 @@ class Laplacian:
         return _centred(x[self._places])
 
     def solve(self, currents: Floats, tolerance: float) -> Floats:
-        """`currents` is [n, k], and each column sums to zero."""
+        """Returns the potentials for `currents`, [n, k], whose columns each sum to zero."""
         shape, square = currents.shape, (currents.size, currents.size)
         # Centring keeps rounding errors out of the null space, where they would never shrink.
         product = LinearOperator(

@@ -18,15 +18,15 @@ class Partition:
         self.group_of = group_of
         self.sizes = np.bincount(group_of, minlength=count)
         self.starts = self.sizes.cumsum() - self.sizes
-        self.order = group_of.argsort(kind="stable")
-        self.position = np.empty_like(self.order)  # Of each node, within its group.
-        self.position[self.order] = np.arange(len(group_of)) - self.starts.repeat(self.sizes)
+        self.perm = group_of.argsort(kind="stable")
+        self.position = np.empty_like(self.perm)  # Of each node, within its group.
+        self.position[self.perm] = np.arange(len(group_of)) - self.starts.repeat(self.sizes)
 
     def __len__(self) -> int:
         return len(self.sizes)
 
-    def members(self, group: int) -> Integers:
-        return self.order[self.starts[group] :][: self.sizes[group]]
+    def nodes_in(self, group: int) -> Integers:
+        return self.perm[self.starts[group] :][: self.sizes[group]]
 
     def sum(self, values: NDArray[np.number] | Flags) -> Floats:
         return np.bincount(self.group_of, values, len(self)).astype(np.float64, copy=False)
@@ -56,4 +56,4 @@ class Partition:
             starts = self.starts[wanted & (self.sizes == size)]
             step = BLOCK_ENTRIES // size**2 if size <= DENSE_NODES else 1
             for first in range(0, len(starts), step):
-                yield self.order[starts[first : first + step, None] + np.arange(size)]
+                yield self.perm[starts[first : first + step, None] + np.arange(size)]

@@ -23,7 +23,7 @@ _ROUNDS, _ITERATIONS = 8, 60
 
 
 class Modes(NamedTuple):
-    """Of B components with n nodes each. There are fewer than were asked for if n is small."""
+    """The lowest modes of B components with n nodes each; fewer than asked if n is small."""
 
     nodes: Integers  # [B, n]
     values: Floats  # [B, k], rising.
@@ -32,7 +32,7 @@ class Modes(NamedTuple):
 
 
 def lowest_modes(graph: Undirected, wanted: Flags, count: int, tolerance: float) -> Iterator[Modes]:
-    """For the wanted components that have an edge. `tolerance` is relative to the lowest value."""
+    """Yields the modes of the wanted components, to a `tolerance` relative to the lowest."""
     components, smoothing = graph.components, normalised(graph.matrix)
     for nodes in components.stacks(wanted & (components.sizes > 1)):
         size, kept = nodes.shape[1], slice(1, count + 1)

@@ -34,7 +34,7 @@ class Undirected:
         return Partition(labels.astype(np.int64), count)
 
     def graph_of_components(self) -> Integers:
-        return self.graphs.group_of[self.components.order[self.components.starts]]
+        return self.graphs.group_of[self.components.perm[self.components.starts]]
 
     def node_pairs(self, pairs: Tensor, name: str) -> Integers:
         check_index_type(pairs, name)
@@ -62,7 +62,7 @@ def count_of(value: Any, name: str, least: int = 0) -> int:
 
 
 def seed_of(seed: Any) -> int:
-    """NumPy takes no negative seed, and torch does."""
+    """Checks a seed, and wraps a negative one, which torch takes and NumPy does not."""
     return as_count(seed, "seed") % 2**64
 
 

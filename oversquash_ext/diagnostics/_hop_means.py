@@ -15,7 +15,7 @@ class HopMeans:
         self._moments = np.zeros((5, len(graphs), 0))
 
     def add(self, values: Floats, distances: Floats) -> None:
-        """Both are for each node, seen from the drawn node of its graph. Infinity skips a node."""
+        """Adds a round: each node as seen from its graph's drawn one. Infinity skips a node."""
         graphs, reached = self._graphs, distances < np.inf
         hops = max(int(distances[reached].max()) + 1, self._moments.shape[2])
         cells = graphs.group_of[reached] * hops + distances[reached].astype(int)

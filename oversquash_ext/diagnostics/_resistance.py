@@ -123,10 +123,8 @@ def _by_solving(adjacency: Matrix, pairs: Integers) -> Floats:
 def _by_projecting(
     adjacency: Matrix, pairs: Integers, projections: int, random: np.random.Generator
 ) -> Floats:
-    laplacian, incidence = (
-        Laplacian(adjacency),
-        _unit_currents(edges_once(adjacency), adjacency.shape[0]),
-    )
+    laplacian = Laplacian(adjacency)
+    incidence = _unit_currents(edges_once(adjacency), adjacency.shape[0])
     width, total = _width(max(incidence.shape)), np.zeros(pairs.shape[1])
     for first in range(0, projections, width):
         signs = random.choice([-1.0, 1.0], (incidence.shape[1], min(width, projections - first)))

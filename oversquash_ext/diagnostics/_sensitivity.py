@@ -44,7 +44,7 @@ def jacobian_sensitivity(
 
 
 def _ends(probe: Probe, layer: str | None) -> tuple[Tensor, Tensor]:
-    """x and h."""
+    """Runs the model, and returns the x and the h of the Jacobian."""
     starts: list[Tensor] = []
     states: list[Tensor] = []
 

@@ -22,7 +22,7 @@ def spectral_gap(edge_index: Tensor, num_nodes: int, *, batch: Tensor | None = N
 
 
 def gaps(graph: Undirected, wanted: Flags) -> tuple[Floats, Floats]:
-    """For each graph, of its one wanted component."""
+    """Returns the gap and its error for the one wanted component of each graph."""
     values, errors = np.zeros((2, len(graph.graphs)))
     for modes in lowest_modes(graph, wanted, 1, _TOLERANCE):
         owners = graph.graphs.group_of[modes.nodes[:, 0]]

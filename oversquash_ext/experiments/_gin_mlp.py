@@ -28,7 +28,7 @@ class GinMlp(Module):
 
 
 class _FusedStage(torch.autograd.Function):
-    """Training on the CPU, where BatchNorm's many small ops cost more than the matrix products."""
+    """Linear, BatchNorm and ReLU fused, for the CPU, where small ops cost more than the product."""
 
     @staticmethod
     def forward(
@@ -54,7 +54,9 @@ class _FusedStage(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, matrix, *saved = ctx.saved_tensors
         out, weight = saved[0], saved[-1]
-        of_mapped, of_weight, of_bias = map(torch.empty_like, (out, weight, weight))
-        _native.binary.norm_relu_backward(of_mapped, of_weight, of_bias, dense_rows(grad), *saved)
-        of_x = of_mapped.mm(matrix) if ctx.needs_input_grad[0] else None
-        return of_x, of_mapped.t().mm(x), torch.zeros_like(weight), of_weight, of_bias, None, None
+        grads = [torch.empty_like(one) for one in (out, weight, weight)]
+        _native.binary.norm_relu_backward(*grads, dense_rows(grad), *saved)
+        grad_mapped, grad_weight, grad_bias = grads
+        grad_x = grad_mapped.mm(matrix) if ctx.needs_input_grad[0] else None
+        grad_matrix, grad_offset = grad_mapped.t().mm(x), torch.zeros_like(weight)
+        return grad_x, grad_matrix, grad_offset, grad_weight, grad_bias, None, None

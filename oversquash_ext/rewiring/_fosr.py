@@ -59,7 +59,7 @@ def fosr_change(graph: Undirected, num_edges: int, power_steps: int, seed: int) 
         # A new edge can promote a mode that x has lost, so a little of every mode is put back.
         x = _second_eigenvector(matrix, graphs, x + 1e-3 * start, power_steps)
         scores = x / np.sqrt(1 + counts)
-        new = [_least_product(matrix, graphs, graphs.members(one), scores) for one in incomplete]
+        new = [_least_product(matrix, graphs, graphs.nodes_in(one), scores) for one in incomplete]
         matrix = matrix + adjacency_matrix(as_edges(new), graph.num_nodes)
         added += new
     return Change(as_edges(added))

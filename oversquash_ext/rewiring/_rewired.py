@@ -43,7 +43,7 @@ class Original:
         self.edge_type = edge_type
 
     def staying(self, values: Tensor, change: Change) -> Tensor:
-        """Of `values`, which has a row for each listed edge."""
+        """Returns the rows of `values`, one for each listed edge, whose edges stay."""
         return values if change.kept is None else values[torch.from_numpy(change.kept)]
 
     def after(self, change: Change) -> Rewired:

@@ -87,7 +87,7 @@ class _Flow:
         return Partition(self.graphs.group_of[self.edges[0]], len(self.graphs)).argmax(values)
 
     def can_be_helped(self) -> Flags:
-        """Not where both ends have the same d − 1 other neighbours: the curvature (d + 1) / d."""
+        """Marks the edges below (d + 1) / d, the curvature where both ends share all neighbours."""
         degree = degrees(self.matrix)[self.edges].max(0)
         return (degree > 1) & (self.curvature < (degree + 1) / degree - 1e-12)
 

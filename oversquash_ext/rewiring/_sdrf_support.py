@@ -10,18 +10,16 @@ MAX_CANDIDATES = 2**24
 
 
 def draw_support(matrix: Matrix, i: int, j: int, tau: float, chance: float) -> tuple[int, int]:
-    of_i, of_j = set(neighbours(matrix, i).tolist()), set(neighbours(matrix, j).tolist())
-    rows, columns = (
-        np.array([*sorted(of_i - of_j - {j}), i]),
-        np.array([*sorted(of_j - of_i - {i}), j]),
-    )
+    near_i, near_j = set(neighbours(matrix, i).tolist()), set(neighbours(matrix, j).tolist())
+    rows = np.array([*sorted(near_i - near_j - {j}), i])
+    columns = np.array([*sorted(near_j - near_i - {i}), j])
     if len(rows) * len(columns) > MAX_CANDIDATES:
         raise ValueError(
             f"the edge between nodes {i} and {j} has {len(rows) * len(columns):,} candidate pairs, "
             f"and the limit is {MAX_CANDIDATES:,}. Use fosr or expander on graphs with such hubs."
         )
     links = _links(matrix, rows[:-1], columns[:-1])
-    outcomes = _curvature_after(links, len(of_i), len(of_j), len(of_i & of_j)).ravel()
+    outcomes = _curvature_after(links, len(near_i), len(near_j), len(near_i & near_j)).ravel()
     open_pairs = np.flatnonzero(outcomes > -np.inf)
     with np.errstate(over="ignore"):
         running = np.exp(tau * (outcomes[open_pairs] - outcomes.max())).cumsum()
@@ -38,7 +36,7 @@ def _links(matrix: Matrix, rows: Integers, columns: Integers) -> Integers:
     return links
 
 
-def _curvature_after(links: Integers, of_i: int, of_j: int, triangles: int) -> Floats:
+def _curvature_after(links: Integers, degree_i: int, degree_j: int, triangles: int) -> Floats:
     """The curvature of (i, j) with each pair added, or minus infinity where it is an edge already.
 
     `links` joins the neighbours of i alone to those of j alone. The result has one more row, for
@@ -51,10 +49,14 @@ def _curvature_after(links: Integers, of_i: int, of_j: int, triangles: int) -> F
     )
     result = np.full((len(rows) + 1, len(columns) + 1), -np.inf)
     result[:-1, :-1] = np.where(
-        links, -np.inf, from_counts(of_i, of_j, triangles, corners, busiest)
+        links, -np.inf, from_counts(degree_i, degree_j, triangles, corners, busiest)
     )
-    result[-1, :-1] = from_counts(of_i + 1, of_j, triangles + 1, *_without_each_column(links))
-    result[:-1, -1] = from_counts(of_i, of_j + 1, triangles + 1, *_without_each_column(links.T))
+    result[-1, :-1] = from_counts(
+        degree_i + 1, degree_j, triangles + 1, *_without_each_column(links)
+    )
+    result[:-1, -1] = from_counts(
+        degree_i, degree_j + 1, triangles + 1, *_without_each_column(links.T)
+    )
     return result
 
 

@@ -31,7 +31,7 @@ class BatchNorm(torch.nn.BatchNorm1d):
 
 
 class _WeightedNorm(torch.autograd.Function):
-    """With plain autograd, this takes twice the passes over the rows, and keeps more of them."""
+    """BatchNorm of weighted rows, in half the passes and less memory than plain autograd."""
 
     @staticmethod
     def forward(
@@ -58,14 +58,9 @@ class _WeightedNorm(torch.autograd.Function):
         inverse = (variance + ctx.eps).rsqrt()
         scale = weight * inverse
         scratch = grad * centred
-        of_weight, of_bias = scratch.sum(0) * inverse, grad.sum(0)
+        grad_weight, grad_bias = scratch.sum(0) * inverse, grad.sum(0)
         # Through the statistics, each row gets its share of the whole batch's gradient.
-        through_mean, through_variance = ctx.total(torch.stack([of_bias, of_weight * inverse]))
+        through_mean, through_variance = ctx.total(torch.stack([grad_bias, grad_weight * inverse]))
         torch.addcmul(-scale * through_mean, centred, -scale * through_variance, out=scratch)
-        return (
-            scratch.mul_(shares.unsqueeze(1)).addcmul_(grad, scale),
-            of_weight,
-            of_bias,
-            None,
-            None,
-        )
+        grad_x = scratch.mul_(shares.unsqueeze(1)).addcmul_(grad, scale)
+        return grad_x, grad_weight, grad_bias, None, None

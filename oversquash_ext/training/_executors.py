@@ -19,7 +19,7 @@ ATTEMPTS = 3
 
 
 class LocalProcesses(Executor):
-    """Each worker has a pool of its own: in a shared one, a death fails every call in progress."""
+    """Runs calls in processes, with a pool for each: in a shared one, a death fails all calls."""
 
     def __init__(self, workers: int) -> None:
         self._waiters = ThreadPoolExecutor(workers)
@@ -61,7 +61,7 @@ class LocalProcesses(Executor):
 
 
 def _live_while_open(pipe: Any) -> None:
-    """The pipe also closes if the sweep is killed, so no worker stays behind holding a run."""
+    """Ends this worker when the pipe closes, as it also does if the sweep is killed."""
 
     def watch() -> None:
         multiprocessing.connection.wait([pipe])

@@ -19,7 +19,7 @@ RUN, METRICS, CHECKPOINT, RESULT = "run.json", "metrics.jsonl", "checkpoint.pt",
 
 
 class RunFolder:
-    """Under torchrun the first rank alone touches the disk, and tells the others how it went."""
+    """Reads and writes a run's files. The first rank does it, and tells the others how it went."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -56,7 +56,7 @@ def claim(path: Path, experiment: str, config: Record) -> Iterator[RunFolder]:
 
 
 def stored_result(path: Path, experiment: str, config: Record) -> Record | None:
-    """Looks without claiming."""
+    """Returns the run's result, if it has one, without claiming the folder."""
     if not (path / RUN).exists():
         return None
     wanted = {"experiment": experiment, "config": config}

@@ -34,7 +34,7 @@ class Settings:
         check_range("checkpoint_seconds", self.checkpoint_seconds, 0)
 
     def after(self, seconds: float) -> "Settings":
-        """For the next training of a run that has several, and has spent `seconds`."""
+        """The settings for a run's next training, once it has spent `seconds`."""
         if self.minutes is None:
             return self
         return replace(self, minutes=max(self.minutes - seconds / 60, 0))
@@ -50,7 +50,7 @@ class Steps(Protocol):
 
 @dataclass(frozen=True)
 class EvenSteps:
-    """Cuts a batch only when it is due: a period may have millions."""
+    """Steps of one size. A batch is cut only when it is due: a period may have millions."""
 
     order: Tensor
     batch_size: int
@@ -66,7 +66,7 @@ class EvenSteps:
 
 
 class Task(ABC):
-    """Training goes in periods, such as epochs. Each ends with an evaluation and a review."""
+    """A model's training, in periods such as epochs. Each ends with an evaluation and a review."""
 
     label: str
     seed: int
@@ -81,7 +81,7 @@ class Task(ABC):
 
     @abstractmethod
     def steps(self, period: int, generator: torch.Generator) -> Steps:
-        """Draws its order from `generator` alone, so that a resumed run finds the same steps."""
+        """Returns a period's steps, drawn from `generator` alone so that a resumed run agrees."""
 
     @abstractmethod
     def measure(self, model: torch.nn.Module, examples: Tensor) -> dict[str, Tensor]:

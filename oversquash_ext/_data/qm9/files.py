@@ -21,7 +21,7 @@ _CACHE_VERSION = 1
 
 
 def load_molecules(path: Path) -> Molecules:
-    """A cache that is damaged, or cannot be written, only costs the time of reading again."""
+    """Reads a file through the cache. A damaged or unwritable cache only costs time."""
     packed = cache_folder("qm9") / f"{file_digest(path)}.v{_CACHE_VERSION}.pt"
     with suppress(UserError):
         return Molecules(**read_tensors(packed, mmap=True))

@@ -41,7 +41,7 @@ class MoleculeBatch(NamedTuple):
 
 
 class Molecules(NamedTuple):
-    """Only `x` and `bonds` move to a GPU. The host keeps the rest, so it knows a batch's size."""
+    """A set of molecules. Only `x` and `bonds` move to a GPU, so the host knows the sizes."""
 
     x: Tensor  # [atoms, FEATURES], molecule after molecule.
     bonds: Tensor  # [bonds, 3]: atom, kind, atom, with atoms numbered within their molecule.
@@ -66,7 +66,7 @@ class Molecules(NamedTuple):
         return Molecules(parts[0], parts[1], self.targets[numbers], ptrs[0], ptrs[1])
 
     def as_batch(self) -> MoleculeBatch:
-        """Each bond in both directions, and a loop on each atom."""
+        """Builds the graph, with each bond in both directions and a loop on each atom."""
         first, kind, second = self.bonds.long().unbind(1)
         device, count, sizes = self.x.device, len(self.x), self.sizes
         per_molecule = torch.stack([self.atom_ptr[:-1], self.bond_ptr.diff(), sizes])
@@ -83,7 +83,7 @@ class Molecules(NamedTuple):
         )
 
     def diameters(self) -> Tensor:
-        """In bonds. Infinite for a molecule in several pieces."""
+        """Each molecule's diameter in bonds, which is infinite if it has several pieces."""
         sizes, found = self.sizes, torch.empty(len(self.targets))
         # Like sizes go together, or one large molecule would make every batch tiny.
         scales = sizes.float().log2().floor()

@@ -24,7 +24,7 @@ class ColouredBatch(NamedTuple):
     x: Tensor
     x_counts: Tensor
     stages: list[Stage]
-    members: Adjacency  # From the rows of all stages, joined, to [stages × graphs].
+    pooling: Adjacency  # From the rows of all stages, joined, to [stages × graphs].
     last_rows: Tensor  # Each node's row in the last stage.
     graph_of: Tensor
     sizes: Tensor
@@ -32,7 +32,7 @@ class ColouredBatch(NamedTuple):
 
 
 class Colours:
-    """Colours are numbered through all rounds, and round 0 tells feature rows apart."""
+    """The colours of a data set, numbered through all rounds. Round 0 tells features apart."""
 
     def __init__(self, graphs: PackedGraphs, rounds: int) -> None:
         self._graphs = graphs
@@ -56,7 +56,7 @@ class Colours:
             colours = refined + starts[-1]
             by_round.append(colours)
             starts.append(starts[-1] + count)
-        self._of_nodes, self._starts = torch.stack(by_round), nodes.new_tensor(starts)
+        self._node_colours, self._starts = torch.stack(by_round), nodes.new_tensor(starts)
         self._heard, self._lengths = torch.cat(heard), torch.cat(lengths)
         self._heard_starts = self._lengths.cumsum(0) - self._lengths
 
@@ -64,7 +64,7 @@ class Colours:
         graphs = self._graphs
         sizes = graphs.sizes.index_select(0, chosen)
         nodes, graph_of, _ = runs(graphs.node_starts.index_select(0, chosen), sizes)
-        colours = self._of_nodes.gather(1, nodes.expand(len(self._of_nodes), -1))
+        colours = self._node_colours.gather(1, nodes.expand(len(self._node_colours), -1))
         present, counts = self._tally(colours.view(-1))
         row_of = torch.empty_like(self._lengths)
         row_of.scatter_(0, present, torch.arange(len(present), device=present.device))
@@ -72,12 +72,12 @@ class Colours:
         stages, row_at = self._stages(present, row_of, counts)
 
         pools = torch.arange(len(rows), device=rows.device).unsqueeze(1) * len(chosen) + graph_of
-        members = torch.stack([rows, pools]).flatten(1).int()
+        pooling = torch.stack([rows, pools]).flatten(1).int()
         return ColouredBatch(
             self._features.index_select(0, present[: row_at[1]]),
             counts[: row_at[1]],
             stages,
-            Adjacency._from_sorted(members, _offsets(sizes.repeat(len(rows))), len(present)),
+            Adjacency._from_sorted(pooling, _offsets(sizes.repeat(len(rows))), len(present)),
             rows[-1] - row_at[-2],
             graph_of,
             sizes,
@@ -95,7 +95,7 @@ class Colours:
     def _stages(
         self, present: Tensor, row_of: Tensor, counts: Tensor
     ) -> tuple[list[Stage], list[int]]:
-        """Also returns the first row of each round, and the end of the last."""
+        """Returns the stages, and the first row of each round followed by the end of the last."""
         lengths = self._lengths.index_select(0, present)
         entries, targets, _ = runs(self._heard_starts.index_select(0, present), lengths)
         sources = row_of.index_select(0, self._heard.index_select(0, entries))

@@ -32,7 +32,7 @@ class Dataset:
     _colours: dict[int, Colours] = field(default_factory=dict, init=False)
 
     def colours(self, rounds: int) -> Colours:
-        """Of a set without attributes. They use no graph's label, so all folds share them."""
+        """Colours a set without attributes, once for all folds: no graph's label is used."""
         if rounds not in self._colours:
             self._colours[rounds] = Colours(self.graphs, rounds)
         return self._colours[rounds]
@@ -59,7 +59,7 @@ class Dataset:
 
 
 def read_dataset(source: Path, seed: int) -> Dataset:
-    """`seed` draws the folds of a set that has no fold file."""
+    """Reads a folder or an archive. `seed` draws the folds of a set that has no fold file."""
     notes: list[str] = []
     with opened(source) as files:
         edge_table = Table(files.required("A.txt"), columns=2)
@@ -175,22 +175,26 @@ def _edges(
 
 
 def _check_whole(
-    table: Table, graph_of: Integers, of_edges: Integers, of_one_way: Integers, notes: list[str]
+    table: Table,
+    graph_of: Integers,
+    edge_batch: Integers,
+    one_way_batch: Integers,
+    notes: list[str],
 ) -> None:
-    """Nothing states the number of edges, but a file that is cut short has a ragged end."""
+    """Refuses a file of edges with a ragged end, the only sign that it is cut short."""
     if len(table) == 0:
         raise UserError(f"{table.file} is empty")
-    last, sizes = of_edges[-1], np.bincount(graph_of)
-    if len(of_one_way) and (of_one_way == last).all() and (of_edges != last).any():
+    last, sizes = edge_batch[-1], np.bincount(graph_of)
+    if len(one_way_batch) and (one_way_batch == last).all() and (edge_batch != last).any():
         raise UserError(
             f"{table.file} is cut short: only in graph {last + 1}, where it ends, do edges lack "
             "their reverse"
         )
-    bare = np.flatnonzero((sizes > 1) & (np.bincount(of_edges, minlength=len(sizes)) == 0))
-    trailing = (bare > of_edges.max()).sum()
+    bare = np.flatnonzero((sizes > 1) & (np.bincount(edge_batch, minlength=len(sizes)) == 0))
+    trailing = (bare > edge_batch.max()).sum()
     if trailing > 1 + 2 * (len(bare) - trailing):
         raise UserError(
-            f"{table.file} is cut short: no graph after number {of_edges.max() + 1} of "
+            f"{table.file} is cut short: no graph after number {edge_batch.max() + 1} of "
             f"{len(sizes)} has an edge. If that is right, list a self loop in the last graph."
         )
     if len(bare):

@@ -43,7 +43,7 @@ class File:
 
 @dataclass(frozen=True)
 class _Member(File):
-    """Its path continues that of its archive."""
+    """A file in an archive. Its path continues that of the archive."""
 
     archive: zipfile.ZipFile
     info: zipfile.ZipInfo

@@ -42,7 +42,7 @@ def stratified_folds(labels: Tensor, seed: int) -> list[Fold]:
 
 
 def read_folds(file: File, graphs: int) -> list[Fold]:
-    """Errica et al.'s format."""
+    """Reads and checks a fold file in Errica et al.'s format."""
     check_size(file.path, file.size(), MAX_FOLD_FILE_BYTES)
     try:
         with file.opened() as text:

@@ -44,7 +44,7 @@ class Table:
         return self.values.astype(np.int64)
 
     def check(self, is_right: NDArray[np.bool_], cause: str) -> None:
-        """`is_right` has an entry for each row, or for each value."""
+        """Fails at the first wrong row. `is_right` has an entry for each row, or each value."""
         if not is_right.all():
             self.fail(int(np.unravel_index(is_right.argmin(), is_right.shape)[0]), cause)
 

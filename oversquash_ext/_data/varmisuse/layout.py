@@ -18,7 +18,7 @@ _SUFFIXES = (".gz", ".json", ".jsonl")
 
 
 def locate(data: Path) -> dict[str, tuple[Path, ...]]:
-    """Only the unseen split may be empty."""
+    """Returns the files of each split. Only the unseen split may be empty."""
     root = Path(os.path.expanduser(data)).absolute()
     inside = _folders(root)
     if "graph-dataset" in inside and FOLDERS["train"] not in inside:  # As the release unpacks.

@@ -30,7 +30,7 @@ class Inputs:
         return Batch(self.graphs.batch(numbers), new)
 
     def standardised(self, train: Tensor) -> "Inputs":
-        """By the training graphs alone. Columns of zeros and ones stay as they are."""
+        """Standardises by the training graphs alone, but for columns of zeros and ones."""
         seen = self.graphs.batch(train).x.double()
         if len(seen) == 0:
             raise UserError("the training graphs have no nodes")

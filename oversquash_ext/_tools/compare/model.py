@@ -22,7 +22,7 @@ class Shape(NamedTuple):
 
 
 def shape_of(variant: str, config: CompareConfig, features: int, classes: int) -> Shape:
-    """Wider comes as near as it can to deeper's count of parameters, and GPS to plain's."""
+    """Sizes a variant. Wider comes nearest to deeper's count of weights, and GPS to plain's."""
     plain = Shape(features, config.width, config.layers, classes)
     deeper = plain._replace(layers=2 * config.layers)
     if variant == "wider":

@@ -136,7 +136,7 @@ class _Trials:
         return found
 
     def _costs(self) -> dict[str, Record]:
-        """Of a step on one batch. The variants take turns, so that a slow spell hits them all."""
+        """Measures a step on one batch. The variants take turns, so a slow spell hits all."""
         if self.settings.threads:
             torch.set_num_threads(self.settings.threads)  # `settle` sets it back.
         tasks = {variant: self._task(variant, 0) for variant in self.config.variants}

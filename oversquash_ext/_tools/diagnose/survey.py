@@ -127,7 +127,7 @@ def _source_share(graph: Undirected, hops: int, searches: int, seed: int) -> Rec
 
 
 def _spectral_gap(graph: Undirected) -> Record:
-    """Of each graph's largest component, since a disconnected graph's own gap is always 0."""
+    """The gaps of the graphs' largest components. A disconnected graph's own is always 0."""
     components, owners = graph.components, graph.graph_of_components()
     largest = Partition(owners, len(graph.graphs)).argmax(components.sizes.astype(float))
     values, errors = gaps(graph, np.isin(np.arange(len(components)), largest))
@@ -153,7 +153,7 @@ def _resistance(graph: Undirected, random: np.random.Generator) -> Record:
         )
         first = random.integers(sizes[own])
         second = (first + random.integers(1, sizes[own])) % sizes[own]
-        pairs = components.order[components.starts[own] + np.stack([first, second])]
+        pairs = components.perm[components.starts[own] + np.stack([first, second])]
     found = resistances(graph, pairs, relative_error=0, seed=0)
     return {
         "effective_resistance": _mean(found, counts.sum()),

@@ -18,22 +18,24 @@ _HEADS, _CHANNELS = 2, 12
 Maker = Callable[[torch.device, bool], Callable[..., Tensor]]
 
 
-class Case(NamedTuple):
+class KernelCase(NamedTuple):
     name: str
     makers: list[Maker]
     shapes: list[tuple[int, ...]]
     roundings: int = 1  # to the inputs' dtype, on the way to a result
 
 
-def cases(generator: torch.Generator) -> Iterator[Case]:
+def cases(generator: torch.Generator) -> Iterator[KernelCase]:
     # Cubing makes some rows heavy enough to be split.
     sparse = Adjacency((torch.rand(2, _EDGES, generator=generator) ** 3 * _NODES).long(), _NODES)
     batch = (torch.rand(_NODES, generator=generator) ** 3 * 9).long()
     full, others, x = Complete(batch), Complete(batch, self_pairs=False), (_NODES, 24)
-    yield Case("scatter", _each_reduction(_scatter, batch), [x])
-    yield Case("aggregate, weighted edges", _each_reduction(_aggregate, sparse), [x, (_EDGES,)])
-    yield Case("aggregate, all pairs", _each_reduction(_aggregate, full), [x])
-    yield Case("aggregate, no self pairs", _each_reduction(_aggregate, others), [x])
+    yield KernelCase("scatter", _each_reduction(_scatter, batch), [x])
+    yield KernelCase(
+        "aggregate, weighted edges", _each_reduction(_aggregate, sparse), [x, (_EDGES,)]
+    )
+    yield KernelCase("aggregate, all pairs", _each_reduction(_aggregate, full), [x])
+    yield KernelCase("aggregate, no self pairs", _each_reduction(_aggregate, others), [x])
 
     tiled = Complete.from_sizes([1, 18, 270], self_pairs=False)
     for score in ("gat", "gatv2", "dot"):
@@ -41,11 +43,11 @@ def cases(generator: torch.Generator) -> Iterator[Case]:
         yield _attention_case(score, "tiles", tiled, tiled.num_nodes)
     for method, graph, nodes in (("edges", sparse, _NODES), ("pairs", tiled, tiled.num_nodes)):
         makers: list[Maker] = [partial(_film_sum, graph, name) for name in ("relu", "gelu")]
-        yield Case(f"film_sum, {method}", makers, [(nodes, 8)] * 3)
+        yield KernelCase(f"film_sum, {method}", makers, [(nodes, 8)] * 3)
     large = Complete.from_sizes([max(SORT_FROM.values()) + 20, 5])
     yield _attention_case("gat", "sorted", large, large.num_nodes)
     yield _attention_case("dot", "large graphs", large, large.num_nodes)  # In 16 bits, by flash.
-    yield Case("sorting and self loops", [partial(_normalised, sparse.edge_index)], [x])
+    yield KernelCase("sorting and self loops", [partial(_normalised, sparse.edge_index)], [x])
 
 
 def _each_reduction(make: Callable[..., Callable[..., Tensor]], over: object) -> list[Maker]:
@@ -93,7 +95,7 @@ def _film_sum(
     )
 
 
-def _attention_case(score: str, method: str, graph: Adjacency | Complete, nodes: int) -> Case:
+def _attention_case(score: str, method: str, graph: Adjacency | Complete, nodes: int) -> KernelCase:
     rows, per_head = (nodes, _HEADS, _CHANNELS), (nodes, _HEADS)
     shapes: dict[str, list[tuple[int, ...]]] = {
         "gat": [rows, per_head, per_head],
@@ -102,7 +104,7 @@ def _attention_case(score: str, method: str, graph: Adjacency | Complete, nodes:
     }
     # Backward reads the rounded output, and GATv2 adds two rounded gradients.
     maker = partial(_attention, score, graph)
-    return Case(f"{score}_attention, {method}", [maker], shapes[score], roundings=4)
+    return KernelCase(f"{score}_attention, {method}", [maker], shapes[score], roundings=4)
 
 
 def _attention(

@@ -61,7 +61,7 @@ def _check_device(device: torch.device) -> Iterator[Record]:
 
 
 def _error(makers: list[Maker], inputs: list[Tensor], device: torch.device) -> float | None:
-    """Over outputs and gradients, against the float64 reference on the CPU."""
+    """The error in outputs and gradients, against the float64 reference on the CPU."""
     actual, expected = [], []
     for make in makers:
         actual += _with_gradients(make(device, False), [tensor.to(device) for tensor in inputs])

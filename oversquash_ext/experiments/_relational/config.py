@@ -66,7 +66,7 @@ class RelationalConfig:
             )
 
     def subset(self, split: str, count: int) -> Tensor:
-        """The graphs to use of a split's `count`. A subset is random, and the same in every run."""
+        """Picks the graphs to use of a split's `count`: at random, but the same in every run."""
         most = self.max_train if split == "train" else self.max_held_out
         if most is None or most >= count:
             return torch.arange(count)

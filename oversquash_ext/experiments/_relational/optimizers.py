@@ -14,7 +14,7 @@ DECAY, MOMENTUM, EPSILON = 0.98, 0.85, 1e-10
 
 
 class RMSProp(torch.optim.Optimizer):
-    """The mean square starts at 1, which warms training up, and ε stands under the root."""
+    """TensorFlow's RMSProp: the mean square starts at 1, and ε stands under the root."""
 
     def __init__(self, parameters: Iterable[Tensor], lr: float) -> None:
         super().__init__(parameters, {"lr": lr})
@@ -42,7 +42,7 @@ class RMSProp(torch.optim.Optimizer):
 
 
 def clip_each_tensor(model: torch.nn.Module) -> None:
-    """To norm 1. Each relation's matrix is a tensor of its own, as in the authors' code."""
+    """Clips each gradient to norm 1. As in the authors' code, each relation's matrix is one."""
     grads: list[Any] = []
     for module in model.modules():
         for weight in module.parameters(recurse=False):

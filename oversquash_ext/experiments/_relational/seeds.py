@@ -59,7 +59,7 @@ def key_without(config: Record, *names: str) -> str:
 
 
 def by_configuration(runs: Iterable[StoredRun], experiment: str) -> list[list[StoredRun]]:
-    """A second copy of a run is no further seed, so a finished copy stands for all."""
+    """Groups runs that differ only in their seeds. A finished copy of a run stands for all."""
     groups: dict[str, dict[int, StoredRun]] = defaultdict(dict)
     own = (run for run in runs if run.experiment == experiment)
     for run in sorted(own, key=lambda run: (run.config["seed"], run.is_cut_short)):

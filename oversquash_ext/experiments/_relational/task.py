@@ -11,7 +11,7 @@ from oversquash_ext.training._classification import means
 
 
 def fill_batches(examples: Tensor, sizes: Tensor, budget: int) -> Iterator[Tensor]:
-    """Each batch takes the next graph while it stays below `budget` nodes. A larger is alone."""
+    """Yields batches that stay below `budget` nodes. A larger graph goes alone."""
     start = nodes = 0
     for place, size in enumerate(sizes[examples].tolist()):
         if nodes + size >= budget and place > start:

@@ -23,7 +23,7 @@ _PUBLISHED = {
 
 @dataclass(frozen=True)
 class QM9Config(RelationalConfig):
-    """`layers` and `width` are those of the base model, which a variant may change."""
+    """A QM9 run. `layers` and `width` are the base model's, which a variant may change."""
 
     targets: tuple[str, ...]
     variant: str

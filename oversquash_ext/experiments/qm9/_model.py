@@ -37,7 +37,7 @@ class QM9Model(torch.nn.Module):
             return pool(gates * _side_by_side(self.values, h), batch.pairs._graphs, "sum")
 
     def _pairs(self, batch: MoleculeBatch) -> Adjacency | Complete:
-        """A random share is drawn anew in each step of training, and is fixed for evaluation."""
+        """The pairs of FA. A random share is drawn anew in each step, but fixed for evaluation."""
         if self.config.variant not in FRACTIONS:
             return batch.pairs
         seed = int(torch.randint(2**31, ())) if self.training else 0

@@ -26,7 +26,7 @@ def summarise(files: dict[str, Path]) -> Record:
 
 @cache
 def _count(path: Path, digest: str) -> int:
-    """A sweep asks once for each of its runs."""
+    """Counts a file's molecules once. A sweep asks for each of its runs."""
     return len(load_molecules(path).targets)
 
 

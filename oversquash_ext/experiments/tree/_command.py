@@ -16,7 +16,7 @@ from oversquash_ext.training._run import Run
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     def add(name: str, **options: Any) -> None:
-        """In our spelling, and in the authors' with underscores."""
+        """Adds a flag in our spelling, and in the authors' with underscores."""
         parser.add_argument(*dict.fromkeys([f"--{name}", f"--{name.replace('-', '_')}"]), **options)
 
     switch = argparse.BooleanOptionalAction

@@ -10,7 +10,7 @@ from oversquash_ext.experiments.tree._config import TreeConfig
 
 @dataclass(frozen=True)
 class TreeData:
-    """Example e has the permutation e // L and the key e % L + 1, for L leaves."""
+    """The examples. With L leaves, example e has the permutation e // L and the key e % L + 1."""
 
     values: Tensor  # [permutations, L], each row a permutation of 1..L.
     train: Tensor

@@ -17,7 +17,7 @@ LEAST_GAIN = 1e-4
 
 
 class TreeTask(Task):
-    """A period is the authors' round: `eval_every` copies of the training set, shuffled as one."""
+    """Trains in the authors' rounds: `eval_every` copies of the training set, shuffled as one."""
 
     def __init__(self, config: TreeConfig, device: torch.device) -> None:
         self.config, self.seed, self.precision = config, config.seed, config.precision

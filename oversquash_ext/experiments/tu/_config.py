@@ -74,7 +74,7 @@ class TUConfig:
             raise UserError("nostruct has no graph layer to make fully adjacent")
 
     def departures(self, has_attributes: bool) -> list[str]:
-        """Apart from the choice of folds: runs on different folds add up to one."""
+        """Lists where it leaves the protocol. Folds do not count: runs on several add up."""
         paper, found = paper_grid(self.model, has_attributes), []
         if set(self.grid) != set(paper):
             found.append(f"{_describe(self.grid)} (paper: a grid of {len(paper)})")
@@ -98,7 +98,7 @@ def _product(**axes: list[Any]) -> list[Record]:
 
 
 def paper_grid(model: str, has_attributes: bool) -> tuple[Point, ...]:
-    """The baseline is that of ENZYMES for a set with node attributes, and that of NCI1 without."""
+    """Errica et al.'s grid. The baseline's is that of ENZYMES with attributes, else NCI1's."""
     shapes: list[Record] = [{}]
     axes: dict[str, list[Any]] = {"epochs": [1000], "batch_size": [32], "width": [32, 64]}
     if model == "gin":
@@ -138,7 +138,7 @@ FINAL_RUNS = {"paper": 3, "quick": 1, "smoke": 2}
 
 
 def preset_grid(preset: str, model: str, has_attributes: bool, **fixed: Any) -> tuple[Point, ...]:
-    """`fixed` values replace the preset's in every point."""
+    """Returns a preset's grid, with the `fixed` values in every point."""
     quick = _QUICK[model]
     grid = {
         "paper": paper_grid(model, has_attributes),

@@ -50,7 +50,7 @@ class _Entry:
 
     @property
     def accuracy(self) -> tuple[float, float] | None:
-        """In per cent, like `paper`."""
+        """The mean and the deviation in per cent, like `paper`."""
         mean, deviation = accuracy_over(list(self.folds.values())).values()
         return (100 * mean, 100 * deviation) if self.folds else None
 

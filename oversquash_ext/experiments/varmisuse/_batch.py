@@ -19,7 +19,7 @@ _BORROWED = STORED_TYPES.index("GuardedByNegation")  # The type that carries the
 
 
 class ProgramBatch(NamedTuple):
-    """Only slots and candidates are scored, so the last layer has only these as targets."""
+    """A batch of samples. The last layer's only targets are the slots and the candidates."""
 
     characters: Tensor
     labels: Tensor

@@ -14,7 +14,7 @@ _GRAPHS_AT_FULL_RATE = 30
 
 
 def is_correct(logits: Tensor) -> Tensor:
-    """The first must beat every other. An arg-max would count a tie for it."""
+    """Whether the first logit beats every other. An arg-max would count a tie for it."""
     return logits[:, 0] > logits[:, 1:].amax(1)
 
 

@@ -90,7 +90,7 @@ def _write(folder: Path, samples: Iterator[dict[str, Any]]) -> int:
 
 
 class _Corpus:
-    """Every fifth package is unseen. The others' files are dealt to the other three splits."""
+    """Deals source files to the splits: every fifth package is unseen, the rest is shared."""
 
     def __init__(self, source: Path) -> None:
         self.source, self.unread = source, dict[str, str]()
@@ -111,7 +111,7 @@ class _Corpus:
         return islice((sample for one in chosen for sample in _samples(*one)), count)
 
     def _functions(self, split: str) -> Iterator[tuple[int, str, str]]:
-        """Key, file and text. A function that repeats an earlier one is left out."""
+        """Yields each function's key, file and text, but for repeats of an earlier one."""
         for name in self._files[split]:
             for text in self._read(name):
                 if (key := derive_seed(text.split())) not in self._met:

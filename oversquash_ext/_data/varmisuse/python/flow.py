@@ -88,7 +88,7 @@ class Flow(ast.NodeVisitor):
     def visit_ListComp(
         self, node: ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
     ) -> None:
-        """As if it ran once, and its variables were the function's."""
+        """Visits it as if it ran once, and its variables were the function's."""
         for clause in node.generators:
             self._each([clause.iter, clause.target, *clause.ifs])
         self._each([node.key, node.value] if isinstance(node, ast.DictComp) else [node.elt])

@@ -76,7 +76,7 @@ def sample_at(function: Function, flow: Flow, candidates: list[str]) -> dict[str
 
 
 class _Tree:
-    """Inner nodes are labelled by their kind. The leaves, from left to right, are the tokens."""
+    """A syntax tree. Inner nodes are labelled by their kind, and the leaves are the tokens."""
 
     def __init__(self, function: Function, slot: ast.Name) -> None:
         self.labels: list[str] = []

@@ -49,7 +49,7 @@ class DGCNN(nn.Module):
         )
 
     def _sort_pool(self, h: Tensor, batch: GraphBatch) -> Tensor:
-        """PyG 1.4 first sorts each node's own channels, so nodes rank by their largest value."""
+        """Keeps the top nodes, by their largest value, since PyG 1.4 first sorts the channels."""
         graph_of, ranks = batch.pairs.batch, batch.positions()
         order = h.amax(1).argsort(descending=True, stable=True)
         order = order[graph_of[order].argsort(stable=True)]

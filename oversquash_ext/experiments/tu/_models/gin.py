@@ -13,7 +13,7 @@ from oversquash_ext.ops._pool import pool
 
 
 class GIN(Module):
-    """It gives the same logits for a batch of nodes and for a batch of their colours."""
+    """Errica et al.'s GIN, with the same logits for a batch of nodes and for their colours."""
 
     def __init__(
         self,
@@ -60,7 +60,7 @@ class GIN(Module):
         return torch.stack([batch.pool(h, self.pooling) for h in states])
 
     def _pool_colours(self, batch: ColouredBatch) -> Tensor:
-        """The batch has a stage for each layer but an FA one, which depends on the whole graph."""
+        """Pools over colours. An FA layer has no stage, since it depends on the whole graph."""
         states = [self.first(batch.x, batch.x_counts)]
         for conv, stage in zip(self.convs, batch.stages, strict=False):
             assert isinstance(conv, GINConv)
@@ -68,7 +68,7 @@ class GIN(Module):
             if conv.eps.requires_grad:
                 sums = torch.addcmul(sums, conv.eps, states[-1].index_select(0, stage.own))
             states.append(conv.nn(sums, stage.counts))  # type: ignore[call-arg]
-        pooled = aggregate(torch.cat(states), batch.members, self.pooling)
+        pooled = aggregate(torch.cat(states), batch.pooling, self.pooling)
         pooled = pooled.unflatten(0, (len(states), -1))
         if not self.fa:
             return pooled
