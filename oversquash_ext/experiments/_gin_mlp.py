@@ -54,7 +54,7 @@ class _FusedStage(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, matrix, *saved = ctx.saved_tensors
         out, weight = saved[0], saved[-1]
-        grads = [torch.empty_like(one) for one in (out, weight, weight)]
+        grads = torch.empty_like(out), torch.empty_like(weight), torch.empty_like(weight)
         _native.binary.norm_relu_backward(*grads, dense_rows(grad), *saved)
         grad_mapped, grad_weight, grad_bias = grads
         grad_x = grad_mapped.mm(matrix) if ctx.needs_input_grad[0] else None
