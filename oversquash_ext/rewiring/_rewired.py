@@ -42,15 +42,13 @@ class Original:
         self.new_type = max(check_range(edge_type, "edge_type", bound, "num_types"), 1)
         self.edge_type = edge_type
 
-    def staying(self, values: Tensor, change: Change) -> Tensor:
-        """Returns the rows of `values`, one for each listed edge, whose edges stay."""
-        return values if change.kept is None else values[torch.from_numpy(change.kept)]
-
     def after(self, change: Change) -> Rewired:
-        listed = self.graph.listed if change.kept is None else self.graph.listed[:, change.kept]
-        edges = np.concatenate([listed, change.added, change.added[::-1]], axis=1)
+        kept = slice(None) if change.kept is None else change.kept
+        edges = np.concatenate(
+            [self.graph.listed[:, kept], change.added, change.added[::-1]], axis=1
+        )
         new_types = self.edge_type.new_full((change.added.size,), self.new_type)
-        types = torch.cat([self.staying(self.edge_type, change), new_types])
+        types = torch.cat([self.edge_type[kept], new_types])
         return Rewired(self.graph.tensor(edges).to(self.dtype), types)
 
 

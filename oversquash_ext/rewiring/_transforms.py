@@ -2,26 +2,39 @@
 
 import copy
 from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from oversquash_ext._topology.undirected import Undirected
+from oversquash_ext.rewiring._edge_attrs import extended_attrs
 from oversquash_ext.rewiring._expander import expander_change
 from oversquash_ext.rewiring._fosr import fosr_change
 from oversquash_ext.rewiring._rewired import Change, Original
 from oversquash_ext.rewiring._sdrf import sdrf_change
 
 
+def _sorted_names(names: Iterable[str]) -> tuple[str, ...]:
+    """Checks `edge_attrs`, and gives it one spelling: PyG tells transforms apart by their repr."""
+    if isinstance(names, Iterable) and not isinstance(names, str):
+        names = list(names)
+        if all(isinstance(name, str) for name in names):
+            return tuple(sorted(set(names)))
+    raise TypeError(f"edge_attrs must be a list of names, not {names!r:.80}")
+
+
 @dataclass(frozen=True, kw_only=True)
 class _Transform(ABC):
     num_types: int | None = None
     seed: int = 0
+    edge_attrs: Sequence[str] | None = None
 
     def __post_init__(self) -> None:
         # Wrong options fail here, and not later inside a loader's worker.
+        if self.edge_attrs is not None:
+            object.__setattr__(self, "edge_attrs", _sorted_names(self.edge_attrs))
         no_edges = torch.zeros(2, 0, dtype=torch.int64)
         self._change(Original(no_edges, 0, None, None, self.num_types).graph)
 
@@ -34,15 +47,7 @@ class _Transform(ABC):
         types = getattr(data, "edge_type", None)
         original = Original(data.edge_index, data.num_nodes, None, types, self.num_types)
         change, result = self._change(original.graph), copy.copy(data)
-        for name in data.edge_attrs():
-            if name in ("edge_index", "edge_type", "y") or name.startswith("edge_label"):
-                continue
-            if not isinstance(data[name], Tensor):
-                raise TypeError(f"data.{name} has a value for each edge, but is not a tensor")
-            axis = data.__cat_dim__(name, data[name])
-            old = original.staying(data[name].movedim(axis, 0), change)
-            new = old.new_full((change.added.size, *old.shape[1:]), int(name == "edge_weight"))
-            result[name] = torch.cat([old, new]).movedim(0, axis)
+        result.update(extended_attrs(data, self.edge_attrs, change))
         result.edge_index, result.edge_type = original.after(change)
         return result
 
@@ -65,7 +70,14 @@ class _Transform(ABC):
 
 @dataclass(frozen=True)
 class FoSR(_Transform):
-    """`fosr` on a `Data`. Sets `edge_type`; new edges have weight 1 and other attributes of 0."""
+    """Applies `fosr` to a PyG `Data`. Sets `edge_type`, and extends the edges' attributes.
+
+    New edges get an `edge_weight` of 1, and zeros in the other attributes.
+
+    Args:
+        edge_attrs: all the attributes that have a row for each edge. By default those with the
+            word "edge" in their names; any other that might have one is then a `ValueError`.
+    """
 
     num_edges: int = 10
     _: KW_ONLY
@@ -77,7 +89,7 @@ class FoSR(_Transform):
 
 @dataclass(frozen=True)
 class SDRF(_Transform):
-    """`sdrf` on a `Data`, in the manner of `FoSR`."""
+    """Applies `sdrf` to a PyG `Data`, in the manner of `FoSR`."""
 
     num_edges: int = 10
     _: KW_ONLY
@@ -90,7 +102,7 @@ class SDRF(_Transform):
 
 @dataclass(frozen=True)
 class Expander(_Transform):
-    """`expander` on a `Data`, in the manner of `FoSR`."""
+    """Applies `expander` to a PyG `Data`, in the manner of `FoSR`."""
 
     degree: int = 4
 
