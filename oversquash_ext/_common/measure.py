@@ -14,19 +14,14 @@ from oversquash_ext._compat.profiler import cpu_allocations
 
 def median_seconds(work: Callable[[], object], device: torch.device, budget: float = 0.5) -> float:
     """Runs `work` at least three times, and until `budget` seconds are spent."""
-    times: list[float] = []
+    times, synchronize = list[float](), torch.get_device_module(device).synchronize
     while len(times) < 3 or sum(times) < budget:
-        _synchronize(device)
+        synchronize(device)
         start = time.perf_counter()
         work()
-        _synchronize(device)
+        synchronize(device)
         times.append(time.perf_counter() - start)
     return statistics.median(times)
-
-
-def _synchronize(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
 
 
 def peak_bytes(work: Callable[[], object], device: torch.device) -> int:

@@ -80,3 +80,7 @@ def runs(
     run_of = torch.repeat_interleave(lengths, output_size=total)
     numbers = torch.arange(len(run_of), device=run_of.device) + shifts.index_select(0, run_of)
     return numbers, run_of, shifts
+
+
+def offsets(counts: Tensor, dtype: torch.dtype = torch.int64) -> Tensor:
+    return torch.nn.functional.pad(counts.cumsum(0, dtype=dtype), (1, 0))

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from oversquash_ext._topology.partition import BLOCK_ENTRIES, Floats, Integers
-from oversquash_ext._topology.undirected import Matrix, degrees
+from oversquash_ext._topology.matrix import degrees
+from oversquash_ext._topology.partition import BLOCK_ENTRIES, Floats, Integers, Matrix
 
 
 def from_counts(first: Any, second: Any, triangles: Any, corners: Any, busiest: Any) -> Floats:

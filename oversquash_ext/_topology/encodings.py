@@ -4,9 +4,10 @@ import warnings
 
 import numpy as np
 
+from oversquash_ext._topology.matrix import among, degrees, normalised
 from oversquash_ext._topology.partition import BLOCK_ENTRIES, Floats
 from oversquash_ext._topology.spectrum import MAX_MODES, lowest_modes
-from oversquash_ext._topology.undirected import Undirected, among, count_of, degrees, normalised
+from oversquash_ext._topology.undirected import Undirected, count_of
 
 MAX_WALK_WORK = 10**12
 _TOLERANCE = 1e-5

@@ -9,8 +9,8 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.linalg import LinearOperator, cg
 
-from oversquash_ext._topology.partition import Floats, Integers
-from oversquash_ext._topology.undirected import Matrix, among, degrees
+from oversquash_ext._topology.matrix import among, degrees
+from oversquash_ext._topology.partition import Floats, Integers, Matrix
 
 # Where all degrees are higher, the diameter is small, and the diagonal alone serves well.
 _MAX_ELIMINATED_DEGREE = 48

@@ -1,4 +1,5 @@
 from collections.abc import Iterator
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -6,6 +7,7 @@ from numpy.typing import NDArray
 Integers = NDArray[np.int64]
 Floats = NDArray[np.float64]
 Flags = NDArray[np.bool_]
+Matrix: TypeAlias = Any  # A SciPy array in CSR form.
 
 DENSE_NODES = 1000  # No larger component becomes a dense matrix.
 BLOCK_ENTRIES = 2**23  # Bounds each dense scratch array.

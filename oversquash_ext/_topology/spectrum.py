@@ -8,15 +8,9 @@ import numpy as np
 from scipy.sparse.linalg import lobpcg
 
 from oversquash_ext._topology.laplacian import Laplacian
-from oversquash_ext._topology.partition import DENSE_NODES, Flags, Floats, Integers
-from oversquash_ext._topology.undirected import (
-    Matrix,
-    Undirected,
-    among,
-    degrees,
-    dense_stack,
-    normalised,
-)
+from oversquash_ext._topology.matrix import among, degrees, dense_stack, normalised
+from oversquash_ext._topology.partition import DENSE_NODES, Flags, Floats, Integers, Matrix
+from oversquash_ext._topology.undirected import Undirected
 
 MAX_MODES = DENSE_NODES // 10  # LOBPCG turns to a dense matrix when asked for a fifth of them.
 _ROUNDS, _ITERATIONS = 8, 60

@@ -1,17 +1,15 @@
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from scipy import sparse
 from scipy.sparse import csgraph
 from torch import Tensor
 
+from oversquash_ext._topology.matrix import adjacency_matrix
 from oversquash_ext._topology.partition import Floats, Integers, Partition
 from oversquash_ext.graph._checks import as_count, check_count, check_index_type, check_range
-
-Matrix: TypeAlias = Any  # A SciPy array in CSR form.
 
 
 class Undirected:
@@ -76,52 +74,3 @@ def _graphs(batch: Tensor | None, num_nodes: int) -> Partition:
         )
     count = check_range(batch, "batch", None, "num_graphs")
     return Partition(batch.cpu().long().numpy(), count)
-
-
-def adjacency_matrix(edges: Integers, num_nodes: int) -> Matrix:
-    first, second = edges[:, edges[0] != edges[1]].astype(np.int32)
-    one_way = sparse.csr_array((np.ones(len(first)), (first, second)), (num_nodes, num_nodes))
-    return (one_way + one_way.T).sign()
-
-
-def edges_once(matrix: Matrix) -> Integers:
-    """[2, E], the lower node first."""
-    upper = sparse.triu(matrix, format="coo")
-    return np.stack([upper.row, upper.col]).astype(np.int64)
-
-
-def distinct_pairs(pairs: Integers, num_nodes: int) -> tuple[Integers, Integers]:
-    """Each unordered pair once, and where among those each given pair is."""
-    keys, places = np.unique(pairs.min(0) * num_nodes + pairs.max(0), return_inverse=True)
-    return np.stack(np.divmod(keys, num_nodes)), places
-
-
-def are_joined(matrix: Matrix, pairs: Integers) -> NDArray[np.bool_]:
-    # Without a pair, SciPy would return a sparse array.
-    return matrix[pairs[0], pairs[1]] > 0 if pairs.size else np.zeros(0, bool)
-
-
-def degrees(matrix: Matrix) -> Integers:
-    return np.diff(matrix.indptr).astype(np.int64)
-
-
-def neighbours(matrix: Matrix, node: int) -> Integers:
-    return matrix.indices[matrix.indptr[node] : matrix.indptr[node + 1]]
-
-
-def normalised(matrix: Matrix) -> Matrix:
-    """D^-½ A D^-½, with a row of zeros for an isolated node."""
-    scale = sparse.diags_array(np.maximum(degrees(matrix), 1) ** -0.5)
-    return (scale @ matrix @ scale).tocsr()
-
-
-def among(matrix: Matrix, nodes: Integers) -> Matrix:
-    return matrix[nodes.ravel()][:, nodes.ravel()]
-
-
-def dense_stack(matrix: Matrix, nodes: Integers) -> Floats:
-    """[B, n, n] for the components whose nodes are [B, n]."""
-    (count, size), entries = nodes.shape, among(matrix, nodes).tocoo()
-    stack = np.zeros((count * size, size))
-    stack[entries.row, entries.col % size] = entries.data
-    return stack.reshape(count, size, size)

@@ -15,11 +15,12 @@ from oversquash_ext._tools.compare import command as compare
 from oversquash_ext._tools.demo import command as demo
 from oversquash_ext._tools.diagnose import command as diagnose
 from oversquash_ext._tools.doctor import command as doctor
-from oversquash_ext.cli import _report, _sweep
+from oversquash_ext.cli import _sweep
+from oversquash_ext.experiments import _report_command
 from oversquash_ext.experiments.varmisuse import _data_command as varmisuse_data
 from oversquash_ext.training import _ranks as ranks
 
-# Each has `add_arguments(parser)`, `run(options) -> report` and `describe(report) -> text`.
+# Each has `add_arguments(parser)`, `run(options) -> report` and `describe(report) -> lines`.
 _COMMANDS = {
     "demo": demo,
     "doctor": doctor,
@@ -28,7 +29,7 @@ _COMMANDS = {
     **_sweep.EXPERIMENTS,
     "varmisuse-data": varmisuse_data,
     "sweep": _sweep,
-    "report": _report,
+    "report": _report_command,
 }
 
 
@@ -53,8 +54,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         report = command.run(options)
         if ranks.is_first():
-            text = json.dumps(report, allow_nan=False) if options.json else command.describe(report)
-            _print_result(text)
+            as_json = json.dumps(report, allow_nan=False) if options.json else None
+            _print_result(as_json or "\n".join(command.describe(report)))
     except (UserError, OSError) as error:
         return _fail(options.command, str(error), 2)
     except (MemoryError, torch.OutOfMemoryError) as error:

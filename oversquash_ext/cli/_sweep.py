@@ -107,12 +107,10 @@ def _axis(text: str) -> tuple[str, list[list[str]]]:
     return flag, [switch.get(value.lower(), [f"{flag}={value}"]) for value in choices]
 
 
-def describe(report: Record) -> str:
+def describe(report: Record) -> list[str]:
     rows = [[row["name"], row["status"], row.get("stopped", "")] for row in report["runs"]]
-    return "\n".join(
-        [
-            table([["run", "status", "stopped"], *rows]),
-            *(f"{row['name']}: {row['error']}" for row in report["runs"] if "error" in row),
-            f"For tables and figures: oversquash report {report['folder']}",
-        ]
-    )
+    return [
+        table([["run", "status", "stopped"], *rows]),
+        *(f"{row['name']}: {row['error']}" for row in report["runs"] if "error" in row),
+        f"For tables and figures: oversquash report {report['folder']}",
+    ]

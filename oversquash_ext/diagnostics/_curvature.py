@@ -2,7 +2,8 @@ import numpy as np
 from torch import Tensor
 
 from oversquash_ext._topology.curvature import curvatures
-from oversquash_ext._topology.undirected import Undirected, are_joined, distinct_pairs
+from oversquash_ext._topology.matrix import are_joined, distinct_pairs
+from oversquash_ext._topology.undirected import Undirected
 
 
 def balanced_forman_curvature(

@@ -3,8 +3,9 @@
 import numpy as np
 from torch import Tensor
 
+from oversquash_ext._topology.matrix import degrees
 from oversquash_ext._topology.partition import Floats
-from oversquash_ext._topology.undirected import Undirected, count_of, degrees, seed_of
+from oversquash_ext._topology.undirected import Undirected, count_of, seed_of
 from oversquash_ext.diagnostics._estimate import Estimate, half_interval
 
 SEARCHES = 1000

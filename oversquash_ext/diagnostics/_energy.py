@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from oversquash_ext._topology.undirected import Undirected, degrees, edges_once
+from oversquash_ext._topology.matrix import degrees, edges_once
+from oversquash_ext._topology.undirected import Undirected
 from oversquash_ext.diagnostics._probe import Probe
 
 

@@ -2,8 +2,9 @@ import numpy as np
 from scipy import sparse
 from torch import Tensor
 
-from oversquash_ext._topology.partition import BLOCK_ENTRIES, Partition
-from oversquash_ext._topology.undirected import Matrix, Undirected, count_of, normalised
+from oversquash_ext._topology.matrix import normalised
+from oversquash_ext._topology.partition import BLOCK_ENTRIES, Matrix, Partition
+from oversquash_ext._topology.undirected import Undirected, count_of
 
 
 def source_share(edge_index: Tensor, num_nodes: int, pairs: Tensor, steps: int) -> Tensor:

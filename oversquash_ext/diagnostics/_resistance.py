@@ -5,17 +5,9 @@ from scipy import sparse
 from torch import Tensor
 
 from oversquash_ext._topology.laplacian import Laplacian
-from oversquash_ext._topology.partition import BLOCK_ENTRIES, DENSE_NODES, Floats, Integers
-from oversquash_ext._topology.undirected import (
-    Matrix,
-    Undirected,
-    among,
-    degrees,
-    dense_stack,
-    distinct_pairs,
-    edges_once,
-    seed_of,
-)
+from oversquash_ext._topology.matrix import among, degrees, dense_stack, distinct_pairs, edges_once
+from oversquash_ext._topology.partition import BLOCK_ENTRIES, DENSE_NODES, Floats, Integers, Matrix
+from oversquash_ext._topology.undirected import Undirected, seed_of
 from oversquash_ext.ops._checks import check_finite
 
 # The error of a resistance is quadratic in the solver's residual.

@@ -1,6 +1,5 @@
 """What each experiment's part of a report is made from."""
 
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 from oversquash_ext._common import Record
@@ -10,15 +9,17 @@ from oversquash_ext.training._task import DIVERGED, OUT_OF_TIME
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-CUT_SHORT, OFF_PROTOCOL = "†", "‡"
-LEGEND = f"{CUT_SHORT} cut short. {OFF_PROTOCOL} left the paper's protocol."
+LEGEND = "† cut short. ‡ left the paper's protocol."
 Cell = str | int | float | None
 # For each kind of run that a report takes, what it needs of the configuration and of the result.
 Shapes = dict[str, tuple[Shape, Shape]]
 
 
-@dataclass(frozen=True)
-class StoredRun:
+def marked(is_cut_short: bool, is_off_protocol: bool) -> str:
+    return "†" * is_cut_short + "‡" * is_off_protocol
+
+
+class StoredRun(NamedTuple):
     name: str  # Its folder, from the report's.
     experiment: str
     config: Record
@@ -30,7 +31,7 @@ class StoredRun:
 
     @property
     def marks(self) -> str:
-        return CUT_SHORT * self.is_cut_short + OFF_PROTOCOL * bool(self.result["departures"])
+        return marked(self.is_cut_short, bool(self.result["departures"]))
 
 
 class Section(NamedTuple):
@@ -40,3 +41,7 @@ class Section(NamedTuple):
     table: list[list[str]]  # To read. The first row is the header.
     records: list[dict[str, Cell]]  # To compute with.
     figure: "Figure | None" = None
+
+
+def published_mean(cell: str) -> float | None:
+    return float(cell.partition("±")[0]) if cell else None

@@ -2,14 +2,8 @@ import numpy as np
 from torch import Tensor
 
 from oversquash_ext._native import MAX_COUNT
-from oversquash_ext._topology.undirected import (
-    Undirected,
-    adjacency_matrix,
-    are_joined,
-    count_of,
-    edges_once,
-    seed_of,
-)
+from oversquash_ext._topology.matrix import adjacency_matrix, are_joined, edges_once
+from oversquash_ext._topology.undirected import Undirected, count_of, seed_of
 from oversquash_ext.rewiring._rewired import Change, Original, Rewired
 
 

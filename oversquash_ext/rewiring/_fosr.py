@@ -2,17 +2,9 @@ import numpy as np
 from scipy import sparse
 from torch import Tensor
 
-from oversquash_ext._topology.partition import Floats, Integers, Partition
-from oversquash_ext._topology.undirected import (
-    Matrix,
-    Undirected,
-    adjacency_matrix,
-    count_of,
-    degrees,
-    neighbours,
-    normalised,
-    seed_of,
-)
+from oversquash_ext._topology.matrix import adjacency_matrix, degrees, neighbours, normalised
+from oversquash_ext._topology.partition import Floats, Integers, Matrix, Partition
+from oversquash_ext._topology.undirected import Undirected, count_of, seed_of
 from oversquash_ext.rewiring._rewired import Change, Original, Rewired, as_edges
 
 

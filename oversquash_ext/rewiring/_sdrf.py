@@ -2,16 +2,9 @@ import numpy as np
 from torch import Tensor
 
 from oversquash_ext._topology.curvature import curvatures
+from oversquash_ext._topology.matrix import adjacency_matrix, are_joined, degrees, edges_once
 from oversquash_ext._topology.partition import Flags, Floats, Integers, Partition
-from oversquash_ext._topology.undirected import (
-    Undirected,
-    adjacency_matrix,
-    are_joined,
-    count_of,
-    degrees,
-    edges_once,
-    seed_of,
-)
+from oversquash_ext._topology.undirected import Undirected, count_of, seed_of
 from oversquash_ext.ops._checks import check_finite
 from oversquash_ext.rewiring._rewired import Change, Original, Rewired, as_edges
 from oversquash_ext.rewiring._sdrf_support import draw_support

@@ -3,8 +3,8 @@
 import numpy as np
 
 from oversquash_ext._topology.curvature import from_counts
-from oversquash_ext._topology.partition import Floats, Integers
-from oversquash_ext._topology.undirected import Matrix, neighbours
+from oversquash_ext._topology.matrix import neighbours
+from oversquash_ext._topology.partition import Floats, Integers, Matrix
 
 MAX_CANDIDATES = 2**24
 

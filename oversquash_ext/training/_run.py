@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
-from typing import Protocol
+from typing import ClassVar, Protocol
 
 from oversquash_ext._common import Record
 from oversquash_ext._common.devices import parse_device
@@ -19,6 +19,8 @@ from oversquash_ext.training._task import DIVERGED, Settings
 class Run(Protocol):
     """A fully configured run. It is small and picklable, so that a sweep can send it anywhere."""
 
+    figures: ClassVar[Shape]  # What its readers need of its result, which may come from a file.
+
     @property
     def experiment(self) -> str: ...
 
@@ -29,10 +31,6 @@ class Run(Protocol):
     @property
     def record(self) -> Record:
         """Its full configuration."""
-
-    @property
-    def figures(self) -> Shape:
-        """What the command and the report need of its result, which may come from a file."""
 
     def execute(self, folder: Path, settings: Settings) -> Record:
         """Starts or resumes it, and returns its result."""

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -40,14 +40,6 @@ class Settings:
         return replace(self, minutes=max(self.minutes - seconds / 60, 0))
 
 
-class Steps(Protocol):
-    """For each optimiser step of a period, the example numbers of each of its batches."""
-
-    def __len__(self) -> int: ...
-
-    def __getitem__(self, step: int) -> Sequence[Tensor]: ...
-
-
 @dataclass(frozen=True)
 class EvenSteps:
     """Steps of one size. A batch is cut only when it is due: a period may have millions."""
@@ -63,6 +55,10 @@ class EvenSteps:
         size = self.batch_size * self.batches_per_step
         start = range(0, len(self.order), size)[step]
         return self.order[start : start + size].split(self.batch_size)
+
+
+# For each optimiser step of a period, the example numbers of each of its batches.
+Steps = EvenSteps | Sequence[Sequence[Tensor]]
 
 
 class Task(ABC):
@@ -103,3 +99,28 @@ class Task(ABC):
     @abstractmethod
     def outcome(self, running: dict[str, float]) -> Record:
         """The run's figures. `running` has the training figures of a period that was cut short."""
+
+
+class BestEpochTask(Task):
+    """Keeps the model of the best epoch, and stops after `patience` epochs without a better."""
+
+    def __init__(self, patience: int) -> None:
+        self.patience = patience
+        self.memory = {"best": None, "best_model": None}
+
+    @abstractmethod
+    def is_better(self, row: Record, best: Record) -> bool: ...
+
+    def review(self, row: Record) -> str | None:
+        best = self.memory["best"]
+        if best is None or self.is_better(row, best):
+            weights = {key: value.clone() for key, value in self.model.state_dict().items()}
+            self.memory = {"best": row, "best_model": weights}
+            return None
+        return "no gain" if row["period"] - best["period"] >= self.patience else None
+
+    def restore_best(self) -> Record | None:
+        """Returns the best epoch's row, if an epoch has ended."""
+        if self.memory["best"] is not None:
+            self.model.load_state_dict(self.memory["best_model"])
+        return self.memory["best"]

@@ -133,7 +133,7 @@ def test_demo_trains_both_models_and_plots(run, device, monkeypatch):
     assert plain != changed
     assert Path(training["plot"]).parent == Path("new/folder")
     assert Path(training["plot"]).read_bytes().startswith(b"\x89PNG")
-    assert "one seed (5)" in demo.describe(report)
+    assert "one seed (5)" in " ".join(demo.describe(report))
 
 
 def test_the_demo_task_asks_for_the_value_of_the_leaf_with_the_roots_key():

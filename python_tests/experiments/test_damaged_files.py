@@ -18,7 +18,7 @@ from oversquash_ext._data.tu.dataset import read_dataset
 from oversquash_ext._data.varmisuse.store import Store, prepare
 from oversquash_ext._tools.compare import command as compare
 from oversquash_ext._tools.diagnose.source import read_source
-from oversquash_ext.experiments import _document
+from oversquash_ext.experiments import _report_command
 from oversquash_ext.training._formats import read_checkpoint, write_checkpoint
 
 from relational_support import (
@@ -183,7 +183,7 @@ SMALL = "--preset smoke --layers 1 --width 2 --epochs 1 --data ."
 )
 def test_an_edited_run_is_resumed_and_reported_or_named(tmp_path, monkeypatch, flags, trial):
     monkeypatch.chdir(write_programs(write_molecules(write_tables(tmp_path, toy_tables()))))
-    for module in (compare, _document):
+    for module in (compare, _report_command):
         monkeypatch.setattr(module, "as_png", lambda figure: b"")  # It takes most of the time.
     whole, run = tmp_path / "whole", tmp_path / "run"
     succeed(*flags.split(), "--out", whole)

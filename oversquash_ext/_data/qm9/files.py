@@ -11,7 +11,8 @@ import torch
 from oversquash_ext._common.errors import UserError, brief
 from oversquash_ext._common.files import read_tensors, write_tensors
 from oversquash_ext._data.cache import cache_folder, file_digest, sole_maker
-from oversquash_ext._data.qm9.molecules import FEATURES, RELATIONS, TARGETS, Molecules, offsets
+from oversquash_ext._data.packed import offsets
+from oversquash_ext._data.qm9.molecules import FEATURES, RELATIONS, TARGETS, Molecules
 from oversquash_ext._data.records import BadRecord, field, read_records
 
 MAX_ATOMS = 1000  # In a molecule.

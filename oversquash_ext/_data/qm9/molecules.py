@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from oversquash_ext._data.packed import runs
+from oversquash_ext._data.packed import offsets, runs
 from oversquash_ext.graph import Adjacency, Complete
 from oversquash_ext.graph._csr import group_unchecked
 from oversquash_ext.graph._transfers import upload
@@ -92,10 +92,6 @@ class Molecules(NamedTuple):
             for part in numbers.split(max(2**20 // int(sizes[numbers].max()) ** 2, 1)):
                 found[part] = _diameters(self.select(part))
         return found
-
-
-def offsets(counts: Tensor) -> Tensor:
-    return torch.cat([counts.new_zeros(1), counts.cumsum(0)])
 
 
 def _diameters(molecules: Molecules) -> Tensor:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from oversquash_ext._data.packed import PackedGraphs, runs
+from oversquash_ext._data.packed import PackedGraphs, offsets, runs
 from oversquash_ext.graph import Adjacency
 
 
@@ -73,11 +73,12 @@ class Colours:
 
         pools = torch.arange(len(rows), device=rows.device).unsqueeze(1) * len(chosen) + graph_of
         pooling = torch.stack([rows, pools]).flatten(1).int()
+        ptr = offsets(sizes.repeat(len(rows)), torch.int32)
         return ColouredBatch(
             self._features.index_select(0, present[: row_at[1]]),
             counts[: row_at[1]],
             stages,
-            Adjacency._from_sorted(pooling, _offsets(sizes.repeat(len(rows))), len(present)),
+            Adjacency._from_sorted(pooling, ptr, len(present)),
             rows[-1] - row_at[-2],
             graph_of,
             sizes,
@@ -99,7 +100,7 @@ class Colours:
         lengths = self._lengths.index_select(0, present)
         entries, targets, _ = runs(self._heard_starts.index_select(0, present), lengths)
         sources = row_of.index_select(0, self._heard.index_select(0, entries))
-        edges, ptr = torch.stack([sources, targets]).int(), _offsets(lengths)
+        edges, ptr = torch.stack([sources, targets]).int(), offsets(lengths, torch.int32)
         bounds = torch.searchsorted(present, self._starts)
         row_at, entry_at = bounds.tolist(), ptr.index_select(0, bounds).tolist()
         firsts, stages = bounds.int().unsqueeze(1), []
@@ -113,10 +114,6 @@ class Colours:
             graph = Adjacency._from_sorted(own_edges, own_ptr, start - before)
             stages.append(Stage(counts[start:end], own, graph))
         return stages, row_at
-
-
-def _offsets(lengths: Tensor) -> Tensor:
-    return torch.nn.functional.pad(lengths.cumsum(0, dtype=torch.int32), (1, 0))
 
 
 def _distinct_rows(x: Tensor) -> tuple[Tensor, Tensor]:

@@ -89,9 +89,8 @@ def read_structure(source: Path, notes: list[str]) -> tuple[str, Integers, Integ
         edge_table = Table(files.required("A.txt"), columns=2)
         indicator = Table(files.required("graph_indicator.txt"), columns=1)
         label_file = files.optional("graph_labels.txt")
-        graph_of = _graph_of_nodes(
-            indicator, None if label_file is None else Table(label_file), notes
-        )
+        labels = None if label_file is None else Table(label_file)
+        graph_of = _graph_of_nodes(indicator, labels, notes)
         return files.name, _edges(files, edge_table, indicator, graph_of, notes), graph_of
 
 

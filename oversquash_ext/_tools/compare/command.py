@@ -51,7 +51,7 @@ def run(options: argparse.Namespace) -> Record:
     return report | {"files": files}
 
 
-def describe(report: Record) -> str:
+def describe(report: Record) -> list[str]:
     config, data, rows = report["config"], report["config"]["data"], report["variants"]
     lines = [
         f"{data['name']}: {data['graphs']:,} graphs, {data['classes']} classes. "
@@ -69,7 +69,7 @@ def describe(report: Record) -> str:
         ]
     else:
         lines.append("No seed is finished.")
-    return "\n".join([*lines, *training.describe_ending(report)])
+    return [*lines, *training.describe_ending(report)]
 
 
 def _cells(row: Record) -> list[str]:

@@ -29,9 +29,7 @@ from oversquash_ext.training._run import departures, name_with_digest
 from oversquash_ext.training._task import DIVERGED, OUT_OF_TIME, PRECISIONS, Settings
 
 _TURNS = 9
-_ACCURACIES = dict.fromkeys(
-    ["test_accuracy", "validation_accuracy", "train_accuracy"], shapes.FRACTION
-)
+_ACCURACIES = {f"{split}_accuracy": shapes.FRACTION for split in ("test", "validation", "train")}
 _KEPT = _ACCURACIES | {"best_epoch": shapes.COUNT, "seconds": shapes.AMOUNT}
 _VARIANT = {
     "variant": shapes.one_of(NAMES),
@@ -81,13 +79,11 @@ class _Trials:
         self.config, self.data, self.record = run.config, run.data, run.record
         self.folder, self.settings, self.seconds = folder, settings, 0.0
         self.device, graphs = torch.device(settings.device), run.data.graphs
-        self.inputs, self.shapes = {}, {}
+        self.inputs, self.shapes, classes = {}, {}, run.data.classes
         for variant in self.config.variants:
             say(f"preparing {NAMES[variant]}", settings)
             self.inputs[variant] = prepare(variant, graphs, self.config, self.device)
-            self.shapes[variant] = shape_of(
-                variant, self.config, graphs.x.size(1), run.data.classes
-            )
+            self.shapes[variant] = shape_of(variant, self.config, graphs.x.size(1), classes)
 
     def run(self) -> Record:
         seeds: list[dict[str, Record]] = []
@@ -121,16 +117,13 @@ class _Trials:
         found = {}
         for variant in self.config.variants:
             record = self.record | {"variant": variant, "number": number}
-            path, settings = (
-                self.folder / f"seed-{number}" / variant,
-                self.settings.after(self.seconds),
-            )
+            path, settings = self.folder / f"seed-{number}", self.settings.after(self.seconds)
             make_task = partial(self._task, variant, number)
-            result = train(path, "compare-training", record, settings, make_task)
+            result = train(path / variant, "compare-training", record, settings, make_task)
             self.seconds += result["seconds"]
             if result["stopped"] in (OUT_OF_TIME, DIVERGED):
                 return result["stopped"]
-            shapes.check_shape(path / RESULT, result, _KEPT)
+            shapes.check_shape(path / variant / RESULT, result, _KEPT)
             found[variant] = {key: result[key] for key in _KEPT}
             say(f"seed {number}, {NAMES[variant]}: {result['test_accuracy']:.4f}", self.settings)
         return found

@@ -7,8 +7,7 @@ from oversquash_ext._data.tu.folds import Fold
 from oversquash_ext._tools.compare.config import NAMES, CompareConfig
 from oversquash_ext._tools.compare.inputs import Batch, Inputs
 from oversquash_ext._tools.compare.model import Network, Shape
-from oversquash_ext.training._classification import classification_sums
-from oversquash_ext.training._fold_task import FoldTask
+from oversquash_ext.training._classification import FoldTask, classification_sums
 
 
 class CompareTask(FoldTask):

@@ -18,17 +18,12 @@ _MAX_NODES = 500_000
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--device", help="cpu, cuda or cuda:N; by default a GPU, if there are kernels for one"
-    )
-    parser.add_argument(
-        "--sizes", type=int, nargs="+", default=_SIZES, metavar="N", help="nodes in each graph"
-    )
-    parser.add_argument("--epochs", type=int, default=14, help="for each model; 0 skips training")
-    parser.add_argument("--seed", type=int, default=0, help="of the training run")
-    parser.add_argument(
-        "--out", type=Path, default="oversquash-demo", metavar="DIR", help="folder for the plot"
-    )
+    add = parser.add_argument
+    add("--device", help="cpu, cuda or cuda:N; by default a GPU, if there are kernels for one")
+    add("--sizes", type=int, nargs="+", default=_SIZES, metavar="N", help="nodes in each graph")
+    add("--epochs", type=int, default=14, help="for each model; 0 skips training")
+    add("--seed", type=int, default=0, help="of the training run")
+    add("--out", type=Path, default="oversquash-demo", metavar="DIR", help="folder for the plot")
 
 
 def run(options: argparse.Namespace) -> Record:
@@ -63,6 +58,6 @@ def _prepare_folder(folder: Path) -> None:
         raise UserError(f"--out: cannot write to {folder}: {error.strerror}") from error
 
 
-def describe(report: Record) -> str:
-    text, training = race.describe(report), report["training"]
-    return text if training is None else f"{text}\n\n{trees.describe(training)}"
+def describe(report: Record) -> list[str]:
+    training = report["training"]
+    return race.describe(report) + ([] if training is None else ["", *trees.describe(training)])

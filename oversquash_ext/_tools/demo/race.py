@@ -90,17 +90,15 @@ def _describe_race(race: Record) -> list[str]:
     return ["", line, "", table(rows)]
 
 
-def describe(report: Record) -> str:
-    return "\n".join(
-        [
-            f"Forward and backward of whole models on {report['graphs']} ring graphs "
-            f"({report['device']}, float32),",
-            "beside the same models with ready-made complete edges in their last layer:",
-            *(line for race in report["races"] for line in _describe_race(race)),
-            "",
-            "nodes: in each graph. MB: peak tensor memory, not counting the inputs.",
-            "difference: the largest in outputs and gradients, relative, in float64.",
-            f"Explicit edges are not run above {_MAX_PAIRS:,} pairs.",
-            "Wherever both ran, they agree." if report["ok"] else "The results DISAGREE.",
-        ]
-    )
+def describe(report: Record) -> list[str]:
+    return [
+        f"Forward and backward of whole models on {report['graphs']} ring graphs "
+        f"({report['device']}, float32),",
+        "beside the same models with ready-made complete edges in their last layer:",
+        *(line for race in report["races"] for line in _describe_race(race)),
+        "",
+        "nodes: in each graph. MB: peak tensor memory, not counting the inputs.",
+        "difference: the largest in outputs and gradients, relative, in float64.",
+        f"Explicit edges are not run above {_MAX_PAIRS:,} pairs.",
+        "Wherever both ran, they agree." if report["ok"] else "The results DISAGREE.",
+    ]

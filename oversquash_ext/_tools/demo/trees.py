@@ -113,23 +113,21 @@ def _plot(accuracy: dict[str, list[float]], seed: int, path: Path) -> None:
         raise UserError(f"--out: cannot write {path}: {error.strerror}") from error
 
 
-def describe(report: Record) -> str:
+def describe(report: Record) -> list[str]:
     accuracy = report["train_accuracy"]
     by_epoch = enumerate(zip(*accuracy.values(), strict=True), 1)
     rows = [[str(epoch), *(f"{value:.3f}" for value in values)] for epoch, values in by_epoch]
-    return "\n".join(
-        [
-            f"Training accuracy of {_DEPTH + 1} TransformerConv layers on trees of depth {_DEPTH}, "
-            "where the root must",
-            f"fetch one of {_LEAVES} leaves' values. Chance is {report['chance']:.3f}. Both models "
-            "start from the same",
-            "weights and see the same batches:",
-            "",
-            table([["epoch", *accuracy], *rows]),
-            "",
-            f"This is one seed ({report['seed']}) at an equal budget. It does not show what either "
-            "model reaches",
-            "with longer training, or on other data.",
-            f"The plot is in {report['plot']}",
-        ]
-    )
+    return [
+        f"Training accuracy of {_DEPTH + 1} TransformerConv layers on trees of depth {_DEPTH}, "
+        "where the root must",
+        f"fetch one of {_LEAVES} leaves' values. Chance is {report['chance']:.3f}. Both models "
+        "start from the same",
+        "weights and see the same batches:",
+        "",
+        table([["epoch", *accuracy], *rows]),
+        "",
+        f"This is one seed ({report['seed']}) at an equal budget. It does not show what either "
+        "model reaches",
+        "with longer training, or on other data.",
+        f"The plot is in {report['plot']}",
+    ]

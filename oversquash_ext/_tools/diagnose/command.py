@@ -52,7 +52,7 @@ def run(options: argparse.Namespace) -> Record:
     )
 
 
-def describe(report: Record) -> str:
+def describe(report: Record) -> list[str]:
     keys = ("graphs", "nodes", "edges", "components", "isolated_nodes")
     counts = (_counted(report[key], key.replace("_", " ")) for key in keys)
     sections = {
@@ -63,17 +63,15 @@ def describe(report: Record) -> str:
         "Next": "Structure shows a risk; it does harm only if the task needs distant nodes. "
         "`oversquash compare` tests that on TU data.",
     }
-    return "\n".join(
-        [
-            f"{report['name']}: {', '.join(counts)}.",
-            *assumed(report),
-            *(
-                textwrap.fill(text, 100, initial_indent=f"{title:13}", subsequent_indent=" " * 13)
-                for title, text in sections.items()
-            ),
-            f"The plots are {' and '.join(report['files'])}",
-        ]
-    )
+    return [
+        f"{report['name']}: {', '.join(counts)}.",
+        *assumed(report),
+        *(
+            textwrap.fill(text, 100, initial_indent=f"{title:13}", subsequent_indent=" " * 13)
+            for title, text in sections.items()
+        ),
+        f"The plots are {' and '.join(report['files'])}",
+    ]
 
 
 def _counted(count: int, plural: str) -> str:

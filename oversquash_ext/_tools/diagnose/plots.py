@@ -10,8 +10,9 @@ from oversquash_ext._common.output import new_figure
 from oversquash_ext._tools.diagnose.source import Source
 from oversquash_ext._tools.diagnose.survey import Survey
 from oversquash_ext._topology.curvature import curvatures
+from oversquash_ext._topology.matrix import among, edges_once, neighbours
 from oversquash_ext._topology.partition import Integers
-from oversquash_ext._topology.undirected import Undirected, among, edges_once, neighbours
+from oversquash_ext._topology.undirected import Undirected
 from oversquash_ext.diagnostics import leaf_share
 
 _WHOLE_NODES, _EXCERPT_NODES = 150, 60

@@ -12,8 +12,9 @@ from oversquash_ext._common import Record
 from oversquash_ext._common.errors import UserError
 from oversquash_ext._tools.diagnose.source import Source
 from oversquash_ext._topology.curvature import curvatures, work_of
+from oversquash_ext._topology.matrix import degrees, edges_once
 from oversquash_ext._topology.partition import DENSE_NODES, Floats, Integers, Partition
-from oversquash_ext._topology.undirected import Undirected, degrees, edges_once, seed_of
+from oversquash_ext._topology.undirected import Undirected, seed_of
 from oversquash_ext.diagnostics._distances import SEARCHES, diameters, mean_reach
 from oversquash_ext.diagnostics._estimate import half_interval
 from oversquash_ext.diagnostics._hop_means import HopMeans

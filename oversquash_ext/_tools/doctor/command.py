@@ -78,7 +78,7 @@ def _with_gradients(function: Callable[..., Tensor], inputs: list[Tensor]) -> li
     return [out, *torch.autograd.grad(out, leaves, upstream)]
 
 
-def describe(report: Record) -> str:
+def describe(report: Record) -> list[str]:
     cuda = (
         f"{report['cuda']}, for {report['cuda_architectures']}" if report["cuda"] else "not built"
     )
@@ -102,4 +102,4 @@ def describe(report: Record) -> str:
     lines += ["", "Errors cover outputs and gradients, relative to the float64 reference."]
     lines += sorted({check["message"] for check in report["checks"] if "message" in check})
     lines.append("All checks passed." if report["ok"] else "Some checks FAILED.")
-    return "\n".join(lines)
+    return lines

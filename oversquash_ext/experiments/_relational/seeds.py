@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from oversquash_ext._common import Record
 from oversquash_ext._common.output import shown
-from oversquash_ext.experiments._report import CUT_SHORT, OFF_PROTOCOL, Cell, StoredRun
+from oversquash_ext.experiments._report import Cell, StoredRun, marked
 
 PAPER_RUNS = 5
 
@@ -30,7 +30,7 @@ class Seeds:
     def marks(self) -> str:
         is_cut_short = any(run.is_cut_short for run in self.runs)
         is_off = bool(self.runs[0].result["departures"]) or len(self.runs) < PAPER_RUNS
-        return CUT_SHORT * is_cut_short + OFF_PROTOCOL * is_off
+        return marked(is_cut_short, is_off)
 
     @property
     def _known(self) -> list[float]:
@@ -65,7 +65,3 @@ def by_configuration(runs: Iterable[StoredRun], experiment: str) -> list[list[St
     for run in sorted(own, key=lambda run: (run.config["seed"], run.is_cut_short)):
         groups[key_without(run.config)].setdefault(run.config["seed"], run)
     return [list(group.values()) for group in groups.values()]
-
-
-def published_mean(cell: str) -> float | None:
-    return float(cell.partition("±")[0]) if cell else None

@@ -6,8 +6,8 @@ from torch import Tensor
 
 from oversquash_ext.experiments._relational.config import RelationalConfig
 from oversquash_ext.experiments._relational.optimizers import RMSProp, clip_each_tensor
-from oversquash_ext.training._best_epoch import BestEpochTask
 from oversquash_ext.training._classification import means
+from oversquash_ext.training._task import BestEpochTask
 
 
 def fill_batches(examples: Tensor, sizes: Tensor, budget: int) -> Iterator[Tensor]:

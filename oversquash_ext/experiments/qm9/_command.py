@@ -3,6 +3,8 @@
 import argparse
 from pathlib import Path
 
+import torch
+
 from oversquash_ext._common import Record
 from oversquash_ext._common.errors import UserError
 from oversquash_ext._common.output import table
@@ -12,7 +14,6 @@ from oversquash_ext._data.qm9.molecules import TARGETS
 from oversquash_ext.experiments._relational import flags
 from oversquash_ext.experiments._relational.config import NAMES
 from oversquash_ext.experiments.qm9._config import VARIANTS, WITH_FA, QM9Config, preset
-from oversquash_ext.experiments.qm9._coverage import coverage
 from oversquash_ext.experiments.qm9._published import ERRORS
 from oversquash_ext.experiments.qm9._run import QM9Run, summarise
 from oversquash_ext.training import _command as training
@@ -77,11 +78,11 @@ def configure(options: argparse.Namespace) -> Run:
 
 def run(options: argparse.Namespace) -> Record:
     if options.coverage:
-        return {"ok": True} | coverage(list(map(load_molecules, locate(options.data).values())))
+        return _coverage(options.data)
     return training.run_once(configure(options), options)
 
 
-def describe(report: Record) -> str:
+def describe(report: Record) -> list[str]:
     if "covered" in report:
         return _describe_coverage(report)
     config = report["config"]
@@ -102,12 +103,31 @@ def describe(report: Record) -> str:
         f"{report['depth']} layers cover the diameter of {report['diameter_coverage']:.1%} of the "
         "test molecules."
     )
-    return "\n".join([*lines, *training.describe_ending(report)])
+    return [*lines, *training.describe_ending(report)]
 
 
-def _describe_coverage(report: Record) -> str:
+def _coverage(data: Path | None) -> Record:
+    """The share of molecules in which so many layers let each atom hear every other."""
+    splits = [load_molecules(path) for path in locate(data).values()]
+    diameters = torch.cat([molecules.diameters() for molecules in splits]).double()
+    finite = diameters[diameters.isfinite()]
+    has_any = len(finite) > 0
+    return {
+        "ok": True,
+        "molecules": len(diameters),
+        "disconnected": len(diameters) - len(finite),
+        "mean_diameter": finite.mean().item() if has_any else None,
+        "diameter_std": finite.std(correction=0).item() if has_any else None,
+        "covered": [
+            {"depth": depth, "share": (diameters <= depth).double().mean().item()}
+            for depth in range(1, int(finite.max()) + 1 if has_any else 1)
+        ],
+    }
+
+
+def _describe_coverage(report: Record) -> list[str]:
     rows = [[str(row["depth"]), f"{row['share']:.2%}"] for row in report["covered"]]
     lines = [f"{report['molecules']:,} molecules, {report['disconnected']:,} in several pieces"]
     if report["mean_diameter"] is not None:
         lines.append(f"diameter {report['mean_diameter']:.2f} ± {report['diameter_std']:.2f}")
-    return "\n".join([*lines, table([["layers", "molecules covered"], *rows])])
+    return [*lines, table([["layers", "molecules covered"], *rows])]

@@ -19,6 +19,12 @@ _PUBLISHED = {
     "mlp0": (8, "relu", 0.1, True, "rmsprop", 5.072060718321982e-4),
     "mlp1": (8, "gelu", 0.1, False, "adam", 6.482335154980316e-4),
 }
+_SMALLER: dict[str, dict[str, Any]] = {
+    "paper": {},
+    "quick": {"width": 64, "batch_nodes": 2500, "epochs": 40}
+    | {"max_train": 20_000, "max_held_out": 2000},
+    "smoke": {"width": 16, "batch_nodes": 500, "epochs": 2, "max_train": 100, "max_held_out": 40},
+}
 
 
 @dataclass(frozen=True)
@@ -82,21 +88,4 @@ def preset(
         max_train=None,
         max_held_out=None,
     )
-    smaller: dict[str, dict[str, Any]] = {
-        "paper": {},
-        "quick": {
-            "width": 64,
-            "batch_nodes": 2500,
-            "epochs": 40,
-            "max_train": 20_000,
-            "max_held_out": 2000,
-        },
-        "smoke": {
-            "width": 16,
-            "batch_nodes": 500,
-            "epochs": 2,
-            "max_train": 100,
-            "max_held_out": 40,
-        },
-    }
-    return replace(paper, **smaller[name] | changes)
+    return replace(paper, **_SMALLER[name] | changes)

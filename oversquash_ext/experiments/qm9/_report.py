@@ -6,13 +6,8 @@ from typing import NamedTuple
 
 from oversquash_ext._data.qm9.molecules import TARGETS
 from oversquash_ext.experiments._relational.config import NAMES
-from oversquash_ext.experiments._relational.seeds import (
-    Seeds,
-    by_configuration,
-    key_without,
-    published_mean,
-)
-from oversquash_ext.experiments._report import Cell, Section, Shapes, StoredRun
+from oversquash_ext.experiments._relational.seeds import Seeds, by_configuration, key_without
+from oversquash_ext.experiments._report import Cell, Section, Shapes, StoredRun, published_mean
 from oversquash_ext.experiments.qm9._config import FRACTIONS, VARIANTS
 from oversquash_ext.experiments.qm9._published import ERRORS, PARTIAL_FA_CHANGES
 from oversquash_ext.experiments.qm9._run import QM9Run

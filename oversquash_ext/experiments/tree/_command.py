@@ -80,12 +80,12 @@ def run(options: argparse.Namespace) -> Record:
     return training.run_once(configure(options), options)
 
 
-def describe(report: Record) -> str:
+def describe(report: Record) -> list[str]:
     config = report["config"]
     shape = "a chain of length" if config["chain"] else "depth"
     title = f"{config['type'].upper()}, {shape} {config['depth']}, seed {config['seed']}"
     lines = _describe_search(report) if "tried" in report else _describe_training(report)
-    return "\n".join([title, *lines, *training.describe_ending(report)])
+    return [title, *lines, *training.describe_ending(report)]
 
 
 def _describe_training(report: Record) -> list[str]:

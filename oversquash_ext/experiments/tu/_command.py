@@ -8,19 +8,14 @@ from oversquash_ext._common.errors import UserError
 from oversquash_ext._common.output import assumed, shown, table
 from oversquash_ext._data.tu.dataset import read_dataset
 from oversquash_ext._data.tu.download import locate
-from oversquash_ext.experiments.tu._config import (
-    CHOICES,
-    FINAL_RUNS,
-    MODELS,
-    Point,
-    TUConfig,
-    preset_grid,
-)
+from oversquash_ext.experiments.tu._config import CHOICES, MODELS, Point, TUConfig, preset_grid
 from oversquash_ext.experiments.tu._models.diffpool import check_fits
 from oversquash_ext.experiments.tu._published import NAMES, TABLE_2
 from oversquash_ext.experiments.tu._run import TURun
 from oversquash_ext.training import _command as training
 from oversquash_ext.training._run import Run
+
+_FINAL_RUNS = {"paper": 3, "quick": 1, "smoke": 2}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -66,7 +61,9 @@ def _with_data(options: argparse.Namespace) -> TURun:
         fa=options.fa,
         grid=preset_grid(options.preset, options.model, data.has_attributes, **fixed),
         folds=tuple(sorted(set(options.folds or every_fold))),
-        final_runs=FINAL_RUNS[options.preset] if options.final_runs is None else options.final_runs,
+        final_runs=_FINAL_RUNS[options.preset]
+        if options.final_runs is None
+        else options.final_runs,
         precision=options.precision or "float32",
         seed=seed,
     )
@@ -80,7 +77,7 @@ def run(options: argparse.Namespace) -> Record:
     return training.run_once(_with_data(options), options)
 
 
-def describe(report: Record) -> str:
+def describe(report: Record) -> list[str]:
     config, data = report["config"], report["config"]["data"]
     lines = [
         f"{NAMES[config['model']]}{' + FA' * config['fa']} on {data['name']}: "
@@ -102,4 +99,4 @@ def describe(report: Record) -> str:
         ]
     else:
         lines.append("No fold is finished.")
-    return "\n".join([*lines, *training.describe_ending(report)])
+    return [*lines, *training.describe_ending(report)]

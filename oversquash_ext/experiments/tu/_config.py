@@ -134,7 +134,6 @@ _QUICK = {
     "diffpool": Point(5, 32, 1e-3, 32, "accuracy", layers=2),
     "nostruct": Point(100, 128, 1e-3, 128, "accuracy", weight_decay=1e-4),
 }
-FINAL_RUNS = {"paper": 3, "quick": 1, "smoke": 2}
 
 
 def preset_grid(preset: str, model: str, has_attributes: bool, **fixed: Any) -> tuple[Point, ...]:

@@ -9,14 +9,7 @@ from typing import Any
 from oversquash_ext._common import Record
 from oversquash_ext._common.output import new_figure, printable
 from oversquash_ext._common.paired import paired_difference
-from oversquash_ext.experiments._report import (
-    CUT_SHORT,
-    OFF_PROTOCOL,
-    Cell,
-    Section,
-    Shapes,
-    StoredRun,
-)
+from oversquash_ext.experiments._report import Cell, Section, Shapes, StoredRun, marked
 from oversquash_ext.experiments.tu._config import MODELS
 from oversquash_ext.experiments.tu._published import NAMES, TABLE_2
 from oversquash_ext.experiments.tu._run import TURun, accuracy_over
@@ -46,7 +39,7 @@ class _Entry:
     @property
     def marks(self) -> str:
         is_partial = len(self.folds) < self.config["data"]["folds"]
-        return CUT_SHORT * is_partial + OFF_PROTOCOL * bool(self.runs[0].result["departures"])
+        return marked(is_partial, bool(self.runs[0].result["departures"]))
 
     @property
     def accuracy(self) -> tuple[float, float] | None:
@@ -166,6 +159,6 @@ def _plot(entries: list[_Entry]) -> Any:
     axes.set(ylim=(len(entries) - 0.5, -0.5), xlabel="test accuracy in %, ± deviation over folds")
     axes.grid(axis="x", alpha=0.3)
     if axes.containers:
-        title = f"{CUT_SHORT} cut short   {OFF_PROTOCOL} off protocol"
+        title = "† cut short   ‡ off protocol"
         figure.legend(loc="outside lower center", ncols=2, frameon=False, title=title)
     return figure

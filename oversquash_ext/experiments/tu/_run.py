@@ -130,17 +130,9 @@ class _Protocol:
         except _Stop as stop:
             stopped = str(stop)
         counts = {key: self.owner.data[key] for key in ("graphs", "nodes", "features", "classes")}
-        return (
-            accuracy_over(folds)
-            | counts
-            | {
-                "folds": folds,
-                "assumptions": self.data.assumptions,
-                "departures": self.owner.departures(),
-                "stopped": stopped,
-                "seconds": self.seconds,
-            }
-        )
+        notes = {"assumptions": self.data.assumptions, "departures": self.owner.departures()}
+        ending = {"folds": folds, **notes, "stopped": stopped, "seconds": self.seconds}
+        return accuracy_over(folds) | counts | ending
 
     def _run_fold(self, fold: int) -> Record:
         grid, scores = self.config.grid, []

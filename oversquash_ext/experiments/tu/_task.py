@@ -8,8 +8,7 @@ from oversquash_ext._data.tu.colours import ColouredBatch, Colours
 from oversquash_ext._data.tu.dataset import Dataset
 from oversquash_ext.experiments.tu._config import Point, TUConfig
 from oversquash_ext.experiments.tu._models import build_model
-from oversquash_ext.training._classification import classification_sums
-from oversquash_ext.training._fold_task import FoldTask
+from oversquash_ext.training._classification import FoldTask, classification_sums
 
 
 class TUTask(FoldTask):
@@ -24,12 +23,8 @@ class TUTask(FoldTask):
         self.point, self.tests = point, tests
         self.graphs: PackedGraphs | Colours = data.graphs
         # Colours save arithmetic, but their counts would keep a GPU waiting for the host.
-        if (
-            config.model == "gin"
-            and point.layers
-            and not data.has_attributes
-            and device.type == "cpu"
-        ):
+        has_colours = config.model == "gin" and not data.has_attributes and device.type == "cpu"
+        if has_colours and point.layers:
             self.graphs = data.colours(rounds=point.layers - config.fa)
         self.precision, self.max_periods = config.precision, point.epochs
         self.label = f"fold {fold}, {trial}"

@@ -53,7 +53,7 @@ def run(options: argparse.Namespace) -> Record:
     return training.run_once(configure(options), options)
 
 
-def describe(report: Record) -> str:
+def describe(report: Record) -> list[str]:
     config = report["config"]
     fa = "" if config["fa"] == "none" else f" + FA ({config['fa']})"
     lines = [f"{NAMES[config['model']]}{fa}, seed {config['seed']}"]
@@ -71,4 +71,4 @@ def describe(report: Record) -> str:
             table(rows),
             f"In per cent, at epoch {report['best_epoch']} of {report['periods']}.",
         ]
-    return "\n".join([*lines, *training.describe_ending(report)])
+    return [*lines, *training.describe_ending(report)]

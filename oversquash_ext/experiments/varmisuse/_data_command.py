@@ -19,12 +19,10 @@ def run(options: argparse.Namespace) -> Record:
     return {"ok": True, "folder": str(out)} | generate(source.expanduser(), out, options.samples)
 
 
-def describe(report: Record) -> str:
+def describe(report: Record) -> list[str]:
     counts = ", ".join(f"{count:,} {split}" for split, count in report["samples"].items())
-    return "\n".join(
-        [
-            *(f"Left out {name!r}: {reason}" for name, reason in report["unread"].items()),
-            f"Samples: {counts}. They are not the paper's data.",
-            f"To train on them: oversquash varmisuse --data {report['folder']}",
-        ]
-    )
+    return [
+        *(f"Left out {name!r}: {reason}" for name, reason in report["unread"].items()),
+        f"Samples: {counts}. They are not the paper's data.",
+        f"To train on them: oversquash varmisuse --data {report['folder']}",
+    ]

@@ -3,8 +3,8 @@
 from operator import itemgetter
 
 from oversquash_ext.experiments._relational.config import NAMES
-from oversquash_ext.experiments._relational.seeds import Seeds, by_configuration, published_mean
-from oversquash_ext.experiments._report import Section, Shapes, StoredRun
+from oversquash_ext.experiments._relational.seeds import Seeds, by_configuration
+from oversquash_ext.experiments._report import Section, Shapes, StoredRun, published_mean
 from oversquash_ext.experiments.varmisuse._config import FA_KINDS
 from oversquash_ext.experiments.varmisuse._published import ACCURACIES
 from oversquash_ext.experiments.varmisuse._run import VarMisuseRun

@@ -1,5 +1,6 @@
-"""Gathers stored runs, and writes each experiment's sections as Markdown, CSV and PNG."""
+"""Write the paper's tables and figures from a folder of runs, ours beside the published ones."""
 
+import argparse
 import csv
 import io
 import re
@@ -23,10 +24,15 @@ _EXPERIMENTS = (tree, tu, qm9, varmisuse)
 _SHAPES = {name: shapes for own in _EXPERIMENTS for name, shapes in own.SHAPES.items()}
 
 
-def write_report(root: Path, out: Path) -> Record:
-    runs, left_out = _gather(root)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", type=Path, metavar="DIR", help="a run, or a folder of runs")
+    parser.add_argument("--out", type=Path, metavar="DIR", help="default: report/ in the folder")
+
+
+def run(options: argparse.Namespace) -> Record:
+    runs, left_out = _gather(options.folder)
     if not runs and not left_out:
-        raise UserError(f"there are no runs in {root}")
+        raise UserError(f"there are no runs in {options.folder}")
     sections = [one for own in _EXPERIMENTS for one in own.sections(runs)]
     sections.append(_list_runs(runs, left_out))
     files = {"report.md": printable(_markdown(sections)).encode()}
@@ -38,7 +44,7 @@ def write_report(root: Path, out: Path) -> Record:
         "ok": True,
         "runs": len(runs),
         "left_out": left_out,
-        "files": write_files(out, files),
+        "files": write_files(options.out or options.folder / "report", files),
         "tables": {section.stem: section.records for section in sections},
     }
 
@@ -103,3 +109,11 @@ def _csv(records: list[dict[str, Cell]]) -> str:
     writer.writerow(records[0])
     writer.writerows(map(inert, record.values()) for record in records)
     return text.getvalue()
+
+
+def describe(report: Record) -> list[str]:
+    return [
+        *(f"Left out {name}: {reason}" for name, reason in report["left_out"].items()),
+        f"From {report['runs']} runs:",
+        *report["files"],
+    ]
