@@ -115,7 +115,7 @@ def test_colours_are_those_of_weisfeiler_and_leman(sizes, density):
     graphs = random_graphs(sizes, one_hot=True, density=density)
     source, target = graphs.edges
     names = [tuple(row) for row in graphs.x.tolist()]
-    for colours in Colours(graphs, 3)._of_nodes.tolist():
+    for colours in Colours(graphs, 3)._node_colours.tolist():
         assert len(set(names)) == len(set(colours)) == len(set(zip(names, colours, strict=True)))
         names = [
             (name, *sorted(names[other] for other in source[target == node]))
