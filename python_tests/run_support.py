@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import itertools
 import json
 import pickle
 import resource
@@ -14,6 +15,7 @@ import torch
 from oversquash_ext.cli import main
 from oversquash_ext.training import _sweep
 from oversquash_ext.training._formats import read_checkpoint
+from oversquash_ext.training._stepper import Stepper
 
 
 def command(*arguments):
@@ -70,9 +72,49 @@ def weights_of(folder):
     return read_checkpoint(folder / "checkpoint.pt")["model"]
 
 
+def assert_same_state(state, other, place="state"):
+    """Bit for bit, through dicts and lists of tensors and plain values, but for the clock."""
+    if isinstance(state, dict):
+        assert timeless(state).keys() == timeless(other).keys(), place
+        for key in timeless(state):
+            assert_same_state(state[key], other[key], f"{place}[{key!r}]")
+    elif isinstance(state, list | tuple):
+        assert_same_state(dict(enumerate(state)), dict(enumerate(other)), place)
+    else:
+        assert torch.equal(state, other) if torch.is_tensor(state) else state == other, place
+
+
 def assert_same_training(folder, other):
+    """The log, the weights, the best epoch's, and the optimiser, scheduler and loss scaler."""
     assert log_of(folder) == log_of(other)
-    torch.testing.assert_close(weights_of(folder), weights_of(other), rtol=0, atol=0)
+    first, second = (read_checkpoint(one / "checkpoint.pt") for one in (folder, other))
+    assert first["optimizer"]["state"], "no step changed the weights"
+    assert_same_state(first | {"progress": None}, second | {"progress": None})
+
+
+@contextlib.contextmanager
+def resuming_from(folder):
+    """Checks that the block's first step starts from the checkpoint now in `folder`, and learns."""
+    stored, step, calls = torch.load(folder / "checkpoint.pt"), Stepper.step, itertools.count()
+
+    def checked_step(stepper, batches):
+        if next(calls) == 0:
+            task = stepper.task
+            assert_same_state(task.memory, stored["memory"], "memory")
+            assert_same_state(task.model.state_dict(), stored["model"], "model")
+            # A later torch may add options to the groups, so the state and the rate must do.
+            assert_same_state(task.optimizer.state_dict()["state"], stored["optimizer"]["state"])
+            (group,) = stored["optimizer"]["param_groups"]
+            assert task.optimizer.param_groups[0]["lr"] == group["lr"]
+            for key, value in stored.get("scheduler", {}).items():
+                assert task.scheduler.state_dict().get(key, value) == value, key
+        return step(stepper, batches)
+
+    logged = log_of(folder)
+    with mock.patch.object(Stepper, "step", checked_step):
+        yield
+    assert log_of(folder)[: len(logged)] == logged
+    assert not all(map(torch.equal, weights_of(folder).values(), stored["model"].values()))
 
 
 def toy_tables(graphs=30, attributes=False):

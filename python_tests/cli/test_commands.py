@@ -1,12 +1,14 @@
 import json
 import os
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 
 from oversquash_ext import _native
+from oversquash_ext._common.measure import median_seconds
 from oversquash_ext._tools.demo import command as demo
 from oversquash_ext._tools.demo import race as demo_race
 from oversquash_ext._tools.demo import trees as demo_trees
@@ -21,6 +23,7 @@ from run_support import refuse
 @pytest.fixture
 def run(capsys, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(demo_race, "median_seconds", partial(median_seconds, budget=0))
     return lambda *arguments: (main(arguments), *capsys.readouterr())
 
 
@@ -121,19 +124,25 @@ def test_demo_says_when_results_disagree(run):
 
 
 def test_demo_trains_both_models_and_plots(run, device, monkeypatch):
-    monkeypatch.setattr(demo_trees, "_PERMUTATIONS", 8)
+    for name, value in {"_DEPTH": 2, "_LEAVES": 4, "_NODES": 7, "_PERMUTATIONS": 96}.items():
+        monkeypatch.setattr(demo_trees, name, value)
     arguments = ["--sizes", "1", "--epochs", "12", "--seed", "5", "--device", device.type]
     code, out, err = run("demo", "--json", "--out", "new/folder", *arguments)
     report = json.loads(out)
     training = report["training"]
     assert code == 0
-    assert "with FA: 100%" in err
     plain, changed = training["train_accuracy"].values()
     assert len(plain) == len(changed) == 12
-    assert plain != changed
+    assert sum(changed) > sum(plain) + 1
+    assert training["chance"] == 0.25
+    assert max(plain[0], changed[0]) < 0.4 < plain[-1] <= 1
+    assert 0.95 < changed[-1] <= 1
+    assert f"accuracy={changed[-1]:.3f}" in err.splitlines()[-1]
     assert Path(training["plot"]).parent == Path("new/folder")
     assert Path(training["plot"]).read_bytes().startswith(b"\x89PNG")
-    assert "one seed (5)" in " ".join(demo.describe(report))
+    text = " ".join(" ".join(demo.describe(report)).split())
+    assert f"epoch without FA with FA 1 {plain[0]:.3f} {changed[0]:.3f} 2" in text
+    assert "one seed (5)" in text
 
 
 def test_the_demo_task_asks_for_the_value_of_the_leaf_with_the_roots_key():

@@ -14,7 +14,16 @@ from oversquash_ext._tools.compare.config import NAMES, CompareConfig
 from oversquash_ext._tools.compare.inputs import prepare
 from oversquash_ext._tools.compare.model import Network, Shape, shape_of
 
-from run_support import command, log_of, refuse, succeed, toy_tables, write_tables
+from run_support import (
+    assert_same_training,
+    command,
+    log_of,
+    refuse,
+    resuming_from,
+    succeed,
+    toy_tables,
+    write_tables,
+)
 from support import ROOT, complete_edges
 
 SMALL = ("--epochs", 2, "--layers", 2, "--width", 8, "--threads", 1)
@@ -63,9 +72,7 @@ def test_a_run_cut_short_resumes_to_the_same_end(data, tmp_path):
         report = succeed(*flags, "--out", tmp_path / name)
     assert report["variants"][1]["verdict"] == "too few seeds"
     for variant in ("plain", "sdrf", "gps"):
-        assert log_of(tmp_path / "cut/seed-0" / variant) == log_of(
-            tmp_path / "whole/seed-0" / variant
-        )
+        assert_same_training(tmp_path / "cut/seed-0" / variant, tmp_path / "whole/seed-0" / variant)
 
 
 def test_finds_the_remedy_for_a_task_that_needs_distant_nodes(tmp_path):
@@ -163,10 +170,9 @@ def test_verdicts_against_scipy():
 def test_a_stored_run_opens_and_resumes(data, tmp_path):
     run = shutil.copytree(ROOT / "python_tests/training/stored/version-1/compare", tmp_path / "run")
     assert json.loads((run / "result.json").read_text())["stopped"] == "time budget"
-    logged = log_of(run / "seed-0/plain")
     flags = ("--epochs", 2, "--layers", 1, "--width", 4, "--seeds", 1, "--variants", "fa")
-    assert succeed("compare", "--data", data, *flags, "--out", run)["seeds"] == 1
-    assert log_of(run / "seed-0/plain")[:1] == logged
+    with resuming_from(run / "seed-0/plain"):
+        assert succeed("compare", "--data", data, *flags, "--out", run)["seeds"] == 1
 
 
 def test_refusals(data, tmp_path):

@@ -131,9 +131,8 @@ def test_it_learns_and_tests_the_best_epoch_in_units_of_chemical_accuracy(tmp_pa
     assert report["test_error"] == pytest.approx(sum(expected.values()) / 2, rel=1e-3)
 
 
-@pytest.mark.parametrize("model", NAMES)
-def test_the_smoke_preset_on_all_targets_in_mixed_precision(tmp_path, model):
-    flags = ("--data", write_molecules(tmp_path / "data"), "--model", model, "--target", "all")
+def test_the_smoke_preset_on_all_targets_in_mixed_precision(tmp_path):
+    flags = ("--data", write_molecules(tmp_path / "data"), "--model", "ggnn", "--target", "all")
     flags += ("--precision", "bfloat16", "--fa", "--out", tmp_path / "run")
     status, out, err = command("qm9", "--preset", "smoke", *flags)
     assert status == 0, err

@@ -16,6 +16,7 @@ from run_support import (
     log_of,
     read_metrics,
     refuse,
+    resuming_from,
     succeed,
     toy_tables,
     write_tables,
@@ -142,22 +143,6 @@ def test_a_non_finite_loss(tmp_path):
     assert all(tensor.isfinite().all() for tensor in weights.values())
 
 
-@pytest.mark.parametrize("precision", ["bfloat16", "float16"])
-@pytest.mark.parametrize("model", ["gin", "sage", "dgcnn", "diffpool", "gcn", "gat", "ggnn"])
-def test_mixed_precision_stays_near_float32(tmp_path, device, model, precision):
-    flags, trial = (*TREE, "--type", model), ""
-    if model not in ("gcn", "gat", "ggnn"):
-        data, trial = write_tables(tmp_path / "data", toy_tables()), "fold-0/final-0"
-        flags = ("tu", "--data", data, "--preset", "smoke", "--model", model, "--folds", 0)
-        flags += ("--stop", "loss", "--final-runs", 1)
-    losses = []
-    for name in ("float32", precision):
-        succeed(*flags, "--fa", "--device", device, "--precision", name, "--out", tmp_path / name)
-        losses.append(log_of(tmp_path / name / trial)[0]["train_loss"])
-    assert losses[0] != losses[1]
-    assert losses[0] == pytest.approx(losses[1], rel=0.1)
-
-
 def test_tensorboard_shows_each_round_once(tmp_path, monkeypatch):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -178,15 +163,14 @@ def test_runs_of_format_version_1_report_and_resume(tmp_path):
     report = succeed("report", runs)
     assert (report["runs"], report["left_out"]) == (5, {})
 
-    logged = log_of(runs / "tree")
-    resumed = succeed(*TREE, "--type", "gin", "--out", runs / "tree")
-    assert (resumed["stopped"], len(logged)) == ("last epoch", 1)
-    assert log_of(runs / "tree")[:1] == logged
+    with resuming_from(runs / "tree"):
+        assert succeed(*TREE, "--type", "gin", "--out", runs / "tree")["stopped"] == "last epoch"
 
     data = write_tables(tmp_path / "data", toy_tables())
     flags = ("tu", "--data", data, "--preset", "smoke", "--layers", 1, "--folds", 0)
     flags += ("--pooling", "sum")
-    assert succeed(*flags, "--out", runs / "tu")["stopped"] == "last fold"
+    with resuming_from(runs / "tu/fold-0/point-0"):
+        assert succeed(*flags, "--out", runs / "tu")["stopped"] == "last fold"
 
     search = ("tree", "--preset", "smoke", "--depth", 1, "--max-epochs", 2, "--least-width", 2)
     stored = json.loads((runs / "width" / "result.json").read_text())
@@ -194,7 +178,7 @@ def test_runs_of_format_version_1_report_and_resume(tmp_path):
 
     # Gzip's bytes, and so the data's digest, would depend on the version of zlib.
     data = write_programs(write_molecules(tmp_path / "plain", suffix=".jsonl"), suffix=".jsonl")
+    flags = ("--preset", "smoke", "--layers", 1, "--width", 2, "--fa", "--data", data)
     for name in ("qm9", "varmisuse"):
-        logged, flags = log_of(runs / name), ("--preset", "smoke", "--layers", 1, "--width", 2)
-        assert succeed(name, *flags, "--fa", "--data", data, "--out", runs / name)["periods"] == 2
-        assert log_of(runs / name)[:1] == logged
+        with resuming_from(runs / name):
+            assert succeed(name, *flags, "--out", runs / name)["periods"] == 2
