@@ -102,6 +102,7 @@ def resuming_from(folder):
             task = stepper.task
             assert_same_state(task.memory, stored["memory"], "memory")
             assert_same_state(task.model.state_dict(), stored["model"], "model")
+            assert_same_state(stepper.scaler.state_dict(), stored["scaler"], "scaler")
             # A later torch may add options to the groups, so the state and the rate must do.
             assert_same_state(task.optimizer.state_dict()["state"], stored["optimizer"]["state"])
             (group,) = stored["optimizer"]["param_groups"]

@@ -14,6 +14,7 @@ from oversquash_ext.training import _stepper
 from relational_support import write_molecules, write_programs
 from run_support import (
     assert_same_training,
+    resuming_from,
     succeed,
     timeless,
     toy_tables,
@@ -57,6 +58,13 @@ def starts_of_one_step(tmp_path, flags):
 def test_one_step_at_a_time(tmp_path, precision):
     flags = (*TREE, "--precision", precision)
     assert starts_of_one_step(tmp_path, flags) == 9
+
+
+def test_the_loss_scale_of_float16_is_kept(tmp_path):
+    flags = (*TREE, "--precision", "float16", "--out", tmp_path)
+    succeed(*flags, "--minutes", 0)
+    with resuming_from(tmp_path):
+        succeed(*flags)
 
 
 def test_killed_within_every_write(tmp_path, monkeypatch):
