@@ -47,8 +47,9 @@ def first_step(*flags):
     return stepper, batches
 
 
-def by_hand(task, batches, dtype):
-    with torch.autocast("cpu", dtype, enabled=dtype is not None):
+def by_hand(stepper, batches, dtype):
+    task = stepper.task
+    with torch.autocast(stepper.device.type, dtype, enabled=dtype is not None):
         total = sum(task.measure(task.model, batch)["loss"] for batch in batches)
     loss = total / sum(map(len, batches))
     return [grad / SCALE for grad in torch.autograd.grad(SCALE * loss, task.model.parameters())]
@@ -57,7 +58,7 @@ def by_hand(task, batches, dtype):
 def by_the_stepper(stepper, batches):
     """The gradients as the update gets them."""
     task, grads = stepper.task, []
-    task.prepare_update = lambda _: grads.extend(w.grad.cpu() for w in task.model.parameters())
+    task.prepare_update = lambda _: grads.extend(w.grad for w in task.model.parameters())
     stepper.scaler.load_state_dict(stepper.scaler.state_dict() | {"scale": SCALE})
     stepper.step(batches)
     return grads
@@ -69,12 +70,10 @@ def test_the_gradient_of_a_step(tmp_path, data, device, line, precision):
     flags = (*line.split(), "--preset", "smoke", "--precision", precision)
     flags += () if line.startswith("tree") else ("--data", data)
     dtype = getattr(torch, precision)
-    stepper, batches = first_step(*flags, "--out", tmp_path / "cpu")
-    exact = by_hand(stepper.task, batches, None)
+    stepper, batches = first_step(*flags, "--device", device, "--out", tmp_path)
+    exact = by_hand(stepper, batches, None)
     with mock.patch.object(_native, "has_kernels", return_value=False):
-        plain = by_hand(stepper.task, batches, dtype)
-    if device.type != "cpu":
-        stepper, batches = first_step(*flags, "--device", device, "--out", tmp_path / "device")
+        plain = by_hand(stepper, batches, dtype)
     ours = by_the_stepper(stepper, batches)
 
     sizes = torch.stack([grad.norm() for grad in exact])
