@@ -1,5 +1,7 @@
 """The processes of one run under torchrun. Without torchrun there is one."""
 
+import gc
+import importlib
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -41,10 +43,13 @@ def joined(device: torch.device) -> Iterator[torch.device]:
         if device.index >= torch.cuda.device_count():
             raise UserError(f"each rank needs a GPU of its own, and there is no {device}")
         torch.cuda.set_device(device)
+    # Imported later, it would keep the group alive, and gloo's threads could abort the exit.
+    importlib.import_module("torch.distributed.nn")
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     try:
         yield device
     finally:
+        gc.collect()  # A DistributedDataParallel in a cycle would keep it alive too.
         dist.destroy_process_group()
 
 

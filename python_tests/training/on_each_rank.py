@@ -16,3 +16,5 @@ commands, folder = json.loads(sys.argv[1]), Path(sys.argv[2])
 with ranks.joined(torch.device("cpu")), mock.patch.object(ranks, "joined", nullcontext):
     outcomes = {name: command(*arguments) for name, arguments in commands.items()}
 (folder / f"rank-{ranks.own()}.json").write_text(json.dumps(outcomes))
+threads = [path.read_text() for path in Path("/proc/self/task").glob("*/comm")]
+assert not any("gloo" in name for name in threads), "the process group outlives the run"
