@@ -75,7 +75,7 @@ def build(choose):
     ]
     # A checkpoint's replay would find the state that the first run left.
     styles = [choose.choice(STYLES[2 * isinstance(own, (Storing, *OWN)) :]) for own in layers]
-    plain = randomized(Model(layers, styles))
+    plain = randomized(Model(copy.deepcopy(layers), styles))  # PyG shares its default activations.
     model = copy.deepcopy(plain)
     for name, module in list(plain.convs.named_modules()):
         is_inner = "." in name and type(module) is not nn.ModuleList
