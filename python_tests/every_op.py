@@ -14,6 +14,7 @@ from oversquash_ext.ops._typed_linear import typed_linear
 from attention_support import SCORES, attention, make_inputs
 from support import (
     Recorder,
+    by_name,
     random_edges,
     shuffled_batch,
     with_gradients,
@@ -72,7 +73,6 @@ def sound_calls(device):
         use_every_op(device)
     calls = {name: [] for name in OPS}
     for op, arguments in recorder.calls:
-        names = [argument.name for argument in op._schema.arguments]
         plain = [x.detach() if torch.is_tensor(x) else x for x in arguments]
-        calls[op.overloadpacket.__name__].append(dict(zip(names, plain, strict=True)))
+        calls[op.overloadpacket.__name__].append(by_name(op, plain))
     return calls

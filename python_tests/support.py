@@ -125,6 +125,10 @@ class Recorder(TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
+def by_name(op, arguments):
+    return {own.name: value for own, value in zip(op._schema.arguments, arguments, strict=True)}
+
+
 def assert_equal(actual, expected):
     expected = torch.as_tensor(expected, dtype=actual.dtype, device=actual.device)
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)

@@ -5,24 +5,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from oversquash_ext._compat.dispatch import may_carry_tangents
 from oversquash_ext._compat.tracing import is_transformed
 from oversquash_ext.reference import accumulator
 
 
 def scores(h: Tensor, *vectors: Tensor) -> tuple[Tensor, ...]:
-    """[N, H] for each of `vectors`, by one matrix product."""
+    """Returns [N, H] for each of `vectors`, by one matrix product."""
     dtype = accumulator(h.dtype)
     with torch.autocast(h.device.type, enabled=False):
         return (h.to(dtype) @ _as_matrix(vectors, dtype).T).split(vectors[0].size(1), 1)
 
 
 def value_and_scores(h: Tensor, *vectors: Tensor) -> tuple[Tensor, ...]:
-    """`h`, then its `scores`. The returned `h` must go to `attend` and nowhere else."""
+    """Returns `h`, then its `scores`. That `h` must go to `attend` and nowhere else."""
     if (
         h.dtype != accumulator(h.dtype)
         or torch.is_autocast_enabled(h.device.type)
         or torch.compiler.is_compiling()
         or is_transformed()
+        or may_carry_tangents()
     ):
         return h, *scores(h, *vectors)
     value, joined = _ValueAndScores.apply(h, _as_matrix(vectors, h.dtype))
@@ -46,10 +48,10 @@ class _ValueAndScores(torch.autograd.Function):
         return h.view_as(h), h @ matrix.T
 
     @staticmethod
-    def backward(ctx: Any, of_value: Tensor, of_scores: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_value: Tensor, grad_scores: Tensor) -> tuple[Tensor | None, ...]:
         h, matrix = ctx.saved_tensors
-        add = of_value.addmm if torch.is_grad_enabled() else of_value.addmm_
+        add = grad_value.addmm if torch.is_grad_enabled() else grad_value.addmm_
         return (
-            add(of_scores, matrix) if ctx.needs_input_grad[0] else None,
-            of_scores.T @ h if ctx.needs_input_grad[1] else None,
+            add(grad_scores, matrix) if ctx.needs_input_grad[0] else None,
+            grad_scores.T @ h if ctx.needs_input_grad[1] else None,
         )

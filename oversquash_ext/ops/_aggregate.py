@@ -36,7 +36,7 @@ def aggregate(
     if _native.needs_reference(x.device):
         out = reference.aggregate(rows, graph, reduce, edge_weight)
     elif isinstance(graph, Adjacency):
-        out = aggregate_csr(rows, graph._csr, reduce, edge_weight)
+        out = aggregate_csr(rows, edge_weight, reduce, False, graph._csr, None)
     else:
-        out = aggregate_complete(rows, graph._graphs, reduce, graph.self_pairs)
+        out = aggregate_complete(rows, reduce, graph.self_pairs, graph._graphs)
     return shaped_like_rows_of(out, x)

@@ -1,68 +1,90 @@
 """The registered op `aggregate_complete`: for each node, a reduction over its own graph."""
 
-from typing import Any
+from collections.abc import Callable, Iterator
+from functools import reduce as fold
 
 import torch
 from torch import Tensor
 
 from oversquash_ext import _library, _native
+from oversquash_ext._library import Grads, Needs
 from oversquash_ext.graph._csr import Segments
-from oversquash_ext.ops._rows import dense_rows
+from oversquash_ext.ops._arrays import by_graph_and_node
+from oversquash_ext.ops._rows import as_dtype, dense_rows, empty_like
 from oversquash_ext.reference import accumulator
 
 
-def aggregate_complete(x: Tensor, graphs: Segments, reduce: str, self_pairs: bool) -> Tensor:
-    return _op(x, reduce, self_pairs, *graphs)
-
-
-def _kernel(
-    x: Tensor, reduce: str, self_pairs: bool, ptr: Tensor, perm: Tensor, batch: Tensor
-) -> Tensor:
-    out, by_graph, by_node = x.new_empty(x.shape), (ptr, perm, None), (None, batch, None)
-    _native.binary.aggregate_complete(out, dense_rows(x), by_graph, by_node, reduce, self_pairs)
+def _kernel(x: Tensor, reduce: str, self_pairs: bool, graphs: Segments) -> Tensor:
+    out, arrays = empty_like(x), by_graph_and_node(graphs)
+    _native.binary.aggregate_complete(out, dense_rows(x), *arrays, reduce, self_pairs)
     return out
 
 
-def _fake(x: Tensor, *_: Any) -> Tensor:
-    return x.new_empty(x.shape)
+def _save(out: Tensor, x: Tensor, reduce: str, *others: object) -> tuple[object, ...]:
+    if reduce in ("max", "min"):
+        return x, reduce, *others, *_library.keep(out)
+    return None, reduce, *others
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, ctx.reduce, ctx.self_pairs, *graphs = inputs
-    ctx.save_for_backward(*graphs, *((x, output) if ctx.reduce in ("max", "min") else ()))
+def _backward(
+    grad: Tensor,
+    needs: Needs,
+    x: Tensor,
+    reduce: str,
+    self_pairs: bool,
+    graphs: Segments,
+    out: Tensor | None = None,
+    is_changed: Callable[[], bool] = bool,
+) -> Grads:
+    if out is None:  # A sum and a mean are symmetric maps.
+        return (aggregate_complete(grad, reduce, self_pairs, graphs),)
+    shares, out = [], None if is_changed() else out
+    for targets, sources, counts in _ties(x, reduce, self_pairs, graphs, out):
+        given = grad if targets is None else grad.where(targets, 0)
+        share = aggregate_complete(given / counts, "sum", self_pairs, graphs)
+        shares.append(share.where(sources, 0))
+    return (as_dtype(fold(torch.add, shares), grad.dtype),)
 
 
-def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    saved = ctx.saved_tensors
-    graphs, no_grads = Segments(*saved[:3]), (None,) * 5
-    if ctx.reduce in ("sum", "mean"):  # Both are symmetric maps.
-        return aggregate_complete(grad, graphs, ctx.reduce, ctx.self_pairs), *no_grads
+def _jvp(tangents: Grads, x: Tensor, reduce: str, self_pairs: bool, graphs: Segments) -> Tensor:
+    tangent = tangents[0]
+    assert tangent is not None
+    if reduce in ("sum", "mean"):
+        return aggregate_complete(tangent, reduce, self_pairs, graphs)
+    means = []
+    for targets, sources, counts in _ties(x, reduce, self_pairs, graphs, None):
+        given = tangent.to(counts.dtype).where(sources, 0)
+        mean = aggregate_complete(given, "sum", self_pairs, graphs) / counts
+        means.append(mean if targets is None else mean.where(targets, 0))
+    return fold(torch.add, means).to(x.dtype)
 
-    def share(given: Tensor, takers: Tensor) -> Tensor:
-        """Each node divides what it is given among those of its sources that are takers."""
-        marks = takers.to(accumulator(grad.dtype))
-        counts = aggregate_complete(marks, graphs, "sum", ctx.self_pairs).clamp_min_(1)
-        return aggregate_complete(given / counts, graphs, "sum", ctx.self_pairs).where(takers, 0)
 
-    x, out = (tensor.detach() for tensor in saved[3:])
-    if ctx.self_pairs:
-        grad_x = share(grad, x == out)
-    else:
-        # In one graph and channel the outputs take at most two values: the extreme, and the
-        # runner-up for a node that holds the extreme alone.
-        highest, lowest = (aggregate_complete(out, graphs, end, True) for end in ("max", "min"))
+def _ties(
+    x: Tensor, reduce: str, self_pairs: bool, graphs: Segments, out: Tensor | None
+) -> Iterator[tuple[Tensor | None, Tensor, Tensor]]:
+    """Yields a triple for each value that the outputs take in one graph and channel.
+
+    It marks the targets that got the value (None for all), marks the sources that hold it, and
+    counts those for each target.
+    """
+    x = x.detach()
+    out = aggregate_complete(x, reduce, self_pairs, graphs) if out is None else out
+    values: list[tuple[Tensor | None, Tensor]] = [(None, out)]
+    if not self_pairs:  # A node that holds the extreme alone gets the runner-up.
+        highest, lowest = (aggregate_complete(out, end, True, graphs) for end in ("max", "min"))
         at_highest = out == highest
-        grad_x = share(torch.where(at_highest, grad, 0), x == highest)
-        grad_x = grad_x + share(torch.where(at_highest, 0, grad), x == lowest)
-    return grad_x.to(grad.dtype), *no_grads
+        values = [(at_highest, highest), (~at_highest, lowest)]
+    for targets, value in values:
+        marks = (sources := x == value).to(accumulator(x.dtype))
+        yield targets, sources, aggregate_complete(marks, "sum", self_pairs, graphs).clamp_min_(1)
 
 
-_op = _library.define_differentiable(
-    "aggregate_complete(Tensor x, str reduce, bool self_pairs, "
-    "Tensor ptr, Tensor perm, Tensor batch) -> Tensor",
+aggregate_complete = _library.define_differentiable(
+    "aggregate_complete",
     _kernel,
-    _fake,
-    _save,
+    lambda x, *_: empty_like(x),
     _backward,
+    _jvp,
+    save=_save,
     by_channel=("x",),
 )

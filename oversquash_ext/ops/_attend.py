@@ -1,6 +1,6 @@
 """The registered ops `attend` and `attend_backward`, which serve every score and kind of graph."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -8,19 +8,11 @@ import torch
 from torch import Tensor
 
 from oversquash_ext import _library, _native, reference
+from oversquash_ext._library import Grads, Needs, plain
 from oversquash_ext.graph import Adjacency, Complete
-from oversquash_ext.graph._csr import CsrCsc, Segments
 from oversquash_ext.ops import _attend_kernels as kernels
 from oversquash_ext.ops._rows import as_dtype
 from oversquash_ext.reference import Settings, accumulator
-
-_SHARED_SCHEMA = (
-    "Tensor query, Tensor key, Tensor value, Tensor? weight, Tensor? bias, Tensor? seed, "
-    "str score, str over, float scale, float slope, float dropout, SymInt loops, "
-    "Tensor graph0, Tensor graph1, Tensor graph2, Tensor graph3, Tensor? graph4, Tensor? graph5"
-)
-# For the seed, the settings and the graph.
-_NO_OTHER_GRADS = (None,) * 13
 
 
 def attend(
@@ -37,19 +29,23 @@ def attend(
     dropout: float = 0.0,
     loops: int = 0,
 ) -> Tensor:
-    """Trusts its arguments. See `reference.Settings` for `score` and `loops`."""
+    """Computes any attention, and trusts its arguments. The result may be changed in place.
+
+    See `reference.Settings` for `score` and `loops`.
+    """
     over = "edges" if isinstance(graph, Adjacency) else "pairs" if graph.self_pairs else "others"
     settings = Settings(score, over, float(scale), float(slope), float(dropout), loops)
-    dtype, width = accumulator(value.dtype), value.size(2)
+    dtype, width = accumulator(value.dtype), value.shape[2]
     if score == "gat":
         query, key = as_dtype(query, dtype), as_dtype(key, dtype)
-    weight, bias = (None if part is None else as_dtype(part, dtype) for part in (weight, bias))
+    weight = None if weight is None else as_dtype(weight, dtype)
+    bias = None if bias is None else as_dtype(bias, dtype)
     seed = None
     if dropout > 0:
         seed = torch.randint(-(2**31), 2**31, (2,), dtype=torch.int32, device=value.device)
 
+    listed = graph._csr if isinstance(graph, Adjacency) else graph._graphs
     if _native.needs_reference(value.device):
-        listed = graph._csr if isinstance(graph, Adjacency) else graph._graphs
         return reference.attention(query, key, value, weight, bias, seed, settings, listed)
 
     padding = -width % _native.HEAD_MULTIPLE
@@ -58,11 +54,8 @@ def attend(
         weight = None if weight is None else _pad(weight, padding)
         if score != "gat":
             query, key = _pad(query, padding), _pad(key, padding)
-    if isinstance(graph, Adjacency):
-        arrays: Sequence[Tensor | None] = graph._csr
-    else:
-        arrays = *graph._graphs, graph._extents, None, None
-    out = _attend_op(query, key, value, weight, bias, seed, *settings, *arrays)[0]
+    extents = None if isinstance(graph, Adjacency) else graph._extents
+    out, _, _ = _forward_op(query, key, value, weight, bias, seed, settings, listed, extents)
     return out[:, :, :width].contiguous() if padding > 0 else out
 
 
@@ -70,66 +63,52 @@ def _pad(x: Tensor, channels: int) -> Tensor:
     return torch.nn.functional.pad(x, (0, channels))
 
 
-def _split(shared: Sequence[Any]) -> tuple[Sequence[Any], Settings, Sequence[Any]]:
-    return shared[:6], Settings(*shared[6:12]), shared[12:]
+def _save(results: tuple[Tensor, Tensor, Tensor], *args: object) -> tuple[object, ...]:
+    out, stats, events = results
+    kept, is_changed = _library.keep(out)
+    return kernels.Results(kept, stats, events), is_changed, *args
 
 
-def _save(ctx: Any, own: Sequence[Tensor], shared: Sequence[Any]) -> None:
-    inputs, ctx.settings, arrays = _split(shared)
-    ctx.save_for_backward(*own, *inputs, *arrays)
-    ctx.set_materialize_grads(False)
+def _gradients(
+    grad: Tensor, needs: Needs, results: kernels.Results, is_changed: Callable[[], bool], *args: Any
+) -> Grads:
+    if is_changed():
+        results = results._replace(out=_forward_op(*args)[0].detach())
+    _, _, _, needs_weight, needs_bias, *_ = needs
+    *grad_heads, grad_weight, grad_bias = _backward_op(grad, results, needs_bias, *args)
+    return *grad_heads, grad_weight if needs_weight else None, grad_bias if needs_bias else None
 
 
-def _attend_save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.mark_non_differentiable(*output[1:])
-    _save(ctx, output, inputs)
+def _jvp(tangents: Grads, query: Tensor, key: Tensor, value: Tensor, *others: Any) -> Grads:
+    *options, graph, _extents = others
+    blocks = reference.blocks(graph, value.size(1) * value.size(2))
+    args = query, key, value, *options, graph
+    return *plain.jvp_by_blocks(reference.attention, blocks, tangents[:-1], *args), None, None
 
 
-def _attend_backward(ctx: Any, grad: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
-    if grad is None:
-        return (None,) * 5 + _NO_OTHER_GRADS
-    out, stats, events, *saved = ctx.saved_tensors
-    needed = ctx.needs_input_grad
-    grads = _backward_op(
-        grad, out.detach(), stats, events, needed[4], *saved[:6], *ctx.settings, *saved[6:]
-    )
-    return *(grads[i] if needed[i] else None for i in range(5)), *_NO_OTHER_GRADS
+def _plain_backward(
+    grad: Tensor,
+    results: kernels.Results,
+    needs_bias: bool,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    weight: Tensor | None,
+    *others: Any,
+) -> Grads:
+    """`attend_backward` by the reference, which finds the `results` again from the inputs."""
+    *options, _extents = others
+    needs = True, True, True, weight is not None, needs_bias
+    return plain.gradients(reference.attention, grad, needs, query, key, value, weight, *options)
 
 
-def _backward(
-    grad: Tensor, out: Tensor, stats: Tensor, events: Tensor, wants_bias: bool, *shared: Any
-) -> tuple[Tensor, ...]:
-    return tuple(kernels.backward(grad, (out, stats, events), *_split(shared), wants_bias))
-
-
-def _second_derivatives(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
-    """Through the reference, which finds `out` and `stats` again from the inputs."""
-    grad, *saved = ctx.saved_tensors
-    seed, arrays = saved[5], saved[6:]
-    graph = CsrCsc(*arrays) if ctx.settings.over == "edges" else Segments(*arrays[:3])
-    plain = partial(reference.attention, seed=seed, settings=ctx.settings, graph=graph)
-    used = upstream if ctx.wants_bias else upstream[:4]
-    of_grad, *of_inputs = _library.second_derivatives(plain, saved[:5], grad, used)
-    return of_grad, None, None, None, None, *of_inputs, *_NO_OTHER_GRADS
-
-
-def _backward_save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.wants_bias = inputs[4]
-    _save(ctx, inputs[:1], inputs[5:])
-
-
-_attend_op = _library.define_differentiable(
-    f"attend({_SHARED_SCHEMA}) -> (Tensor, Tensor, Tensor)",
-    lambda *shared: kernels.forward(*_split(shared)),
-    lambda *shared: kernels.empty_results(*_split(shared)[:2]),
-    _attend_save,
-    _attend_backward,
+_forward_op = _library.define_differentiable(
+    "attend", kernels.forward, kernels.empty_results, _gradients, _jvp, save=_save, has_aux=True
 )
 _backward_op = _library.define_differentiable(
-    "attend_backward(Tensor grad, Tensor out, Tensor stats, Tensor events, bool wants_bias, "
-    f"{_SHARED_SCHEMA}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
-    _backward,
-    lambda *args: tuple(kernels.empty_grads(args[5:], args[4])),
-    _backward_save,
-    _second_derivatives,
+    "attend_backward",
+    kernels.backward,
+    kernels.empty_grads,
+    partial(plain.vjp, _plain_backward),
+    partial(plain.jvp, _plain_backward),
 )

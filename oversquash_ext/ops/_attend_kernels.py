@@ -1,90 +1,161 @@
 """Allocates attention's results, and calls the kernel that suits the graph.
 
-`inputs` are (query, key, value, weight, bias, seed), with heads already padded. `arrays` are a
-`CsrCsc`, or a `Segments` followed by its `extents` (see `MeasuredSegments`).
+Heads are already padded. All pairs come with their `extents`: see `MeasuredSegments`.
 """
 
-from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from oversquash_ext import _native
+from oversquash_ext.graph._csr import CsrCsc, Segments
 from oversquash_ext.ops import _flash
-from oversquash_ext.ops._rows import aligned_rows, dense_rows
+from oversquash_ext.ops._arrays import by_graph_and_node, by_source, by_target
+from oversquash_ext.ops._rows import aligned_rows, dense_rows, empty_like
 from oversquash_ext.reference import Settings, accumulator
 
 # The mean degree from which sorting beats tiles. Measured on the CPU; a guess for CUDA.
 SORT_FROM = {"cpu": 32, "cuda": 512}
 
 
-def _can_sort(settings: Settings) -> bool:
-    score, over, _, slope, dropout, _ = settings
-    return score == "gat" and over == "pairs" and dropout == 0 and 0 <= slope <= 1
+class Results(NamedTuple):
+    """The output, and what backward needs. Their shapes do not depend on the kernel.
 
+    `stats` holds each target's highest score and normaliser, and `events` the sorted scores' order.
+    """
 
-def empty_results(inputs: Sequence[Any], settings: Settings) -> tuple[Tensor, Tensor, Tensor]:
-    """The output, then what backward needs. Their shapes do not depend on the kernel."""
-    targets, value, can_sort = inputs[0].size(0), inputs[2], _can_sort(settings)
-    heads = value.size(1)
-    return (
-        value.new_empty(targets, heads, value.size(2)),
-        value.new_empty(targets, (4 if can_sort else 2) * heads, dtype=accumulator(value.dtype)),
-        value.new_empty(2 * heads * targets if can_sort else 0, dtype=torch.int32),
-    )
-
-
-def empty_grads(inputs: Sequence[Any], wants_bias: bool) -> list[Tensor]:
-    """One for each input but the seed, with no elements where there is none."""
-    wanted = *inputs[:4], inputs[4] if wants_bias else None
-    return [
-        inputs[2].new_empty(0)
-        if like is None
-        else torch.empty_like(like, memory_format=torch.contiguous_format)
-        for like in wanted
-    ]
+    out: Tensor
+    stats: Tensor
+    events: Tensor
 
 
 def forward(
-    inputs: Sequence[Any], settings: Settings, arrays: Sequence[Any]
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    seed: Tensor | None,
+    settings: Settings,
+    graph: CsrCsc | Segments,
+    extents: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    if _flash.serves(inputs[2], settings, arrays):
-        return _flash.forward([_aligned(x) for x in inputs[:3]], settings.scale, arrays)
-    results = out, stats, events = empty_results(inputs, settings)
-    if inputs[2].size(0) == 0:
+    """Returns the fields of `Results`."""
+    if flash := _flash.plan(value, settings, graph, extents):
+        return _flash.forward(_aligned(query), _aligned(key), _aligned(value), flash)
+    results = out, stats, events = empty_results(query, key, value, weight, bias, seed, settings)
+    if value.size(0) == 0:
         out.zero_()
         stats.zero_()
-    elif _can_sort(settings) and not _sorts(settings, arrays):  # Tiles leave part of these unused.
+    elif _can_sort(settings) and not _sorts(settings, extents):  # Tiles leave part of these unused.
         stats.zero_()
         events.zero_()
-    _run(inputs, settings, arrays, results, ())
+    _launch(results, (), query, key, value, weight, bias, seed, settings, graph, extents)
     return results
 
 
 def backward(
     grad: Tensor,
-    results: Sequence[Tensor],
-    inputs: Sequence[Any],
+    results: Results,
+    needs_bias: bool,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    seed: Tensor | None,
     settings: Settings,
-    arrays: Sequence[Any],
-    wants_bias: bool,
-) -> list[Tensor]:
-    grads, weight = empty_grads(inputs, wants_bias), inputs[3]
-    is_repeatable = torch.are_deterministic_algorithms_enabled()
-    if not is_repeatable and _flash.serves(inputs[2], settings, arrays):
-        grad, *heads = (_aligned(x) for x in (grad.contiguous(), *inputs[:3]))
-        return (
-            _flash.backward(grad, heads, results[0], results[1], settings.scale, arrays) + grads[3:]
-        )
-    if grad.size(0) == 0 or inputs[2].size(0) == 0:
-        return [part.zero_() for part in grads]
-    of_weight = None if weight is None else grads[3].view(1, -1)
-    by_edge = grads[4].zero_() if wants_bias else None  # Kernels skip the loops that they replace.
-    matrices = _matrix(grad), *(part.flatten(1) for part in grads[:3]), of_weight, by_edge
-    _run(inputs, settings, arrays, results, matrices)
+    graph: CsrCsc | Segments,
+    extents: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """Returns the gradients of the query, key, value, weight and bias. An absent one is empty."""
+    grads = empty_grads(grad, results, needs_bias, query, key, value, weight, bias)
+    grad_query, grad_key, grad_value, grad_weight, grad_bias = grads
+    flash = _flash.plan(value, settings, graph, extents)
+    if flash and not torch.are_deterministic_algorithms_enabled():
+        heads = _aligned(grad.contiguous()), _aligned(query), _aligned(key), _aligned(value)
+        return *_flash.backward(*heads, results.out, results.stats, flash), grad_weight, grad_bias
+    if grad.size(0) == 0 or value.size(0) == 0:
+        for part in grads:
+            part.zero_()
+        return grads
+    matrices = (
+        _matrix(grad),
+        *(grad_query.flatten(1), grad_key.flatten(1), grad_value.flatten(1)),
+        None if weight is None else grad_weight.view(1, -1),
+        grad_bias.zero_() if needs_bias else None,  # Kernels skip the loops that they replace.
+    )
+    _launch(results, matrices, query, key, value, weight, bias, seed, settings, graph, extents)
     return grads
+
+
+def empty_results(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    seed: Tensor | None,
+    settings: Settings,
+    *_: object,
+) -> tuple[Tensor, Tensor, Tensor]:
+    targets, (_, heads, width), can_sort = query.shape[0], value.shape, _can_sort(settings)
+    return (
+        value.new_empty(targets, heads, width),
+        value.new_empty(targets, (4 if can_sort else 2) * heads, dtype=accumulator(value.dtype)),
+        value.new_empty(2 * heads * targets if can_sort else 0, dtype=torch.int32),
+    )
+
+
+def empty_grads(
+    grad: Tensor,
+    results: Results,
+    needs_bias: bool,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    *_: object,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    grad_weight = value.new_empty(0) if weight is None else empty_like(weight)
+    grad_bias = empty_like(bias) if bias is not None and needs_bias else value.new_empty(0)
+    return empty_like(query), empty_like(key), empty_like(value), grad_weight, grad_bias
+
+
+def _launch(
+    results: tuple[Tensor, Tensor, Tensor],
+    grads: tuple[Tensor | None, ...],
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    seed: Tensor | None,
+    settings: Settings,
+    graph: CsrCsc | Segments,
+    extents: Tensor | None,
+) -> None:
+    """Runs the forward pass, or given `grads` the backward pass."""
+    out, stats, events = results
+    weight = None if weight is None else dense_rows(weight.reshape(1, -1))
+    bias = None if bias is None else dense_rows(bias)
+    shared = (
+        (settings.score, value.size(1), settings.scale, settings.slope, settings.dropout),
+        (_matrix(query), _matrix(key), _matrix(value), weight, bias, seed),
+        (_matrix(out), stats),
+        grads,
+    )
+    if isinstance(graph, CsrCsc):
+        _native.binary.attend_edges(*shared, by_target(graph), by_source(graph), settings.loops)
+    elif _sorts(settings, extents):
+        sort = partial(_sort_events, events, key, query, graph.segment_of, graph.size)
+        _native.binary.attend_sorted(*shared, *by_graph_and_node(graph), events, sort)
+    else:
+        self_pairs, per_head = settings.over == "pairs", 4 if _can_sort(settings) else 2
+        _native.binary.attend_pairs(*shared, *by_graph_and_node(graph), self_pairs, per_head)
 
 
 def _matrix(x: Tensor) -> Tensor:
@@ -95,43 +166,21 @@ def _aligned(heads: Tensor) -> Tensor:
     return _matrix(heads).view(heads.shape)
 
 
-def _sorts(settings: Settings, arrays: Sequence[Any]) -> bool:
-    return _can_sort(settings) and arrays[3].size(0) >= SORT_FROM[arrays[0].device.type]
+def _can_sort(settings: Settings) -> bool:
+    score, over, _, slope, dropout, _ = settings
+    return score == "gat" and over == "pairs" and dropout == 0 and 0 <= slope <= 1
 
 
-def _run(
-    inputs: Sequence[Any],
-    settings: Settings,
-    arrays: Sequence[Any],
-    results: Sequence[Tensor],
-    grads: tuple[Tensor | None, ...],
-) -> None:
-    (query, key, value, weight, bias, seed), (out, stats, events) = inputs, results
-    weight = None if weight is None else dense_rows(weight.reshape(1, -1))
-    bias = None if bias is None else dense_rows(bias)
-    shared = (
-        (settings.score, value.size(1), settings.scale, settings.slope, settings.dropout),
-        (_matrix(query), _matrix(key), _matrix(value), weight, bias, seed),
-        (_matrix(out), stats),
-        grads,
-    )
-    if settings.over == "edges":
-        _native.binary.attend_edges(*shared, tuple(arrays[:3]), tuple(arrays[3:]), settings.loops)
-        return
-    ptr, perm, batch = arrays[:3]
-    graph = (ptr, perm, None), (None, batch, None)
-    if _sorts(settings, arrays):
-        sort = partial(_sort_events, events, key, query, batch, ptr.size(0) - 1)
-        _native.binary.attend_sorted(*shared, *graph, events, sort)
-    else:
-        per_head = 4 if _can_sort(settings) else 2
-        _native.binary.attend_pairs(*shared, *graph, settings.over == "pairs", per_head)
+def _sorts(settings: Settings, extents: Tensor | None) -> bool:
+    if extents is None or not _can_sort(settings):
+        return False
+    return extents.size(0) >= SORT_FROM[extents.device.type]
 
 
 def _sort_events(
     events: Tensor, source: Tensor, target: Tensor, batch: Tensor, graphs: int
 ) -> None:
-    """For CUDA. See csrc/common/attend_sorted.h."""
+    """Sorts the scores of each graph and head, for CUDA. See csrc/common/attend_sorted.h."""
     # Adding zero turns -0 into +0, which a radix sort might tell apart.
     order = torch.cat([source.T, -target.T], 1).add_(0.0).argsort(stable=True)
     if graphs > 1:

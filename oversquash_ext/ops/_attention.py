@@ -34,7 +34,7 @@ def gat_attention(
         src_score: [sources, H].
         dst_score: [targets, H].
         graph: the connectivity. No self loops are added, and a node without sources gets zeros.
-        negative_slope: of the LeakyReLU.
+        negative_slope: the negative slope of the LeakyReLU.
         edge_bias: [E, H], in the order of `edge_index`. Minus infinity masks an edge.
         dropout: the share of attention weights to drop. Pass 0 outside training.
 
@@ -120,7 +120,7 @@ def dot_attention(
 def _check_shared(
     value: Tensor, name: str, graph: Adjacency | Complete, edge_bias: Tensor | None, dropout: float
 ) -> int:
-    """Returns the number of targets."""
+    """Checks what all three ops take, and returns the number of targets."""
     check_features(value, graph, name)
     if value.dim() != 3 or value.size(1) == 0 or value.size(2) == 0:
         raise ValueError(

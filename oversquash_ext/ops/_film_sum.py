@@ -1,24 +1,20 @@
 """`film_sum`, and its registered ops `film_sum` and `film_sum_backward`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 
 from oversquash_ext import _library, _native, reference
+from oversquash_ext._library import Grads, Needs, plain
 from oversquash_ext.graph import Adjacency, Complete
 from oversquash_ext.graph._csr import CsrCsc, Segments
+from oversquash_ext.ops._arrays import Csr, by_graph_and_node, by_source, by_target
 from oversquash_ext.ops._checks import check_features, check_finite, check_shape, count_targets
-from oversquash_ext.ops._rows import as_dtype, dense_rows, promoted
+from oversquash_ext.ops._rows import as_dtype, dense_rows, empty_like, promoted
 
 ACTIVATIONS = ("identity", "leaky_relu", *reference.ACTIVATIONS)
-
-# The arrays are a CsrCsc, or a Segments and then None.
-_SHARED_SCHEMA = (
-    "Tensor x, Tensor? gate, Tensor shift, str activation, float slope, bool self_pairs, "
-    "Tensor graph0, Tensor graph1, Tensor graph2, Tensor? graph3, Tensor? graph4, Tensor? graph5"
-)
-_NO_OTHER_GRADS = (None,) * 9
 
 
 def film_sum(
@@ -40,7 +36,7 @@ def film_sum(
         graph: the connectivity. No self loops are added, and a node without sources gets zeros.
         activation: "identity", "relu", "leaky_relu", "elu", "gelu", "silu", "tanh" or "sigmoid",
             each as torch defines it by default.
-        negative_slope: of "leaky_relu".
+        negative_slope: the negative slope of "leaky_relu".
 
     Returns:
         [targets, C] in the promoted dtype of the three tensors.
@@ -61,87 +57,101 @@ def film_sum(
     given = promoted(x, shift) if gate is None else promoted(x, shift, gate)
     dtype = given[0].dtype
     x, shift, *gates = (as_dtype(tensor, reference.accumulator(dtype)) for tensor in given)
-    inputs = x, gates[0] if gates else None, shift
-    settings = activation, float(negative_slope), isinstance(graph, Adjacency) or graph.self_pairs
     listed = graph._csr if isinstance(graph, Adjacency) else graph._graphs
-    if _native.needs_reference(x.device):
-        return reference.film_sum(*inputs, *settings, listed).to(dtype)
-    return as_dtype(_forward_op(*inputs, *settings, *listed, *[None] * (6 - len(listed))), dtype)
-
-
-def _run_pass(
-    out: Tensor, grad_gate: Tensor | None, grad: Tensor | None, by_source: bool, *shared: Any
-) -> None:
-    x, gate, shift, activation, slope, self_pairs, *arrays = shared
-    gate = shift.new_ones(1, shift.size(-1)).expand_as(shift) if gate is None else gate
-    batch: tuple[Tensor | None, ...] = ()
-    if arrays[3] is None:
-        csr, batch = (*arrays[:2], None), (None, arrays[2], None)
-    else:
-        csr = (*(arrays[3:5] if by_source else arrays[:2]), None)
-    x, gate, shift = map(dense_rows, (x, gate, shift))
-    _native.binary.film_sum(
-        out, grad_gate, x, gate, shift, grad, by_source, activation, slope, csr, batch, self_pairs
+    self_pairs = isinstance(graph, Adjacency) or graph.self_pairs
+    run = reference.film_sum if _native.needs_reference(x.device) else _forward_op
+    gate = gates[0] if gates else None
+    return as_dtype(
+        run(x, gate, shift, activation, float(negative_slope), self_pairs, listed), dtype
     )
 
 
-def _forward(*shared: Any) -> Tensor:
-    out = _empty_output(*shared)
-    _run_pass(out, None, None, False, *shared)
+def _forward(
+    x: Tensor,
+    gate: Tensor | None,
+    shift: Tensor,
+    activation: str,
+    slope: float,
+    self_pairs: bool,
+    graph: CsrCsc | Segments,
+) -> Tensor:
+    out, rows = empty_like(shift), _dense(x, gate, shift)
+    arrays = _arrays(graph, by_target)
+    _native.binary.film_sum(out, None, *rows, None, False, activation, slope, *arrays, self_pairs)
     return out
 
 
-def _empty_output(x: Tensor, gate: Tensor | None, shift: Tensor, *_: Any) -> Tensor:
-    return shift.new_empty(shift.shape)
-
-
-def _backward(grad: Tensor, *shared: Any) -> tuple[Tensor, ...]:
-    grads = of_x, of_gate, of_shift = _empty_grads(grad, *shared)
-    grad = dense_rows(grad)
-    _run_pass(of_shift, None if shared[1] is None else of_gate, grad, False, *shared)
-    _run_pass(of_x, None, grad, True, *shared)
+def _backward(
+    grad: Tensor,
+    x: Tensor,
+    gate: Tensor | None,
+    shift: Tensor,
+    activation: str,
+    slope: float,
+    self_pairs: bool,
+    graph: CsrCsc | Segments,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of `x`, `gate` and `shift`. That of an absent gate has no elements."""
+    grads = grad_x, grad_gate, grad_shift = _empty_grads(grad, x, gate, shift)
+    rows = *_dense(x, gate, shift), dense_rows(grad)
+    for outs, order in (
+        ((grad_shift, None if gate is None else grad_gate), by_target),
+        ((grad_x, None), by_source),
+    ):
+        arrays = _arrays(graph, order)
+        _native.binary.film_sum(
+            *outs, *rows, order is by_source, activation, slope, *arrays, self_pairs
+        )
     return grads
 
 
-def _empty_grads(grad: Tensor, *shared: Any) -> tuple[Tensor, ...]:
-    return tuple(grad.new_empty(0 if like is None else like.shape) for like in shared[:3])
+def _dense(x: Tensor, gate: Tensor | None, shift: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    gate = shift.new_ones(1, shift.size(-1)).expand_as(shift) if gate is None else gate
+    return dense_rows(x), dense_rows(gate), dense_rows(shift)
 
 
-def _save(ctx: Any, inputs: Sequence[Any], output: object) -> None:
-    ctx.settings = inputs[-9:-6]
-    ctx.save_for_backward(*inputs[:-9], *inputs[-6:])
+def _arrays(
+    graph: CsrCsc | Segments, order: Callable[[CsrCsc], Csr]
+) -> tuple[Csr, Csr | tuple[()]]:
+    return (order(graph), ()) if isinstance(graph, CsrCsc) else by_graph_and_node(graph)
 
 
-def _first_derivatives(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    saved = ctx.saved_tensors
-    of_x, of_gate, of_shift = _backward_op(grad, *saved[:3], *ctx.settings, *saved[3:])
-    return of_x, None if saved[1] is None else of_gate, of_shift, *_NO_OTHER_GRADS
+def _empty_grads(
+    grad: Tensor, x: Tensor, gate: Tensor | None, shift: Tensor, *_: object
+) -> tuple[Tensor, Tensor, Tensor]:
+    return empty_like(x), grad.new_empty(0) if gate is None else empty_like(gate), empty_like(shift)
 
 
-def _second_derivatives(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
-    grad, x, gate, shift, *arrays = ctx.saved_tensors
-    graph = Segments(*arrays[:3]) if arrays[3] is None else CsrCsc(*arrays)
+def _gradients(grad: Tensor, needs: Needs, x: Tensor, gate: Tensor | None, *others: Any) -> Grads:
+    grad_x, grad_gate, grad_shift = _backward_op(grad, x, gate, *others)
+    return grad_x, None if gate is None else grad_gate, grad_shift
 
-    def plain(x: Tensor, gate: Tensor | None, shift: Tensor) -> Tensor:
-        activation, slope, self_pairs = ctx.settings
-        return reference.film_sum(x, gate, shift, activation, slope, self_pairs, graph)
 
-    return *_library.second_derivatives(plain, (x, gate, shift), grad, upstream), *_NO_OTHER_GRADS
+def _jvp(tangents: Grads, x: Tensor, *others: Any) -> Grads:
+    *_, graph = others
+    blocks = reference.blocks(graph, x.size(1))
+    return plain.jvp_by_blocks(reference.film_sum, blocks, tangents, x, *others)
+
+
+def _plain_backward(grad: Tensor, x: Tensor, gate: Tensor | None, *others: Any) -> Grads:
+    return plain.gradients(
+        reference.film_sum, grad, (True, gate is not None, True), x, gate, *others
+    )
 
 
 _forward_op = _library.define_differentiable(
-    f"film_sum({_SHARED_SCHEMA}) -> Tensor",
+    "film_sum",
     _forward,
-    _empty_output,
-    _save,
-    _first_derivatives,
+    lambda x, gate, shift, *_: empty_like(shift),
+    _gradients,
+    _jvp,
     by_channel=("x", "gate", "shift"),
 )
 _backward_op = _library.define_differentiable(
-    f"film_sum_backward(Tensor grad, {_SHARED_SCHEMA}) -> (Tensor, Tensor, Tensor)",
+    "film_sum_backward",
     _backward,
     _empty_grads,
-    _save,
-    _second_derivatives,
+    partial(plain.vjp, _plain_backward),
+    partial(plain.jvp, _plain_backward),
     by_channel=("grad", "x", "gate", "shift"),
 )

@@ -144,7 +144,7 @@ def _reduce_with_torch(
     )
     if reduce == "mean":
         result = result.div(_divisors(groups), rounding_mode=None if rows.is_complex() else "floor")
-    return result.to(rows.dtype)
+    return result.to(rows.dtype, copy=result.requires_grad)  # Backward reads `result` itself.
 
 
 def _divisors(groups: Segments) -> Tensor:

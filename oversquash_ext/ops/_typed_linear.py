@@ -29,16 +29,16 @@ def typed_linear(x: Tensor, weight: Tensor, ptr: Tensor, nodes: Tensor | None) -
 def _chunks(
     ptr: Tensor, nodes: Tensor | None, rows: Tensor
 ) -> Iterator[tuple[int, slice, slice | Tensor]]:
-    """A relation, some of its slots, and their places in `rows`."""
-    size = max(CHUNK_VALUES // max(rows.size(1), 1), 1)
+    """Yields a relation, some of its slots, and their places in `rows`."""
+    size = max(CHUNK_VALUES // max(rows.shape[1], 1), 1)
     offsets = ptr.tolist()
-    check_offsets(offsets, (rows if nodes is None else nodes).size(0))
+    check_offsets(offsets, (rows if nodes is None else nodes).shape[0])
     for relation, (begin, end) in enumerate(itertools.pairwise(offsets)):
         if begin == end:
             continue
         if nodes is None:
             yield relation, slice(begin, end), slice(begin, end)
-        elif end - begin == rows.size(0):
+        elif end - begin == rows.shape[0]:
             yield relation, slice(begin, end), slice(None)
         else:
             for start in range(begin, end, size):
@@ -51,14 +51,14 @@ def _take(x: Tensor, places: slice | Tensor) -> Tensor:
 
 
 def _linear(x: Tensor, weight: Tensor, ptr: Tensor, nodes: Tensor | None) -> Tensor:
-    y = x.new_empty((x if nodes is None else nodes).size(0), weight.size(2))
+    y = x.new_empty((x if nodes is None else nodes).shape[0], weight.shape[2])
     for relation, slots, places in _chunks(ptr, nodes, x):
         torch.mm(_take(x, places), weight[relation], out=y[slots])
     return y
 
 
 def _scatter(y: Tensor, weight: Tensor, ptr: Tensor, nodes: Tensor | None, rows: int) -> Tensor:
-    x = y.new_zeros(rows, weight.size(1))
+    x = y.new_zeros(rows, weight.shape[1])
     for relation, slots, places in _chunks(ptr, nodes, x):
         if isinstance(places, slice):
             x[places].addmm_(y[slots], weight[relation].T)
@@ -68,11 +68,11 @@ def _scatter(y: Tensor, weight: Tensor, ptr: Tensor, nodes: Tensor | None, rows:
 
 
 def _outer(x: Tensor, y: Tensor, ptr: Tensor, nodes: Tensor | None) -> Tensor:
-    shape = ptr.size(0) - 1, x.size(1), y.size(1)
+    shape = ptr.shape[0] - 1, x.shape[1], y.shape[1]
     weight = x.new_zeros(shape, dtype=reference.accumulator(x.dtype))
     for relation, slots, places in _chunks(ptr, nodes, x):
         weight[relation].add_(_take(x, places).T @ y[slots])
     return weight.to(x.dtype)
 
 
-_linear_op = define_products("typed", "Tensor ptr, Tensor? nodes", _linear, _scatter, _outer)
+_linear_op = define_products("typed", _linear, _scatter, _outer)

@@ -1,12 +1,14 @@
 """Each op in plain PyTorch: its specification, and the path for devices without kernels.
 
-These functions trust their input, and are not public.
+These functions trust their input, and are not public. Given one of the `blocks`, a function that
+lists all pairs computes only those targets, and zeros for the others.
 """
 
 from oversquash_ext.reference._aggregate import aggregate
 from oversquash_ext.reference._attention import Settings, attention
 from oversquash_ext.reference._film_sum import ACTIVATIONS, film_sum
 from oversquash_ext.reference._gated_sum import gated_sum
+from oversquash_ext.reference._listing import blocks
 from oversquash_ext.reference._scatter import accumulator, scatter_rows
 from oversquash_ext.reference._typed_linear import typed_linear
 
@@ -16,6 +18,7 @@ __all__ = [
     "accumulator",
     "aggregate",
     "attention",
+    "blocks",
     "film_sum",
     "gated_sum",
     "scatter_rows",

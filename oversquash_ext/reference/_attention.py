@@ -10,7 +10,7 @@ from oversquash_ext.reference._scatter import accumulator, scatter_rows
 
 
 class Settings(NamedTuple):
-    """`score` is "gat", "gatv2" or "dot". See csrc/common/scores.h.
+    """The options of an attention. `score` is "gat", "gatv2" or "dot": see csrc/common/scores.h.
 
     `over` is "edges", "pairs", or "others" for pairs without self pairs. Over edges, the first
     `loops` nodes get one self loop each in place of their listed ones, numbered after the edges.
@@ -33,14 +33,15 @@ def attention(
     seed: Tensor | None,
     settings: Settings,
     graph: CsrCsc | Segments,
+    block: slice | None = None,
 ) -> Tensor:
-    """Lists every pair, so it takes [pairs, heads, channels] memory."""
+    """Σⱼ softmaxⱼ(scoreᵢⱼ) valueⱼ. It lists every pair, in [pairs, heads, channels] memory."""
     dtype, (_, heads, width) = accumulator(value.dtype), value.shape
     if isinstance(graph, CsrCsc):
         source, target, edge = list_edges(graph, settings.loops)
         counter = edge, torch.zeros_like(edge)
     else:
-        source, target = list_pairs(graph, settings.over == "pairs", heads * width)
+        source, target = list_pairs(graph, settings.over == "pairs", heads * width, block)
         counter = target, source
 
     q, k = query.to(dtype)[target], key.to(dtype)[source]
@@ -67,8 +68,8 @@ def attention(
 
 
 def _softmax(scores: Tensor, target: Tensor, targets: int) -> Tensor:
-    """Zeros for a target whose scores are all minus infinity."""
-    top = scatter_rows(scores.detach(), target, targets, "max")
-    weights = (scores - top.masked_fill(top.isneginf(), 0)[target]).exp()
-    total = scatter_rows(weights, target, targets, "sum")
-    return weights / total.masked_fill(total == 0, 1)[target]
+    """Normalises each target's scores. Gives zeros where they are all minus infinity."""
+    row_max = scatter_rows(scores.detach(), target, targets, "max")
+    weights = (scores - row_max.masked_fill(row_max.isneginf(), 0)[target]).exp()
+    row_sum = scatter_rows(weights, target, targets, "sum")
+    return weights / row_sum.masked_fill(row_sum == 0, 1)[target]

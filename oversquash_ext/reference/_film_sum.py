@@ -26,12 +26,13 @@ def film_sum(
     slope: float,
     self_pairs: bool,
     graph: CsrCsc | Segments,
+    block: slice | None = None,
 ) -> Tensor:
-    """Lists every pair, so it takes [pairs, channels] memory."""
+    """Σⱼ activation(gateᵢ xⱼ + shiftᵢ). It lists every pair, in [pairs, channels] memory."""
     if isinstance(graph, CsrCsc):
         source, target, _ = list_edges(graph, 0)
     else:
-        source, target = list_pairs(graph, self_pairs, x.size(1))
+        source, target = list_pairs(graph, self_pairs, x.size(1), block)
     z = (x[source] if gate is None else gate[target] * x[source]) + shift[target]
     leaks = activation == "leaky_relu"
     messages = functional.leaky_relu(z, slope) if leaks else ACTIVATIONS[activation](z)

@@ -8,8 +8,8 @@ from oversquash_ext.reference._listing import list_pairs
 def gated_sum(
     own: Tensor, far: Tensor, value: Tensor, by_slope: bool, self_pairs: bool, graphs: Segments
 ) -> Tensor:
-    """Lists every pair, so it takes [pairs, channels] memory."""
-    source, target = list_pairs(graphs, self_pairs, own.size(1))
+    """Σⱼ sigmoid(ownᵢ + farⱼ) valueⱼ. It lists every pair, in [pairs, channels] memory."""
+    source, target = list_pairs(graphs, self_pairs, own.size(1), None)
     z = own[target] + far[source]
     gate = z.sigmoid() * (-z).sigmoid() if by_slope else z.sigmoid()
     return torch.zeros_like(own).index_add(0, target, gate * value[source])

@@ -1,11 +1,14 @@
 """Lists a graph's pairs as (sources, targets), for references that visit each one."""
 
+from itertools import pairwise
+
 import torch
 from torch import Tensor
 
 from oversquash_ext.graph._csr import CsrCsc, Segments
 
 MAX_LISTED = 2**27
+BLOCK_VALUES = 2**20
 
 
 def list_edges(csr: CsrCsc, loops: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -24,9 +27,31 @@ def list_edges(csr: CsrCsc, loops: int) -> tuple[Tensor, Tensor, Tensor]:
     )
 
 
-def list_pairs(graphs: Segments, self_pairs: bool, channels: int) -> tuple[Tensor, Tensor]:
-    degrees = graphs.counts()[graphs.segment_of].long()
-    if not torch.compiler.is_compiling() and (pairs := int(degrees.sum())) * channels > MAX_LISTED:
+def blocks(graph: CsrCsc | Segments, channels: int) -> list[slice | None]:
+    """Splits the targets of all pairs into runs whose pairs take memory linear in the nodes."""
+    if isinstance(graph, CsrCsc):
+        return [None]
+    degrees = _degrees(graph)
+    pairs = max(BLOCK_VALUES // max(channels, 1), degrees.size(0), 1)
+    sizes = (degrees.cumsum(0) // pairs).unique_consecutive(return_counts=True)[1]
+    return [slice(*ends) for ends in pairwise([0, *map(int, sizes.cumsum(0))])] or [None]
+
+
+def _degrees(graphs: Segments) -> Tensor:
+    return graphs.counts()[graphs.segment_of].long()
+
+
+def list_pairs(
+    graphs: Segments, self_pairs: bool, channels: int, block: slice | None
+) -> tuple[Tensor, Tensor]:
+    """The pairs into a `block` of targets, or into all."""
+    degrees = _degrees(graphs)
+    if block is not None:
+        after = degrees.size(0) - block.stop
+        degrees = torch.nn.functional.pad(degrees[block], (block.start, after))
+    elif (
+        not torch.compiler.is_compiling() and (pairs := int(degrees.sum())) * channels > MAX_LISTED
+    ):
         raise ValueError(
             "Second derivatives, and devices without kernels, list every pair. "
             f"{pairs:,} pairs of {channels} channels exceed the limit of {MAX_LISTED:,} values: "

@@ -6,33 +6,33 @@ import torch
 import oversquash_ext as ox
 from oversquash_ext import _native
 
-from support import random_edges
+from support import Recorder, by_name, random_edges
 
 OPS = torch.ops.oversquash_ext
 NO_TIES = (None, None, None)
 
 
 @pytest.mark.parametrize(
-    ("place", "replacement", "message"),
+    ("change", "message"),
     [
-        (0, torch.ones(3, 2, 16), "another width"),
-        (1, torch.ones(2, 2, 8), "one row for each node"),
-        (2, torch.ones(3, 2, 4), "multiple of 8"),
-        (3, None, "weight must be a tensor"),
-        (4, torch.ones(3, 2), "bias has the wrong shape"),
-        (6, "cosine", "unknown score"),
-        (10, 0.5, "seed must be two words"),
-        (11, 4, "loops exceeds"),
-        (14, torch.zeros(1, dtype=torch.int32), "as long as index"),
+        ({"query": torch.ones(3, 2, 16)}, "another width"),
+        ({"key": torch.ones(2, 2, 8)}, "one row for each node"),
+        ({"value": torch.ones(3, 2, 4)}, "multiple of 8"),
+        ({"weight": None}, "weight must be a tensor"),
+        ({"bias": torch.ones(3, 2)}, "bias has the wrong shape"),
+        ({"settings_score": "cosine"}, "unknown score"),
+        ({"settings_dropout": 0.5}, "seed must be two words"),
+        ({"settings_loops": 4}, "loops exceeds"),
+        ({"graph_edge_by_target": torch.zeros(1, dtype=torch.int32)}, "as long as index"),
     ],
 )
-def test_the_attention_op_checks_each_argument(place, replacement, message):
-    x, csr = torch.ones(3, 2, 8), ox.Adjacency(random_edges(3, 3, 4), 3)._csr
-    arguments = [x, x, x, x[0], None, None, "gatv2", "edges", 1.0, 0.2, 0.0, 0, *csr]
-    OPS.attend(*arguments)
-    arguments[place] = replacement
+def test_the_attention_op_checks_each_argument(change, message):
+    x, graph = torch.ones(3, 2, 8), ox.Adjacency(random_edges(3, 3, 4), 3)
+    with Recorder() as recorder:
+        ox.ops.gatv2_attention(x, x, x[0], graph)
+    ((op, arguments),) = recorder.calls
     with pytest.raises((TypeError, ValueError), match=message):
-        OPS.attend(*arguments)
+        op(**by_name(op, arguments) | change)
 
 
 def ints(*values):

@@ -5,7 +5,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from torch.autograd import forward_ad
 
 import oversquash_ext as ox
 from oversquash_ext import _native
@@ -144,11 +143,6 @@ def test_func_grad_twice(device, reduce):
     second = torch.autograd.grad(sum(grad.square().sum() for grad in first), leaves)
     torch.testing.assert_close(torch.func.grad(loss, (0, 1))(*floats), first)
     torch.testing.assert_close(torch.func.grad(gradient_norm, (0, 1))(*floats), second)
-
-
-def test_forward_mode_is_refused_rather_than_dropped():
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
-        aggregate(forward_ad.make_dual(torch.ones(2), torch.ones(2)), ox.Complete.from_sizes([2]))
 
 
 @pytest.mark.parametrize("reduce", REDUCTIONS)

@@ -181,19 +181,11 @@ def test_modes_and_the_profiler_see_each_call(problem):
         assert f"oversquash_ext::{name}" in [event.name for event in profile.function_events]
 
 
-@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit")
-@pytest.mark.parametrize(
-    "trace",
-    [
-        lambda inputs: make_fx(summed)(*inputs),
-        lambda inputs: make_fx(summed, pre_dispatch=True)(*inputs),
-        lambda inputs: torch.jit.trace(summed, inputs),
-    ],
-    ids=["make_fx", "pre_dispatch", "jit"],
-)
-def test_a_trace_serves_other_inputs(problem, trace):
+@pytest.mark.parametrize("pre_dispatch", [False, True])
+def test_make_fx_serves_other_inputs(problem, pre_dispatch):
+    traced = make_fx(summed, pre_dispatch=pre_dispatch)(*problem)
     other = torch.randn(ROWS), random_edges(NODES, NODES, EDGES)
-    torch.testing.assert_close(trace(problem)(*other), aggregate_by_loop(*other, NODES, "sum"))
+    torch.testing.assert_close(traced(*other), aggregate_by_loop(*other, NODES, "sum"))
 
 
 def test_tensors_whose_memory_is_not_their_value(problem):

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map
 
 # For each argument, the dimension that is mapped over, or None.
 Dims = Sequence[int | None]
@@ -34,8 +33,8 @@ def _as_channels(
     outs = call(*widened)
     # An output that is no matrix stands in for an absent one.
     return (
-        tree_map(lambda out: out.unflatten(1, (size, width)) if out.dim() == 2 else out, outs),
-        tree_map(lambda out: 1 if out.dim() == 2 else None, outs),
+        _each(lambda out: out.unflatten(1, (size, width)) if out.dim() == 2 else out, outs),
+        _each(lambda out: 1 if out.dim() == 2 else None, outs),
     )
 
 
@@ -59,5 +58,12 @@ def _one_by_one(
             )
         return torch.stack(parts)[:size]
 
-    outs = tree_map(stacked, *(call(*sample) for sample in zip(*columns, strict=True)))
-    return outs, tree_map(lambda _: 0, outs)
+    outs = _each(stacked, *(call(*sample) for sample in zip(*columns, strict=True)))
+    return outs, _each(lambda _: 0, outs)
+
+
+def _each(function: Callable[..., Any], *results: Any) -> Any:
+    """Maps over the outputs of an op, which returns a tensor or a tuple of them."""
+    if isinstance(results[0], Tensor):
+        return function(*results)
+    return tuple(map(function, *results))

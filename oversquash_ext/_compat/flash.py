@@ -1,0 +1,42 @@
+"""The two halves of `torch.nn.attention.varlen.varlen_attn`, for self-attention without a mask.
+
+Heads are [nodes, H, C]. `ptr` gives each graph's run of nodes, and `largest` the longest run.
+"""
+
+import torch
+from torch import Tensor
+
+
+def exists() -> bool:
+    """Whether this torch has both halves."""
+    halves = "_flash_attention_forward", "_flash_attention_backward"
+    return all(hasattr(torch.ops.aten, half) for half in halves)
+
+
+def forward(
+    query: Tensor, key: Tensor, value: Tensor, ptr: Tensor, largest: int, scale: float
+) -> tuple[Tensor, Tensor]:
+    """Returns the output, and the log of each softmax's normaliser as [H, nodes]."""
+    out, log_sums, *_ = torch.ops.aten._flash_attention_forward(
+        query, key, value, ptr, ptr, largest, largest, 0.0, False, False, scale=scale
+    )
+    return out, log_sums
+
+
+def backward(
+    grad: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    out: Tensor,
+    log_sums: Tensor,
+    ptr: Tensor,
+    largest: int,
+    scale: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns the gradients of the query, the key and the value."""
+    graphs = ptr, ptr, largest, largest
+    no_dropout = 0.0, False, *(out.new_empty(size, dtype=torch.uint64) for size in (2, 0))
+    return torch.ops.aten._flash_attention_backward(
+        grad, query, key, value, out, log_sums, *graphs, *no_dropout, scale=scale
+    )
