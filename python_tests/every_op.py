@@ -1,20 +1,24 @@
-"""Sound calls of every registered op."""
+"""Every differentiable op beside its plain answer, and sound calls of every registered op."""
 
 import functools
 
 import torch
 
 import oversquash_ext as ox
+from oversquash_ext._layers.gat_scores import value_and_scores
 from oversquash_ext.graph._pairs import all_pairs
 from oversquash_ext.graph._slots import tiled_slots
 from oversquash_ext.ops._gated_sum import gated_sum
 from oversquash_ext.ops._tiled_linear import tiled_linear
 from oversquash_ext.ops._typed_linear import typed_linear
 
-from attention_support import SCORES, attention, make_inputs
+from attention_support import SCORES, attention, attention_by_loop, make_inputs
 from support import (
+    REDUCTIONS,
     Recorder,
+    aggregate_by_loop,
     by_name,
+    complete_edges,
     random_edges,
     shuffled_batch,
     with_gradients,
@@ -76,3 +80,127 @@ def sound_calls(device):
         plain = [x.detach() if torch.is_tensor(x) else x for x in arguments]
         calls[op.overloadpacket.__name__].append(by_name(op, plain))
     return calls
+
+
+NODES, EDGES = 6, 11
+ROWS, HEADS = (NODES, 3), (NODES, 2, 8)
+# Each op is (ours, plain, shapes). `ours` takes a graph and then floats, `plain` its edges instead.
+
+
+def _aggregate(reduce, *weight):
+    return (
+        lambda graph, x, *weight: ox.ops.aggregate(x, graph, reduce, *weight),
+        lambda edges, x, *weight: aggregate_by_loop(x, edges, NODES, reduce, *weight),
+        [ROWS, *weight],
+    )
+
+
+def _scatter(reduce):
+    def plain(edges, x):
+        return aggregate_by_loop(x, torch.stack([torch.arange(EDGES), edges[1]]), NODES, reduce)
+
+    def ours(graph, x):
+        return ox.ops.scatter(x, graph.edge_index[1], 0, dim_size=NODES, reduce=reduce)
+
+    return ours, plain, [(EDGES, 3)]
+
+
+def _attention(score, *shapes):
+    return (
+        lambda graph, a, b, c, bias=None: attention(score, a, b, c, graph, edge_bias=bias),
+        lambda edges, a, b, c, bias=0: attention_by_loop(score, a, b, c, edges, bias=bias),
+        shapes,
+    )
+
+
+def _summing(message):
+    def plain(edges, *floats):
+        return torch.zeros_like(floats[0]).index_add(0, edges[1], message(*edges, *floats))
+
+    return plain
+
+
+def _typed(graph, x, weight):
+    nodes = torch.tensor([1, 4, 0], device=graph.device)
+    return typed_linear(x, weight, torch.tensor([0, 2, 3]), nodes)
+
+
+def _tiled(graph, x, weight):
+    slots = tiled_slots(graph.edge_index[1] % 2, graph._edges_by(0), 2)
+    return tiled_linear(x, weight, slots.tiles, slots.by_node)[slots.of_edges]
+
+
+def _scored(graph, h, vectors):
+    value, scores = value_and_scores(h, vectors)
+    return ox.ops.gat_attention(value.view(HEADS), scores, -scores / 2, graph)
+
+
+def _plainly_scored(edges, h, vectors):
+    scores = (h.view(HEADS) * vectors).sum(2)
+    return attention_by_loop("gat", h.view(HEADS), scores, -scores / 2, edges)
+
+
+_ON_ANY_GRAPH = {
+    **{reduce: _aggregate(reduce) for reduce in REDUCTIONS},
+    "gat": _attention("gat", HEADS, HEADS[:2], HEADS[:2]),
+    "gatv2": _attention("gatv2", HEADS, HEADS, HEADS[1:]),
+    "dot": _attention("dot", HEADS, HEADS, HEADS),
+    "film": (
+        lambda graph, *floats: ox.ops.film_sum(*floats, graph, "silu"),
+        _summing(lambda j, i, x, gate, shift: (z := gate[i] * x[j] + shift[i]) * z.sigmoid()),
+        [ROWS] * 3,
+    ),
+    "gateless": (
+        lambda graph, x, shift: ox.ops.film_sum(x, None, shift, graph),
+        _summing(lambda j, i, x, shift: (x[j] + shift[i]).relu()),
+        [ROWS] * 2,
+    ),
+}
+_ON_EDGES = {
+    **{f"weighted {reduce}": _aggregate(reduce, (EDGES,)) for reduce in ("mean", "max")},
+    **{f"scatter {reduce}": _scatter(reduce) for reduce in ("sum", "min")},
+    "bias": _attention("dot", *[(NODES, 2, 3)] * 3, (EDGES, 2)),
+    "scores": (_scored, _plainly_scored, [(NODES, 16), (1, 2, 8)]),
+    "typed": (
+        _typed,
+        lambda edges, x, weight: (x[[1, 4, 0], None] @ weight[[0, 0, 1]])[:, 0],
+        [ROWS, (2, 3, 4)],
+    ),
+    "tiled": (
+        _tiled,
+        lambda edges, x, weight: (x[edges[0], None] @ weight[edges[1] % 2])[:, 0],
+        [ROWS, (2, 3, 4)],
+    ),
+}
+_ON_PAIRS = {
+    "gated": (
+        lambda graph, *floats: gated_sum(*floats, graph).to(floats[0].dtype),
+        _summing(lambda j, i, own, far, value: (own[i] + far[j]).sigmoid() * value[j]),
+        [ROWS] * 3,
+    )
+}
+CASES = [
+    *(f"{name}-{over}" for name in _ON_ANY_GRAPH for over in ("edges", "pairs", "others")),
+    *(f"{name}-{over}" for name in _ON_PAIRS for over in ("pairs", "others")),
+    *(f"{name}-edges" for name in _ON_EDGES),
+]
+
+
+class Case:
+    """One op on one small graph. `ours` and `plain` are functions of the float tensors."""
+
+    def __init__(self, name, device):
+        self.name, over = name.split("-")
+        ours, plain, self.shapes = (_ON_ANY_GRAPH | _ON_EDGES | _ON_PAIRS)[self.name]
+        if over == "edges":
+            edges = random_edges(NODES, NODES, EDGES)
+            graph = ox.Adjacency(edges, NODES)
+        else:
+            batch = shuffled_batch([1, 0, 2, 3])
+            edges = complete_edges(batch, over == "pairs")
+            graph = ox.Complete(batch, self_pairs=over == "pairs")
+        self.ours, self.device = functools.partial(ours, graph.to(device)), device
+        self.plain = lambda *floats: plain(edges, *(x.cpu() for x in floats)).to(floats[0].device)
+
+    def inputs(self, *leading, dtype=torch.float64):
+        return tuple(torch.randn(*leading, *shape).to(self.device, dtype) for shape in self.shapes)

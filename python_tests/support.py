@@ -94,18 +94,38 @@ def with_gradients(function, inputs, upstream=None):
     return [out, *torch.autograd.grad(out, leaves, upstream)], upstream
 
 
-def assert_matches_float64(ours, exact, inputs, device):
-    """Allows one rounding to the inputs' dtype, on top of the error of summing in float32."""
-    got, upstream = with_gradients(ours, [tensor.to(device) for tensor in inputs])
-    wanted, _ = with_gradients(exact, [tensor.double() for tensor in inputs], upstream)
+def assert_matches_float64(ours, plain, inputs, device, upstream=None, *, floor=8, widen=True):
+    """Holds `ours` to `plain` in float64, in its output and its gradients. Returns those.
+
+    It allows one rounding to the inputs' dtype, four times the error of `plain` itself in float32,
+    and `floor` roundings of a sum, since `plain` may happen to be exact. A `plain` that is not to
+    `widen` 16-bit inputs gets them as they are, and rounds where the kernel has to.
+    """
     dtype = inputs[0].dtype
-    summing = 8 * torch.finfo(torch.promote_types(dtype, torch.float32)).eps
-    for actual, expected in zip(got, wanted, strict=True):
-        assert actual.dtype == dtype
-        scale = max(1.0, expected.abs().max().item()) if expected.numel() else 1.0
-        torch.testing.assert_close(
-            actual.double().cpu(), expected, rtol=torch.finfo(dtype).eps, atol=summing * scale * 4
+    eps, summing = (torch.finfo(x).eps for x in (dtype, torch.promote_types(dtype, torch.float32)))
+    got, upstream = with_gradients(ours, [x.to(device) for x in inputs], upstream)
+
+    @functools.cache
+    def plainly(dtype):
+        results, _ = with_gradients(plain, [x.to(dtype) for x in inputs], upstream)
+        return [result.detach().double().cpu() for result in results]
+
+    for place, (result, exact) in enumerate(zip(got, plainly(torch.float64), strict=True)):
+        assert (result.dtype, result.shape) == (dtype, exact.shape)
+        if exact.numel() == 0:
+            continue
+        actual, allowed = (
+            result.detach().double().cpu(),
+            floor * summing * max(exact.abs().max(), 1),
         )
+        # Beyond the dtype's range a result must be infinite.
+        exact = exact.where(exact.to(dtype).isfinite(), exact * torch.inf)
+        if not torch.allclose(actual, exact, rtol=eps, atol=float(allowed)):
+            peer = plainly(torch.float32 if widen or dtype.itemsize > 2 else dtype)[place]
+            error = (peer - exact).nan_to_num(0, 0, 0).abs().max()
+            allowed += 4 * error * summing / torch.finfo(torch.float32).eps  # Float64 errs less.
+            torch.testing.assert_close(actual, exact, rtol=eps, atol=float(allowed))
+    return got
 
 
 def assert_same_with_gradients(ours, theirs, floats, *rest):

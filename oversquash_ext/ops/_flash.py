@@ -35,7 +35,7 @@ class Plan(NamedTuple):
 def plan(
     value: Tensor, settings: Settings, graph: CsrCsc | Segments, extents: Tensor | None
 ) -> Plan | None:
-    """None unless flash attention serves this call. Only shapes decide, as a CUDA graph requires."""
+    """Plans the call, if flash attention serves it. Only shapes decide, as CUDA graphs require."""
     if not (value.is_cuda and isinstance(graph, Segments) and extents is not None):
         return None
     largest = extents.size(1)

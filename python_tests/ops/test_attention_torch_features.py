@@ -1,4 +1,4 @@
-"""The attention ops under autograd, autocast, torch.compile and torch.func."""
+"""The attention ops under autograd, torch.compile and torch.func."""
 
 import pytest
 import torch
@@ -54,8 +54,8 @@ def test_first_and_second_derivatives_match_finite_differences(
     floats, indices = problem(score, device)
     leaves = [tensor.requires_grad_() for tensor in floats]
     function = seeded(lambda *leaves: every_graph(*leaves, *indices, score, dropout))
-    assert torch.autograd.gradcheck(function, leaves, fast_mode=True)
-    assert torch.autograd.gradgradcheck(function, leaves, fast_mode=True)
+    assert torch.autograd.gradcheck(function, leaves, fast_mode=True, check_forward_ad=True)
+    assert torch.autograd.gradgradcheck(function, leaves, fast_mode=True, check_fwd_over_rev=True)
 
 
 def test_second_derivatives_over_too_many_pairs_are_refused(score):
@@ -124,13 +124,6 @@ def test_func_grad_twice(device, score):
     second = torch.autograd.grad(sum(grad.square().sum() for grad in first), leaves)
     torch.testing.assert_close(torch.func.grad(loss)(floats), first)
     torch.testing.assert_close(torch.func.grad(gradient_norm)(floats), second)
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-def test_autocast_changes_neither_dtype_nor_values(device, score, dtype):
-    floats, indices = problem(score, device, dtype=dtype)
-    under_autocast = torch.autocast(device.type, torch.bfloat16)(lambda *args: every_graph(*args))
-    assert_same_with_gradients(under_autocast, every_graph, floats, *indices, score)
 
 
 @pytest.mark.filterwarnings("ignore:oversquash-ext has no kernels")

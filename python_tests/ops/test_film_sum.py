@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 from hypothesis import given
@@ -155,20 +157,24 @@ def problem(device, nodes=6, edges=11):
 def test_first_and_second_derivatives_match_finite_differences(device):
     floats, indices = problem(device)
     leaves = [tensor.requires_grad_() for tensor in floats]
-    for check in (torch.autograd.gradcheck, torch.autograd.gradgradcheck):
-        assert check(lambda *leaves: every_graph(*leaves, *indices), leaves, fast_mode=True)
+    function = partial(every_graph, edges=indices[0], batch=indices[1])
+    assert torch.autograd.gradcheck(function, leaves, fast_mode=True, check_forward_ad=True)
+    assert torch.autograd.gradgradcheck(function, leaves, fast_mode=True, check_fwd_over_rev=True)
 
 
-def test_func_grad_and_autocast(device):
-    floats, indices = problem(device)
-    (out, expected, *_), _ = with_gradients(
-        lambda *leaves: every_graph(*leaves, *indices), floats, torch.ones(6, 3)
-    )
-    found = torch.func.grad(lambda x: every_graph(x, *floats[1:], *indices).sum())(floats[0])
-    assert_equal(found, expected)
-    with torch.autocast(device.type, torch.bfloat16):
-        mixed = every_graph(floats[0].bfloat16(), floats[1].float(), floats[2].float(), *indices)
-    torch.testing.assert_close(mixed, out.float())
+def test_mixed_dtypes_are_promoted_and_each_gets_its_own_gradient(device):
+    (x, gate, shift), indices = problem(device)
+    function = partial(every_graph, edges=indices[0], batch=indices[1])
+    mixed, upstream = with_gradients(function, [x.bfloat16(), gate.float(), shift.float()])
+    wide, _ = with_gradients(function, [x.float(), gate.float(), shift.float()], upstream)
+    assert [result.dtype for result in mixed] == [
+        torch.float32,
+        torch.bfloat16,
+        *[torch.float32] * 2,
+    ]
+    torch.testing.assert_close([mixed[0], *mixed[2:]], [wide[0], *wide[2:]])
+    # It sums three gradients in 16 bits.
+    assert (mixed[1] - wide[1]).norm() < torch.finfo(torch.bfloat16).eps * wide[1].norm()
 
 
 def test_opcheck_on_every_call_that_forward_and_backward_make(device):

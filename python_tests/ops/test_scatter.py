@@ -100,7 +100,7 @@ def test_first_and_second_gradients_through_src_and_out(device, reduce, index_sh
     def both_ways(src, out):
         return scatter(src, index, reduce=reduce), scatter(src, index, out=out + 0, reduce=reduce)
 
-    assert torch.autograd.gradcheck(both_ways, (src, out))
+    assert torch.autograd.gradcheck(both_ways, (src, out), check_forward_ad=reduce != "mul")
     assert torch.autograd.gradgradcheck(both_ways, (src, out))
 
 

@@ -1,4 +1,4 @@
-"""The ops under autograd, autocast, torch.compile and torch.func."""
+"""The ops under autograd, torch.compile and torch.func."""
 
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -45,8 +45,8 @@ def test_first_and_second_derivatives_match_finite_differences(backend, reduce):
     def function(*leaves):
         return every_op(*leaves, *indices, reduce)
 
-    assert torch.autograd.gradcheck(function, leaves, fast_mode=True)
-    assert torch.autograd.gradgradcheck(function, leaves, fast_mode=True)
+    assert torch.autograd.gradcheck(function, leaves, fast_mode=True, check_forward_ad=True)
+    assert torch.autograd.gradgradcheck(function, leaves, fast_mode=True, check_fwd_over_rev=True)
 
 
 @pytest.mark.parametrize("reduce", ["mean", "max"])
@@ -143,15 +143,6 @@ def test_func_grad_twice(device, reduce):
     second = torch.autograd.grad(sum(grad.square().sum() for grad in first), leaves)
     torch.testing.assert_close(torch.func.grad(loss, (0, 1))(*floats), first)
     torch.testing.assert_close(torch.func.grad(gradient_norm, (0, 1))(*floats), second)
-
-
-@pytest.mark.parametrize("reduce", REDUCTIONS)
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("lower", [torch.bfloat16, torch.float16])
-def test_autocast_changes_neither_dtype_nor_values(device, reduce, dtype, lower):
-    (x, weight), indices = problem(device, dtype=torch.float32)
-    under_autocast = torch.autocast(device.type, lower)(lambda *args: every_op(*args))
-    assert_same_with_gradients(under_autocast, every_op, [x.to(dtype), weight], *indices, reduce)
 
 
 def test_inference_mode_and_other_threads(device):

@@ -9,80 +9,16 @@ from torch.testing._internal.two_tensor import TwoTensor
 
 import oversquash_ext as ox
 from oversquash_ext import ops
-from oversquash_ext.ops._gated_sum import gated_sum
-from oversquash_ext.ops._typed_linear import typed_linear
 
-from support import REDUCTIONS, Recorder, aggregate_by_loop, random_edges, shuffled_batch
+from every_op import EDGES, NODES, ROWS
+from support import Recorder, aggregate_by_loop, random_edges
 
 # torch warns where it has to loop over the samples for want of a rule.
 pytestmark = pytest.mark.filterwarnings("error:There is a performance drop")
 
-NODES, EDGES = 6, 11
-ROWS, HEADS, SCORES = (NODES, 3), (NODES, 2, 3), (NODES, 2)
-
-
-def reducing(reduce):
-    return lambda x, graph: ops.aggregate(x, graph, reduce)
-
-
-def weighing(reduce):
-    return lambda x, weight, graph: ops.aggregate(x, graph, reduce, weight)
-
-
-def scattering(reduce):
-    return lambda x, graph: ops.scatter(x, graph.edge_index[1], 0, dim_size=NODES, reduce=reduce)
-
-
-def biased(query, value, bias, graph):
-    return ops.dot_attention(query, value, value, graph, edge_bias=bias)
-
-
-def typed(x, weight, graph):
-    return typed_linear(
-        x, weight, torch.tensor([0, 2, 3]), torch.tensor([1, 4, 0]).to(graph.device)
-    )
-
-
-ON_ANY_GRAPH = {
-    **{reduce: (reducing(reduce), [ROWS]) for reduce in REDUCTIONS},
-    "gat": (ops.gat_attention, [HEADS, SCORES, SCORES]),
-    "gatv2": (ops.gatv2_attention, [HEADS, HEADS, HEADS[1:]]),
-    "dot": (ops.dot_attention, [HEADS] * 3),
-    "film": (ops.film_sum, [ROWS] * 3),
-    "gateless": (lambda x, shift, graph: ops.film_sum(x, None, shift, graph, "tanh"), [ROWS] * 2),
-}
-ON_EDGES = {
-    **{f"weighted {reduce}": (weighing(reduce), [ROWS, (EDGES,)]) for reduce in ("mean", "max")},
-    **{f"scatter {reduce}": (scattering(reduce), [(EDGES, 3)]) for reduce in ("sum", "min")},
-    "bias": (biased, [HEADS, HEADS, (EDGES, 2)]),
-    "typed": (typed, [ROWS, (2, 3, 4)]),
-}
-ON_PAIRS = {"gated": (gated_sum, [ROWS] * 3)}
-CASES = [
-    *((name, kind) for name in ON_PAIRS for kind in ("pairs", "others")),
-    *((name, kind) for name in ON_ANY_GRAPH for kind in ("edges", "pairs", "others")),
-    *((name, "edges") for name in ON_EDGES),
-]
-
-
-@pytest.fixture(params=CASES, ids="-".join)
-def case(request, device):
-    """A function of float tensors, and a maker of inputs with given leading dimensions."""
-    name, kind = request.param
-    op, shapes = (ON_ANY_GRAPH | ON_EDGES | ON_PAIRS)[name]
-    graph = ox.Adjacency(random_edges(NODES, NODES, EDGES), NODES)
-    if kind != "edges":
-        graph = ox.Complete(shuffled_batch([1, 0, 2, 3]), self_pairs=kind == "pairs")
-    graph = graph.to(device)
-
-    def inputs(*leading):
-        return [torch.randn(*leading, *shape).to(device, torch.float64) for shape in shapes]
-
-    return lambda *floats: op(*floats, graph), inputs
-
 
 def test_vmap_over_each_argument_and_over_all_equals_a_loop(case):
-    function, inputs = case
+    function, inputs = case.ours, case.inputs
     shared, stacks = inputs(), inputs(4)
     places = range(len(shared))
     for mapped in [*([place] for place in places), places]:
@@ -94,7 +30,7 @@ def test_vmap_over_each_argument_and_over_all_equals_a_loop(case):
 
 
 def test_vmap_nests_and_takes_an_empty_batch(case):
-    function, inputs = case
+    function, inputs = case.ours, case.inputs
     stacks = inputs(2, 3)
     flat = vmap(function)(*(stack.flatten(0, 1) for stack in stacks))
     torch.testing.assert_close(vmap(vmap(function))(*stacks), flat.unflatten(0, (2, 3)))
@@ -102,7 +38,7 @@ def test_vmap_nests_and_takes_an_empty_batch(case):
 
 
 def test_gradients_of_each_sample_inside_and_outside_vmap(case):
-    function, inputs = case
+    function, inputs = case.ours, case.inputs
     stacks = [stack.requires_grad_() for stack in inputs(3)]
 
     def loss(*floats):
@@ -114,14 +50,14 @@ def test_gradients_of_each_sample_inside_and_outside_vmap(case):
 
 
 def test_jacrev_equals_a_backward_pass_for_each_output(case):
-    function, inputs = case
-    floats = tuple(inputs())
+    function, inputs = case.ours, case.inputs
+    floats = inputs()
     expected = torch.autograd.functional.jacobian(function, floats)
     torch.testing.assert_close(jacrev(function, tuple(range(len(floats))))(*floats), expected)
 
 
 def test_jacrev_twice_gives_the_hessian(case):
-    function, inputs = case
+    function, inputs = case.ours, case.inputs
     first, *others = inputs()
 
     def loss(x):
@@ -132,8 +68,8 @@ def test_jacrev_twice_gives_the_hessian(case):
 
 
 def test_autograd_takes_batched_gradients(case):
-    function, inputs = case
-    floats = tuple(inputs())
+    function, inputs = case.ours, case.inputs
+    floats = inputs()
     jacobian = torch.autograd.functional.jacobian
     torch.testing.assert_close(
         jacobian(function, floats, vectorize=True), jacobian(function, floats)

@@ -14,9 +14,16 @@ import oversquash_ext as ox
 from oversquash_ext import _native
 from oversquash_ext.ops._film_sum import ACTIVATIONS
 from oversquash_ext.ops._gated_sum import gated_sum
+from oversquash_ext.reference import _attention
 
-from attention_support import SCORES, attention, make_inputs
-from support import FLOAT_TYPES, REDUCTIONS, fewer_examples, with_gradients
+from attention_support import (
+    SCORES,
+    assert_attention_matches,
+    attention,
+    error_of_rounding,
+    make_inputs,
+)
+from support import FLOAT_TYPES, REDUCTIONS, assert_matches_float64, fewer_examples, with_gradients
 
 # Elements of work: the last is enough to start threads.
 WORK = [2**7, 2**13, 2**18]
@@ -69,7 +76,6 @@ class Case:
         torch.manual_seed(self.draw("seed", st.integers(0, 2**20)))
         self.work = self.draw("work", one_of([*WORK, WORK[-1]]))
         self.dtype = self.draw("dtype", one_of(FLOAT_TYPES))
-        self.longest_row = 1
 
     def draw(self, name, strategy):
         return self.data.draw(strategy, label=name)
@@ -81,9 +87,7 @@ class Case:
 
     def ends(self, count):
         nodes = count // self.draw("mean degree", one_of([1, 3, 40, 700])) + 1
-        ends = ENDS[self.draw("ends", one_of(ENDS))](nodes, count)
-        self.longest_row = max(self.longest_row, ends.bincount(minlength=1).max().item())
-        return ends, nodes
+        return ENDS[self.draw("ends", one_of(ENDS))](nodes, count), nodes
 
     def graph(self, over, count, power=2):
         """Returns a function that builds it, then its sources, targets and edges."""
@@ -92,7 +96,7 @@ class Case:
             edges = self.indices(torch.stack([source, target]))
             return lambda: ox.Adjacency(edges, (sources, targets)), sources, targets, count
         sizes = [*SIZES[self.draw("sizes", one_of(SIZES))](count, power), 1]
-        batch, self.longest_row = torch.repeat_interleave(torch.tensor(sizes)), max(sizes)
+        batch = torch.repeat_interleave(torch.tensor(sizes))
         if self.draw("shuffled", st.booleans()):
             batch = batch[torch.randperm(len(batch))]
         batch = self.indices(batch)
@@ -102,7 +106,7 @@ class Case:
         x = x.to(self.device, self.dtype)
         return LAYOUTS[self.draw("layout", one_of(LAYOUTS))](x) if x.numel() else x
 
-    def check(self, op, inputs, set_threads, has_kinks=True, roundings=0):
+    def check(self, op, inputs, set_threads, has_kinks=True, is_attention=False):
         if has_kinks:  # On this grid products are exact, so no rounding crosses a kink or a tie.
             inputs = [(x * 512).round() / 512 for x in inputs]
         inputs = [self.laid_out(x) for x in inputs]
@@ -111,36 +115,30 @@ class Case:
             torch.manual_seed(0)
             return op(*leaves)
 
-        set_threads(1)
-        with mock.patch.object(_native, "needs_reference", return_value=True):
-            doubles = [x.double().requires_grad_() for x in inputs]
-            exact = seeded(*doubles)
-            upstream = self.laid_out(torch.randn(exact.shape))
-            wanted = [exact, *torch.autograd.grad(exact, doubles, upstream.double())]
-        alone, _ = with_gradients(seeded, inputs, upstream)
-        self.assert_close(alone[0], wanted[0], 0)
-        for actual, expected in zip(alone[1:], wanted[1:], strict=True):
-            # Each target brings its roundings. They do not cancel if all have one upstream row.
-            targets = max(self.longest_row, exact.numel() // max(expected.numel(), 1))
-            growth = targets if upstream.stride(0) == 0 else targets**0.5
-            self.assert_close(actual, expected, roundings * growth)
+        def plain(*leaves):
+            with mock.patch.object(_native, "needs_reference", return_value=True):
+                return rounding(seeded, *leaves) if is_attention else seeded(*leaves)
 
         set_threads(self.draw("threads", one_of([2, 3, 4, 7])))
+        upstream = self.laid_out(torch.randn(seeded(*inputs).shape))
         shared, _ = with_gradients(seeded, inputs, upstream)
+        set_threads(1)
+        matches = assert_attention_matches if is_attention else assert_matches_float64
+        alone = matches(seeded, plain, inputs, self.device, upstream)
         for first, second in zip(alone, shared, strict=True):
             assert torch.equal(bits(first), bits(second))
 
-    def assert_close(self, actual, expected, roundings):
-        assert actual.dtype == self.dtype
-        largest = expected.detach().abs().max().item() if expected.numel() else 0
-        # A long sum may cancel, and still carries the error of its terms.
-        scale = max(largest, self.longest_row**0.5, 1)
-        error = 1e-10 if self.dtype == torch.float64 else 5e-5
-        rounding = torch.finfo(self.dtype).eps
-        atol = scale * error + (roundings + 3 * largest if roundings else 0) * rounding
-        # Beyond the dtype's range a result must be infinite.
-        expected = expected.where(expected.to(self.dtype).isfinite(), expected * torch.inf)
-        torch.testing.assert_close(actual.double(), expected, rtol=rounding, atol=atol)
+
+def rounding(reference, *leaves):
+    """An attention by the `reference`, whose backward pass reads its 16-bit output."""
+    if leaves[0].element_size() > 2:
+        return reference(*leaves)
+    with mock.patch.object(_attention, "_softmax", wraps=_attention._softmax) as softmax:
+        out = reference(*leaves)
+    scores, target, targets = softmax.call_args.args
+    weights = _attention._softmax(scores, target, targets)
+    unrounded = reference(*(x.detach().float() for x in leaves))
+    return out + error_of_rounding(unrounded, out.dtype, scores, weights, target)
 
 
 def bits(x):
@@ -180,7 +178,6 @@ def test_scatter(backend, set_threads, data, reduce, others, has_out, index_vari
     index, size = case.ends(count * width if index_varies else count)
     if index_varies:
         index, size = index.view(count, *others).movedim(0, dim) // width, size // width + 1
-        case.longest_row = count
     index = case.indices(index)
     inputs = [torch.randn(rows, *others).movedim(0, dim) for rows in (count, size)]
 
@@ -240,8 +237,7 @@ def test_attention(
         return attention(score, a, b, c, build(), edge_bias=bias, dropout=dropout)
 
     inputs = inputs[: 3 + (is_biased and over == "edges")]
-    # Backward sums a head of the output, which has been rounded.
-    case.check(op, inputs, set_threads, roundings=4 * width**0.5)
+    case.check(op, inputs, set_threads, is_attention=True)
 
 
 def test_every_public_op_is_here():
