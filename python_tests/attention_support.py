@@ -50,17 +50,18 @@ def attention_by_loop(score, a, b, c, edge_index, option=None, bias=0, keep=None
     out = values.new_zeros(targets, *values.shape[1:]).index_add(0, target, messages)
     if dtype == wide:
         return out
-    return out.to(dtype) + error_of_rounding(out, dtype, scores, weights, target)
+    return (out + misreading(out.to(dtype) - out, scores, weights, target)).to(dtype)
 
 
-def error_of_rounding(out, dtype, scores, weights, target):
-    """Zeros, whose gradient is what backward gets wrong by reading `out` rounded to `dtype`.
+def misreading(error, scores, weights, target):
+    """Zeros, whose gradient is what backward gets wrong by reading an output with this `error`.
 
-    Flash attention does so too. It cannot be avoided without saving more than the output.
+    Like flash attention, the kernels read theirs after it has been rounded.
     """
     shifts = weights.detach() * (scores - scores.detach())
-    log_sums = shifts.new_zeros(out.shape[:2]).index_add(0, target, shifts)
-    return ((out - out.to(dtype)).detach() * log_sums.unsqueeze(2)).to(dtype)
+    log_sums = shifts.new_zeros(error.shape[:2]).index_add(0, target, shifts)
+    return -error.detach() * log_sums.unsqueeze(2)
 
 
-assert_attention_matches = functools.partial(assert_matches_float64, floor=32, widen=False)
+# A score's gradient is a difference of two sums, which round alike only in plain PyTorch.
+assert_attention_matches = functools.partial(assert_matches_float64, floor=64, widen=False)

@@ -83,7 +83,7 @@ def sound_calls(device):
 
 
 NODES, EDGES = 6, 11
-ROWS, HEADS = (NODES, 3), (NODES, 2, 8)
+ROWS, HEADS, UNPADDED = (NODES, 3), (NODES, 2, 3), (NODES, 1, 8)
 # Each op is (ours, plain, shapes). `ours` takes a graph and then floats, `plain` its edges instead.
 
 
@@ -142,9 +142,9 @@ def _plainly_scored(edges, h, vectors):
 
 _ON_ANY_GRAPH = {
     **{reduce: _aggregate(reduce) for reduce in REDUCTIONS},
-    "gat": _attention("gat", HEADS, HEADS[:2], HEADS[:2]),
+    "gat": _attention("gat", UNPADDED, UNPADDED[:2], UNPADDED[:2]),
     "gatv2": _attention("gatv2", HEADS, HEADS, HEADS[1:]),
-    "dot": _attention("dot", HEADS, HEADS, HEADS),
+    "dot": _attention("dot", UNPADDED, UNPADDED, UNPADDED),
     "film": (
         lambda graph, *floats: ox.ops.film_sum(*floats, graph, "silu"),
         _summing(lambda j, i, x, gate, shift: (z := gate[i] * x[j] + shift[i]) * z.sigmoid()),
@@ -159,8 +159,8 @@ _ON_ANY_GRAPH = {
 _ON_EDGES = {
     **{f"weighted {reduce}": _aggregate(reduce, (EDGES,)) for reduce in ("mean", "max")},
     **{f"scatter {reduce}": _scatter(reduce) for reduce in ("sum", "min")},
-    "bias": _attention("dot", *[(NODES, 2, 3)] * 3, (EDGES, 2)),
-    "scores": (_scored, _plainly_scored, [(NODES, 16), (1, 2, 8)]),
+    "bias": _attention("dot", HEADS, HEADS, HEADS, (EDGES, 2)),
+    "scores": (_scored, _plainly_scored, [(NODES, 6), (1, 2, 3)]),
     "typed": (
         _typed,
         lambda edges, x, weight: (x[[1, 4, 0], None] @ weight[[0, 0, 1]])[:, 0],

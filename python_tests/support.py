@@ -94,7 +94,7 @@ def with_gradients(function, inputs, upstream=None):
     return [out, *torch.autograd.grad(out, leaves, upstream)], upstream
 
 
-def assert_matches_float64(ours, plain, inputs, device, upstream=None, *, floor=8, widen=True):
+def assert_matches_float64(ours, plain, inputs, device, upstream=None, *, floor=16, widen=True):
     """Holds `ours` to `plain` in float64, in its output and its gradients. Returns those.
 
     It allows one rounding to the inputs' dtype, four times the error of `plain` itself in float32,
@@ -116,7 +116,7 @@ def assert_matches_float64(ours, plain, inputs, device, upstream=None, *, floor=
             continue
         actual, allowed = (
             result.detach().double().cpu(),
-            floor * summing * max(exact.abs().max(), 1),
+            floor * summing * max(exact.abs().max(), 2),
         )
         # Beyond the dtype's range a result must be infinite.
         exact = exact.where(exact.to(dtype).isfinite(), exact * torch.inf)

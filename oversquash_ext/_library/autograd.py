@@ -48,10 +48,8 @@ class Derivatives(NamedTuple):
         """An autograd.Function with these derivatives, given `forward` and its other methods."""
 
         def backward(ctx: Any, *grads: Tensor | None) -> Grads:
-            needs, grad = (
-                ctx.needs_input_grad,
-                grads[0] if len(grads) == 1 or self.has_aux else grads,
-            )
+            needs = ctx.needs_input_grad
+            grad = grads[0] if len(grads) == 1 or self.has_aux else grads
             if grad is None:
                 return (None,) * len(needs)
             found = self.backward(grad, needs, *_unpack(ctx.saved_tensors, ctx.saved_layout))
@@ -73,6 +71,7 @@ class Derivatives(NamedTuple):
 
 
 def needs_autograd(args: Sequence[Any]) -> bool:
+    """Whether a call must be recorded. Tensors inside tuples are constants."""
     if torch.is_grad_enabled():
         for arg in args:
             if getattr(arg, "requires_grad", False):
@@ -81,12 +80,13 @@ def needs_autograd(args: Sequence[Any]) -> bool:
 
 
 def keep(out: Tensor) -> tuple[Tensor, Callable[[], bool]]:
-    """What to save of a result that the caller may change in place, and a test of whether they did.
+    """Returns what to save of a result, and a test of whether the caller has since changed it.
 
     Eager code copies nothing, and its backward pass must compute a changed result again. Other code
     saves a copy, which Inductor leaves out where it can.
     """
-    if not is_transformed() and (is_changed := dispatch.watch(out)) is not None:
+    is_traced = torch.compiler.is_compiling() or is_transformed()
+    if not is_traced and (is_changed := dispatch.watch(out)) is not None:
         return out.data, is_changed
     return out.detach().clone(), lambda: False
 

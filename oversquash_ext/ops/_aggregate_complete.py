@@ -34,7 +34,7 @@ def _backward(
     self_pairs: bool,
     graphs: Segments,
     out: Tensor | None = None,
-    is_changed: Callable[[], bool] = bool,
+    is_changed: Callable[[], bool] = lambda: False,
 ) -> Grads:
     if out is None:  # A sum and a mean are symmetric maps.
         return (aggregate_complete(grad, reduce, self_pairs, graphs),)

@@ -69,7 +69,7 @@ def _aggregate_backward(
     csr: CsrCsc,
     ties: Ties | None,
     out: Tensor | None = None,
-    is_changed: Callable[[], bool] = bool,
+    is_changed: Callable[[], bool] = lambda: False,
 ) -> Grads:
     (needs_x, needs_weight, *_), dtype = needs, grad.dtype
     if out is not None:

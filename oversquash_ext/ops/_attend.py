@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from oversquash_ext import _library, _native, reference
 from oversquash_ext._library import Grads, Needs, plain
@@ -50,17 +51,13 @@ def attend(
 
     padding = -width % _native.HEAD_MULTIPLE
     if padding > 0:
-        value = _pad(value, padding)
-        weight = None if weight is None else _pad(weight, padding)
+        value = pad(value, (0, padding))
+        weight = None if weight is None else pad(weight, (0, padding))
         if score != "gat":
-            query, key = _pad(query, padding), _pad(key, padding)
+            query, key = pad(query, (0, padding)), pad(key, (0, padding))
     extents = None if isinstance(graph, Adjacency) else graph._extents
     out, _, _ = _forward_op(query, key, value, weight, bias, seed, settings, listed, extents)
     return out[:, :, :width].contiguous() if padding > 0 else out
-
-
-def _pad(x: Tensor, channels: int) -> Tensor:
-    return torch.nn.functional.pad(x, (0, channels))
 
 
 def _save(results: tuple[Tensor, Tensor, Tensor], *args: object) -> tuple[object, ...]:
@@ -86,20 +83,11 @@ def _jvp(tangents: Grads, query: Tensor, key: Tensor, value: Tensor, *others: An
     return *plain.jvp_by_blocks(reference.attention, blocks, tangents[:-1], *args), None, None
 
 
-def _plain_backward(
-    grad: Tensor,
-    results: kernels.Results,
-    needs_bias: bool,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    weight: Tensor | None,
-    *others: Any,
-) -> Grads:
+def _plain_backward(grad: Tensor, results: kernels.Results, needs_bias: bool, *args: Any) -> Grads:
     """`attend_backward` by the reference, which finds the `results` again from the inputs."""
-    *options, _extents = others
+    query, key, value, weight, *others, _extents = args
     needs = True, True, True, weight is not None, needs_bias
-    return plain.gradients(reference.attention, grad, needs, query, key, value, weight, *options)
+    return plain.gradients(reference.attention, grad, needs, query, key, value, weight, *others)
 
 
 _forward_op = _library.define_differentiable(

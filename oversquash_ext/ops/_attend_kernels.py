@@ -101,7 +101,7 @@ def empty_results(
     settings: Settings,
     *_: object,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    targets, (_, heads, width), can_sort = query.shape[0], value.shape, _can_sort(settings)
+    targets, (_sources, heads, width), can_sort = query.shape[0], value.shape, _can_sort(settings)
     return (
         value.new_empty(targets, heads, width),
         value.new_empty(targets, (4 if can_sort else 2) * heads, dtype=accumulator(value.dtype)),

@@ -1,6 +1,5 @@
 """`film_sum`, and its registered ops `film_sum` and `film_sum_backward`."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -60,10 +59,8 @@ def film_sum(
     listed = graph._csr if isinstance(graph, Adjacency) else graph._graphs
     self_pairs = isinstance(graph, Adjacency) or graph.self_pairs
     run = reference.film_sum if _native.needs_reference(x.device) else _forward_op
-    gate = gates[0] if gates else None
-    return as_dtype(
-        run(x, gate, shift, activation, float(negative_slope), self_pairs, listed), dtype
-    )
+    gate, slope = gates[0] if gates else None, float(negative_slope)
+    return as_dtype(run(x, gate, shift, activation, slope, self_pairs, listed), dtype)
 
 
 def _forward(
@@ -75,8 +72,7 @@ def _forward(
     self_pairs: bool,
     graph: CsrCsc | Segments,
 ) -> Tensor:
-    out, rows = empty_like(shift), _dense(x, gate, shift)
-    arrays = _arrays(graph, by_target)
+    out, rows, arrays = empty_like(shift), _dense(x, gate, shift), _arrays(graph, False)
     _native.binary.film_sum(out, None, *rows, None, False, activation, slope, *arrays, self_pairs)
     return out
 
@@ -91,17 +87,12 @@ def _backward(
     self_pairs: bool,
     graph: CsrCsc | Segments,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The gradients of `x`, `gate` and `shift`. That of an absent gate has no elements."""
+    """Returns the gradients of `x`, `gate` and `shift`. That of an absent gate is empty."""
     grads = grad_x, grad_gate, grad_shift = _empty_grads(grad, x, gate, shift)
-    rows = *_dense(x, gate, shift), dense_rows(grad)
-    for outs, order in (
-        ((grad_shift, None if gate is None else grad_gate), by_target),
-        ((grad_x, None), by_source),
-    ):
-        arrays = _arrays(graph, order)
-        _native.binary.film_sum(
-            *outs, *rows, order is by_source, activation, slope, *arrays, self_pairs
-        )
+    rows, options = (*_dense(x, gate, shift), dense_rows(grad)), (activation, slope)
+    run, wanted_gate = _native.binary.film_sum, None if gate is None else grad_gate
+    run(grad_shift, wanted_gate, *rows, False, *options, *_arrays(graph, False), self_pairs)
+    run(grad_x, None, *rows, True, *options, *_arrays(graph, True), self_pairs)
     return grads
 
 
@@ -110,10 +101,10 @@ def _dense(x: Tensor, gate: Tensor | None, shift: Tensor) -> tuple[Tensor, Tenso
     return dense_rows(x), dense_rows(gate), dense_rows(shift)
 
 
-def _arrays(
-    graph: CsrCsc | Segments, order: Callable[[CsrCsc], Csr]
-) -> tuple[Csr, Csr | tuple[()]]:
-    return (order(graph), ()) if isinstance(graph, CsrCsc) else by_graph_and_node(graph)
+def _arrays(graph: CsrCsc | Segments, transposed: bool) -> tuple[Csr, Csr | tuple[()]]:
+    if isinstance(graph, Segments):
+        return by_graph_and_node(graph)
+    return by_source(graph) if transposed else by_target(graph), ()
 
 
 def _empty_grads(
@@ -134,9 +125,8 @@ def _jvp(tangents: Grads, x: Tensor, *others: Any) -> Grads:
 
 
 def _plain_backward(grad: Tensor, x: Tensor, gate: Tensor | None, *others: Any) -> Grads:
-    return plain.gradients(
-        reference.film_sum, grad, (True, gate is not None, True), x, gate, *others
-    )
+    needs = True, gate is not None, True
+    return plain.gradients(reference.film_sum, grad, needs, x, gate, *others)
 
 
 _forward_op = _library.define_differentiable(

@@ -106,8 +106,8 @@ def test_long_rows_among_short_ones(backend, width):
     check_edges(ox.ops.aggregate, backend, edge_index, (7, 300), "mean", inputs)
 
 
-def test_more_pieces_than_a_gpu_has_counters_for(backend):
-    """So wide a row leaves two counters for each stripe of its channels, and the pieces grow."""
+def test_more_splits_than_a_gpu_has_counters_for(backend):
+    """So wide a row leaves two counters for each stripe of its channels, and the splits grow."""
     x = torch.randint(5, (3, 32 * 1366 + 1)).float()
     edge_index = torch.stack([torch.arange(1030) % 3, torch.zeros(1030, dtype=torch.int64)])
     out = ox.ops.aggregate(x.to(backend), ox.Adjacency(edge_index, (3, 1)).to(backend))

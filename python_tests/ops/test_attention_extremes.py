@@ -59,7 +59,7 @@ def test_minus_infinity_masks_a_source_or_a_target_at_any_slope(backend, all_pai
 
 
 @pytest.mark.parametrize("score", SCORES)
-def test_a_bias_of_minus_infinity_removes_an_edge_even_a_whole_piece(backend, score):
+def test_a_bias_of_minus_infinity_removes_an_edge_even_a_whole_split(backend, score):
     edge_index = random_edges(9, 1, 700).to(backend)
     bias = torch.zeros(700, 2, device=backend).index_fill(
         0, torch.arange(600, device=backend), -INF

@@ -41,7 +41,7 @@ def test_a_zero_or_scaled_result_or_gradient_fails(name, dtype):
     case = Case(name, torch.device("cpu"))
     inputs = case.inputs(dtype=dtype)
     check(case, case.ours, inputs)
-    roundings = 12 if dtype.itemsize == 2 else 300
+    roundings = 12 if dtype.itemsize == 2 else 1000
     for factor in (0, 1 + roundings * torch.finfo(dtype).eps):
         for place in range(len(inputs) + 1):
 

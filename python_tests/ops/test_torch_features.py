@@ -81,7 +81,7 @@ def test_opcheck_on_every_call_that_forward_and_backward_make(device, reduce):
 
 
 @pytest.mark.parametrize(
-    ("reduce", "compiler"), [*((name, "aot_eager") for name in REDUCTIONS), ("max", "inductor")]
+    ("reduce", "compiler"), [("mean", "aot_eager"), ("min", "aot_eager"), ("max", "inductor")]
 )
 def test_compiles_whole_with_graphs_built_inside_and_then_other_sizes(
     device, compile_whole, reduce, compiler

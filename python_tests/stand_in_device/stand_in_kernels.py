@@ -123,9 +123,9 @@ def _flash_backward(grad, query, key, value, out, log_sums, *options, scale):
     for own in _sequences((grad, query, key, value, out), *options[:-2]):
         g, q, k, v, o = (x[own].transpose(0, 1).float() for x in (grad, query, key, value, out))
         weights = (scale * q @ k.mT - log_sums[:, own, None]).exp()
-        of_scores = weights * (g @ v.mT - (g * o).sum(2, keepdim=True))
-        weights, of_scores = (x.to(query.dtype).float() for x in (weights, of_scores))
-        parts = scale * of_scores @ k, scale * of_scores.mT @ q, weights.mT @ g
+        grad_scores = weights * (g @ v.mT - (g * o).sum(2, keepdim=True))
+        weights, grad_scores = (x.to(query.dtype).float() for x in (weights, grad_scores))
+        parts = scale * grad_scores @ k, scale * grad_scores.mT @ q, weights.mT @ g
         for whole, part in zip(grads, parts, strict=True):
             whole[own] = part.transpose(0, 1)
     return grads
@@ -153,3 +153,5 @@ def install(log):
     _as_one_launch("_flash_attention_forward", _flash, log)
     _as_one_launch("_flash_attention_backward", _flash_backward, log)
     _ATEN.impl("_thnn_fused_lstm_cell", _lstm, "AutogradCUDA")
+    # Forward mode makes zeros without memory, which the device cannot take over from the CPU.
+    _ATEN.impl("_efficientzerotensor", torch.zeros, "CUDA")

@@ -18,10 +18,9 @@ from oversquash_ext.reference import _attention
 
 from attention_support import (
     SCORES,
-    assert_attention_matches,
     attention,
-    error_of_rounding,
     make_inputs,
+    misreading,
 )
 from support import FLOAT_TYPES, REDUCTIONS, assert_matches_float64, fewer_examples, with_gradients
 
@@ -36,7 +35,7 @@ ENDS = {
         (torch.rand(count) ** 6 * nodes).long()
     ],
     "star": lambda nodes, count: torch.full((count,), nodes - 1),
-    "whole pieces": lambda nodes, count: torch.randperm(count) // 512 % nodes,
+    "whole splits": lambda nodes, count: torch.randperm(count) // 512 % nodes,
     "just heavy": lambda nodes, count: torch.randperm(count) // 257 % nodes,
 }
 # Each gives the sizes of graphs in which about `pairs` pairs, or with `power` 1 nodes, lie.
@@ -123,22 +122,26 @@ class Case:
         upstream = self.laid_out(torch.randn(seeded(*inputs).shape))
         shared, _ = with_gradients(seeded, inputs, upstream)
         set_threads(1)
-        matches = assert_attention_matches if is_attention else assert_matches_float64
-        alone = matches(seeded, plain, inputs, self.device, upstream)
+        # Kernels sum up to 256 terms in a row, and equal terms all round the same way.
+        options = {"floor": 256, "widen": not is_attention}
+        alone = assert_matches_float64(seeded, plain, inputs, self.device, upstream, **options)
         for first, second in zip(alone, shared, strict=True):
             assert torch.equal(bits(first), bits(second))
 
 
 def rounding(reference, *leaves):
-    """An attention by the `reference`, whose backward pass reads its 16-bit output."""
-    if leaves[0].element_size() > 2:
+    """An attention by the `reference`, whose backward pass misreads its output as ours does."""
+    if leaves[0].dtype == torch.float64:
         return reference(*leaves)
     with mock.patch.object(_attention, "_softmax", wraps=_attention._softmax) as softmax:
         out = reference(*leaves)
     scores, target, targets = softmax.call_args.args
-    weights = _attention._softmax(scores, target, targets)
+    normalised = scores, _attention._softmax(scores, target, targets), target
     unrounded = reference(*(x.detach().float() for x in leaves))
-    return out + error_of_rounding(unrounded, out.dtype, scores, weights, target)
+    # Its product with the gradient is rounded too, which plain PyTorch may cancel exactly.
+    product = misreading(unrounded.abs() * torch.finfo().eps / 4, *normalised)
+    product.register_hook(torch.abs)
+    return (out + misreading(out.detach() - unrounded, *normalised) + product).to(out.dtype)
 
 
 def bits(x):
