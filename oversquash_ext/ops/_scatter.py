@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from oversquash_ext._compat.dispatch import may_carry_tangents
 from oversquash_ext.graph._checks import (
     as_count,
     check_dense,
@@ -91,7 +92,7 @@ def scatter_unchecked(rows: Tensor, index: Tensor, size: int, reduce: str) -> Te
 def _scatter_elements(
     values: Tensor, index: Tensor, size: int, reduce: str, initial: Tensor | None
 ) -> Tensor:
-    """For an index that varies across columns: every element becomes a row of its own."""
+    """Reduces by an index that varies across columns: every element becomes a row of its own."""
     shape = values.shape[1:]
     width = math.prod(shape)
     check_elements((size, width), "the result")
@@ -135,6 +136,8 @@ def _reduce_with_torch(
         start = rows.new_full((groups.size, rows.size(1)), int(reduce == "mul"), dtype=wide)
     else:
         start = initial.to(wide, copy=True)  # `out` is overwritten before backward reads this.
+    if reduce == "mul" and may_carry_tangents():  # scatter_reduce gives a product no tangent.
+        return (start * _products(rows.to(wide), groups)).to(rows.dtype)
     result = start.scatter_reduce(
         0,
         groups.segment_of.long().unsqueeze(1).expand(rows.shape),
@@ -147,12 +150,23 @@ def _reduce_with_torch(
     return result.to(rows.dtype, copy=result.requires_grad)  # Backward reads `result` itself.
 
 
+def _products(rows: Tensor, groups: Segments) -> Tensor:
+    """Multiplies the rows of each group, by running products over twice as many at each step."""
+    running, step = rows[groups.perm], 1
+    rank = torch.arange(len(rows), device=rows.device) - groups.ptr[groups.segment_of[groups.perm]]
+    while step < len(rows):
+        running = running * running.roll(step, 0).where((rank >= step).unsqueeze(1), 1)
+        step *= 2
+    last = groups.ptr[1:].where(groups.counts() > 0, 0)
+    return torch.nn.functional.pad(running, (0, 0, 1, 0), value=1)[last]
+
+
 def _divisors(groups: Segments) -> Tensor:
     return groups.counts().clamp(min=1).unsqueeze(1)
 
 
 def _compact_index(index: Tensor, src: Tensor, dim: int) -> Tensor:
-    """1-D if the index varies along `dim` alone; otherwise shaped like `src` with `dim` first."""
+    """Makes the index 1-D if it varies along `dim` alone, or else like `src` with `dim` first."""
     if index.dim() == 1 and index.size(0) == src.size(dim):
         return index
     leading = dim if index.dim() == 1 else 0
@@ -174,7 +188,7 @@ def _compact_index(index: Tensor, src: Tensor, dim: int) -> Tensor:
 
 
 def _check_arguments(src: Tensor, index: Tensor, dim: int, reduce: str) -> int:
-    """Returns `dim` counted from the front."""
+    """Checks what every scatter takes, and returns `dim` counted from the front."""
     if reduce not in _TORCH_NAMES:
         raise ValueError(
             f"reduce must be 'sum', 'add', 'mean', 'max', 'min' or 'mul', not {reduce!r}"

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from oversquash_ext import _native, reference
 from oversquash_ext.graph._checks import check_offsets
+from oversquash_ext.ops._rows import as_dtype
 from oversquash_ext.ops._slot_products import autocast, define_products
 
 # Values gathered at once: they stay in the cache until they are multiplied.
@@ -72,7 +73,7 @@ def _outer(x: Tensor, y: Tensor, ptr: Tensor, nodes: Tensor | None) -> Tensor:
     weight = x.new_zeros(shape, dtype=reference.accumulator(x.dtype))
     for relation, slots, places in _chunks(ptr, nodes, x):
         weight[relation].add_(_take(x, places).T @ y[slots])
-    return weight.to(x.dtype)
+    return as_dtype(weight, x.dtype)
 
 
 _linear_op = define_products("typed", _linear, _scatter, _outer)

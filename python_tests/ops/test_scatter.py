@@ -100,8 +100,16 @@ def test_first_and_second_gradients_through_src_and_out(device, reduce, index_sh
     def both_ways(src, out):
         return scatter(src, index, reduce=reduce), scatter(src, index, out=out + 0, reduce=reduce)
 
-    assert torch.autograd.gradcheck(both_ways, (src, out), check_forward_ad=reduce != "mul")
-    assert torch.autograd.gradgradcheck(both_ways, (src, out))
+    assert torch.autograd.gradcheck(both_ways, (src, out), check_forward_ad=True)
+    assert torch.autograd.gradgradcheck(both_ways, (src, out), check_fwd_over_rev=True)
+
+
+def test_the_tangent_of_a_product_with_zeros(device):
+    src = torch.tensor([2.0, 0, 3, 0, 5, 0, 7], device=device)
+    index = torch.tensor([1, 1, 1, 2, 2, 2, 4], device=device)
+    out, tangent = torch.func.jvp(lambda x: scatter(x, index, reduce="mul"), (src,), (src + 1,))
+    assert_equal(out, [1, 0, 0, 1, 7])
+    assert_equal(tangent, [0, 6, 0, 0, 8])
 
 
 @pytest.mark.parametrize("reduce", ALL_REDUCTIONS)
