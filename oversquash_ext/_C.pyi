@@ -114,6 +114,7 @@ def sort_keys(findings: Tensor, copy: Tensor, arrays: _Tensors, keys: Tensor, /)
 def add_self_loops(
     results: tuple[Tensor, ...], edges: Tensor, by_target: _Csr, by_source: _Csr, /
 ) -> None: ...
+def check_batch(verdicts: Tensor, batch: Tensor, edge_index: Tensor, /) -> None: ...
 
 # norm_relu.cpp
 def norm_relu(

@@ -6,8 +6,9 @@ import torch
 
 import oversquash_ext as ox
 from oversquash_ext._layers.gat_scores import value_and_scores
+from oversquash_ext.graph._crossing import checked_batch
 from oversquash_ext.graph._pairs import all_pairs
-from oversquash_ext.graph._slots import tiled_slots
+from oversquash_ext.graph._slots import edges_of_type, exact_slots, tiled_slots
 from oversquash_ext.ops._gated_sum import gated_sum
 from oversquash_ext.ops._tiled_linear import tiled_linear
 from oversquash_ext.ops._typed_linear import typed_linear
@@ -64,6 +65,9 @@ def use_every_op(device):
             step(attend, *inputs)
     gated_sum(*torch.randn(3, 72, 4, device=device), others)
     sparse._with_loops()
+    checked_batch(batch, torch.arange(72, device=device).expand(2, -1))
+    edges_of_type(sparse._edge_index, sparse._edge_index[0] % 3, 1)
+    exact_slots(edges[0] % 3, edges[1], 3)
     ox.Adjacency._unchecked(edges, 12, 12)
     slots = tiled_slots(edges[0] % 3, sparse._edges_by(0), 3)
     step(lambda x, w: tiled_linear(x, w, slots.tiles, slots.by_node), x, torch.randn(3, 4, 2))

@@ -291,4 +291,5 @@ def assert_autocast_is_as_accurate(ours, theirs, run_ours, run_theirs, x):
     for own, peer, right in zip(found, plain, exact, strict=True):
         floor = torch.finfo(torch.bfloat16).eps * right.norm()
         bound = 3 * torch.maximum((peer - right).norm(), floor)
-        assert (own - right).norm() <= bound < right.norm(), "or a result of zeros would pass"
+        assert (own - right).norm() <= bound
+        assert bound < right.norm(), "or a result of zeros would pass"

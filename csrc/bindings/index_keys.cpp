@@ -1,4 +1,4 @@
-// The functions that build a graph's arrays.
+// The functions that check a graph and build its arrays.
 #include "bindings/call.h"
 #include "bindings/functions.h"
 #include "cpu/counting_sort.h"
@@ -139,6 +139,19 @@ void add_self_loops(const py::tuple& results, py::handle edges, const py::tuple&
   if (nodes > 0) call.run(&Kernels::add_self_loops, args);
 }
 
+// Fills `verdicts` with the worst EdgeVerdict of each part of the edges.
+void check_batch(py::handle verdicts, py::handle batch, py::handle edge_index) {
+  Call call(verdicts);
+  const IndexArray out = call.indices(verdicts, "verdicts");
+  const IntegerArray graphs = call.integers(batch, "batch");
+  const IntegerRows ends = call.integer_rows(edge_index, "edge_index");
+  require(out.size > 0 && out.size <= 1 << 16, "verdicts", "must have 1 to 65,536 entries");
+  require(ends.rows == 2, "edge_index", "must be [2, E]");
+  call.run(&Kernels::check_batch,
+           CheckBatchArgs{graphs.dtype, ends.dtype, graphs.size, ends.size, out.size, graphs.data,
+                          ends.row(0), ends.row(1), out.data});
+}
+
 }  // namespace
 
 void define_index_keys(py::module_& module) {
@@ -147,6 +160,7 @@ void define_index_keys(py::module_& module) {
   module.def("narrow_keys", narrow_keys);
   module.def("sort_keys", sort_keys);
   module.def("add_self_loops", add_self_loops);
+  module.def("check_batch", check_batch);
 }
 
 }  // namespace ox::bindings

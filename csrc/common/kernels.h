@@ -149,6 +149,14 @@ struct SelfLoopsArgs {
   void* weight;
 };
 
+// Looks for an edge that joins two graphs of a batch. See common/check_batch.h.
+struct CheckBatchArgs {
+  Dtype batch_dtype, edge_dtype;  // int32 or int64
+  Index nodes, edges, parts;
+  const void *batch, *source, *target;
+  Index* verdicts;  // [parts]: the worst of each part of the edges
+};
+
 // One row of keys, and what cpu/counting_sort.h makes of it.
 struct KeyRow {
   const void* keys;
@@ -200,6 +208,7 @@ struct Kernels {
   void (*attend_sorted)(const AttendPairsArgs&, Context&);
   void (*sort_events)(const AttendPairsArgs&, Context&);  // null on CUDA, where torch sorts
   void (*add_self_loops)(const SelfLoopsArgs&, Context&);
+  void (*check_batch)(const CheckBatchArgs&, Context&);
   void (*sort_keys)(const SortKeysArgs&, Context&);  // null on the CPU, which has its own sort
   void (*norm_relu)(const NormReluArgs&, Context&);  // null on CUDA, which uses torch's ops
 };

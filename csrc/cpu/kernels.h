@@ -13,6 +13,7 @@ void attend_edges(const AttendEdgesArgs& args, Context& context);
 void attend_pairs(const AttendPairsArgs& args, Context& context);
 void attend_sorted(const AttendPairsArgs& args, Context& context);
 void add_self_loops(const SelfLoopsArgs& args, Context& context);
+void check_batch(const CheckBatchArgs& args, Context& context);
 void norm_relu(const NormReluArgs& args, Context& context);
 void sort_events(const AttendPairsArgs& args, Context& context);
 

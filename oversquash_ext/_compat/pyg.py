@@ -29,3 +29,8 @@ def is_stock_propagate(layer: Any, method: Any) -> bool:
     """Whether `method` is one of the two forms of `propagate` between which PyG itself switches."""
     forms = [getattr(type(layer), name, None) for name in ("_orig_propagate", "_jinja_propagate")]
     return getattr(method, "__func__", method) in forms
+
+
+def is_generated_module(name: str) -> bool:
+    """Whether PyG wrote this module from a template, to hold a layer's `propagate` or the like."""
+    return name.endswith(("_propagate", "_edge_updater"))

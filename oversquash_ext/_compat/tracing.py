@@ -1,5 +1,6 @@
 """Talks to torch.compile, torch.export and torch.func."""
 
+import ctypes
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -44,6 +45,14 @@ def runs_while_tracing(function: Function) -> Function:
     """
     vars(function)["_dynamo_marked_constant"] = True
     return function
+
+
+def object_at(address: int) -> Any:
+    """Undoes `id`, for a function that `runs_while_tracing`: torch 2.11 hands it only constants.
+
+    The caller must hold the object.
+    """
+    return ctypes.cast(address, ctypes.py_object).value
 
 
 def record(log: list[Any], value: Any, place: int | None = None) -> None:

@@ -92,7 +92,7 @@ def fully_adjacent(
         runner.context = context
         patch.apply(layers[name], runner)
     if layer is None:
-        context.guessed = names
+        context.guess(model, names)
         for name, module in without_scorers(model, layers).items():
             if name not in runners:
                 context.watch(name, module)

@@ -75,7 +75,7 @@ class Signature:
         names = self.positional
         if len(args) > len(names):
             names = names + [f"argument {place}" for place in range(len(names), len(args))]
-        arguments = dict(zip(names[: len(args)], args, strict=True))
+        arguments = {names[place]: value for place, value in enumerate(args)}
         for name in kwargs:
             if name in arguments:
                 raise TypeError(f"forward() got multiple values for argument '{name}'")

@@ -39,10 +39,11 @@ def is_data(value: Any) -> bool:
 
 def without_added(signature: Signature, call: Call, *added: str) -> Call:
     """Drops those keywords that a changed model accepts, and its own `forward` does not."""
-    dropped = [name for name in added if name in call.arguments and not signature.accepts(name)]
-    dropped = [name for name in dropped if name not in signature.positional]
-    kept = {name: value for name, value in call.arguments.items() if name not in dropped}
-    return Call(kept, call.positional)
+    for name in added:
+        if name in call.arguments and not (signature.accepts(name) or name in signature.positional):
+            kept = {own: value for own, value in call.arguments.items() if own != name}
+            call = Call(kept, call.positional)
+    return call
 
 
 def find(arguments: dict[str, Any], name: str) -> list[Candidate]:
@@ -69,7 +70,7 @@ class BatchContext:
     """The batches and masks of one call of the model."""
 
     def __init__(self, rules: BatchRules, signature: Signature, call: Call) -> None:
-        self.rules, self.signature, self.arguments = rules, signature, call.arguments
+        self.rules, self.arguments = rules, call.arguments
         self.for_forward = without_added(signature, call, "batch", *["mask"] * rules.takes_mask)
         self.batches = find(call.arguments, "batch")
         self.edges_seen: list[Any] = []
@@ -97,11 +98,13 @@ class BatchContext:
 
     def start_checks(self, graphs: PassGraphs) -> None:
         """Starts the likeliest checks on a GPU, so that they share the pass's one wait."""
-        if self.rules.takes_mask or not self.batches or is_traced():
+        if self.rules.takes_mask or not self.batches:
             return
         _, batch, edges = self.batches[0]
+        if isinstance(batch, Tensor) and not batch.is_cuda:
+            return
         is_batch = is_index(batch, 1) or isinstance(batch, Complete)
-        if is_batch and batch.device.type == "cuda":
+        if is_batch and batch.device.type == "cuda" and not is_traced():
             graphs.start_pairs(batch)
             if self.rules.check_batch and not torch.is_inference_mode_enabled():
                 listed = [edges, *(other.edges for other in self.batches), *self.arguments.values()]
@@ -120,21 +123,19 @@ class BatchContext:
                 return first.value
         elif is_index(layers_own, 1):
             return layers_own
-        elif first.name == "batch" and first.edges is None and self._only_data_hold(first):
-            return first.value
         if edges is not None and first.edges is edges:
             return first.value
         others = [*self.batches[1:], *self._other_batches()]
-        for other in others:
-            if edges is not None and other.edges is edges:
-                return other.value
-        if self.rules.check_batch or len(self.batches) > 1:
-            self._check_no_rival(name, first, others, edges)
-        return first.value
-
-    def _only_data_hold(self, first: Candidate) -> bool:
-        """Whether `forward(data, batch)` gives the batch by name, beside one `Data`."""
-        return len(self.batches) == 2 and not any(True for _ in self._other_batches())
+        paired = next((own for own in others if edges is not None and own.edges is edges), None)
+        if paired is None:
+            if self.rules.check_batch or len(self.batches) > 1:
+                self._check_no_rival(name, first, others, edges)
+            return first.value
+        # A batch by name, beside a Data, may be meant to override that of the Data.
+        is_alone = first.edges is None and all(own.value is not first.value for own in others)
+        if is_alone and first.name == "batch" and paired.name.endswith(".batch"):
+            self._check_no_rival(name, paired, [first], None)
+        return paired.value
 
     def _is_argument(self, edges: Any) -> bool:
         given = [*self.arguments.values(), *(own.edges for own in self.batches)]
@@ -146,9 +147,8 @@ class BatchContext:
         for name, value in self.arguments.items():
             is_vector = is_index(value, 1) or isinstance(value, Complete)
             if is_vector and name != "batch" and (has_several or "batch" in name):
-                yield Candidate(
-                    name, value, "batch" in name and _edges_beside(self.arguments, name, "batch")
-                )
+                edges = _edges_beside(self.arguments, name, "batch") if "batch" in name else None
+                yield Candidate(name, value, edges)
             elif is_data(value) and hasattr(value, "keys"):
                 for key in value.keys():  # noqa: SIM118 (A Data iterates over its items.)
                     if key != "batch" and "batch" in key and is_index(value[key], 1):
@@ -161,13 +161,13 @@ class BatchContext:
         chosen, listed = graph_of_each_node(first.value), as_edge_index(edges)
         for other in others:
             rival = graph_of_each_node(other.value)
-            is_of_data = other.name.endswith(".batch") and first.name != "batch"
+            is_of_data = other.name.endswith(".batch") and first.name.endswith(".batch")
             if rival is chosen or not (is_of_data or rival.shape == chosen.shape):
                 continue
             if rival.shape == chosen.shape and not is_traced():
                 if rival.long().equal(chosen.long()):
                     continue
-                if listed is not None and CrossingCheck(rival, listed).crosses():
+                if listed is not None and CrossingCheck(rival, listed).worst_verdict():
                     continue
             raise ValueError(
                 f"The model was given several batches, and '{name}' could mean {first.name} or "

@@ -36,11 +36,15 @@ class LayerRunner(ABC):
     def __init__(self, layer: torch.nn.Module) -> None:
         self.signature = LayerSignature(layer)
         self.plans = PlanCache()
-        # What the latest call in evaluation mode ran, and the latest in training mode.
-        self.last_plans: list[Plan | Unsupported | None] = [None, None]
+        # What the latest call in evaluation mode ran, and the latest in training mode. They are
+        # plain values, which can leave a trace and be pickled.
+        self.routes: list[Any] = [None, None]
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "last_plans": [None, None]}
+    def last_plan(self, training: bool) -> Plan | Unsupported | None:
+        route = self.routes[training]
+        if route is None:
+            return None
+        return Unsupported(route) if isinstance(route, str) else Plan(*route)
 
     def run(
         self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any], graph: Any = None
@@ -64,9 +68,8 @@ class LayerRunner(ABC):
 
     def noted(self, layer: Any, plan: Plan | Unsupported, out: Any) -> Any:
         """Records the route for `explain`, now that it has given `out`, and returns that."""
-        if torch.compiler.is_compiling() and isinstance(plan, Plan):
-            plan = plan._replace(run=None)  # A function made in a trace cannot leave it.
-        record(self.last_plans, plan, int(layer.training))
+        route = (None, *plan[1:]) if isinstance(plan, Plan) else plan.reason
+        record(self.routes, route, int(layer.training))
         return out
 
     def plan(self, layer: Any, bound: Bound) -> Plan | Unsupported:

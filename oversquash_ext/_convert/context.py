@@ -60,7 +60,6 @@ class ModelContext:
         self.guessed: list[str] = []  # the layers that were taken to be last, which calls check
         self.handles: list[RemovableHandle] = [
             model.register_forward_pre_hook(self.enter, with_kwargs=True),
-            model.register_forward_hook(self.check_that_layers_ran),
             model.register_forward_hook(self.leave, always_call=True),
         ]
         vars(model)["__prepare_scriptable__"] = refuse_script
@@ -150,6 +149,11 @@ class ModelContext:
             )
         record(running.has_run, name)
 
+    def guess(self, model: torch.nn.Module, names: list[str]) -> None:
+        """Makes each call check that the layers `names`, taken to be last, have run."""
+        self.guessed = names
+        self.handles.append(model.register_forward_hook(self.check_that_layers_ran, prepend=True))
+
     def watch(self, name: str, layer: torch.nn.Module) -> None:
         """Makes a layer that is not changed raise if it runs after the one taken to be last."""
         self.handles.append(layer.register_forward_pre_hook(partial(self.check_order, name)))
@@ -163,7 +167,7 @@ class ModelContext:
             )
 
     def check_that_layers_ran(self, model: torch.nn.Module, args: Any, output: Any) -> None:
-        running = self.running() if self.guessed else None
+        running = self.running()
         if running is not None and not running.has_run:
             raise RuntimeError(
                 f"'{self.guessed[0]}' was made fully adjacent, but did not run. {_NAME_THE_LAYER}"

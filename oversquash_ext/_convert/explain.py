@@ -45,7 +45,7 @@ def explain(model: torch.nn.Module) -> str:
 
 
 def _of_changed(layer: Any, runner: LayerRunner) -> Iterator[str]:
-    ran, expected = runner.last_plans, runner.static_plans(layer)
+    ran, expected = [runner.last_plan(mode) for mode in (False, True)], runner.static_plans(layer)
     plans = [
         ran[mode] or _expectation(expected[mode], expected[not mode], ran[not mode])
         for mode in (True, False)
@@ -80,7 +80,7 @@ def _expectation(
 
 def _by_mode(runner: LayerRunner, texts: list[str]) -> list[str]:
     """Lays out the texts for training and for evaluation, and marks what has not run."""
-    has_run = [runner.last_plans[mode] is not None for mode in (True, False)]
+    has_run = [runner.last_plan(mode) is not None for mode in (True, False)]
     marks = ["" if ran else " (expected: it has not run yet)" for ran in has_run]
     if texts[0] == texts[1]:
         return [texts[0] + min(marks)]

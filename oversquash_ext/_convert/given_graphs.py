@@ -25,7 +25,7 @@ class GivenGraphs:
     def unpack(self, call: Call) -> Call:
         """Replaces arguments whose names hold "edge_index", and that attribute of a `Data`."""
         unpacked = {name: self._unpacked(name, value) for name, value in call.arguments.items()}
-        return Call(unpacked, call.positional)
+        return Call(unpacked, call.positional) if self._graphs else call
 
     def _unpacked(self, name: str, value: Any) -> Any:
         if value is None or isinstance(value, Tensor):

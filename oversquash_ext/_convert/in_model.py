@@ -15,11 +15,13 @@ from oversquash_ext._convert.arguments import (
 )
 from oversquash_ext._convert.call import Bound
 from oversquash_ext._convert.context import ForwardPass, ModelContext
-from oversquash_ext._convert.on_pairs import FullyAdjacentForward, Pairs
+from oversquash_ext._convert.on_pairs import FullyAdjacentForward
 from oversquash_ext._convert.padding import Padding
+from oversquash_ext._convert.pair_arguments import Pairs
 from oversquash_ext._convert.pair_values import PairValues
 from oversquash_ext._convert.pass_graphs import graph_of_each_node
-from oversquash_ext._layers.layer import is_reversed, refuse_trace
+from oversquash_ext._layers.layer import is_reversed
+from oversquash_ext._library import refuse_jit_trace
 from oversquash_ext.graph import Complete, EdgesAndPairs
 from oversquash_ext.graph._checks import check_dense, check_same_device
 from oversquash_ext.graph._crossing import CrossingCheck
@@ -38,7 +40,7 @@ class FullyAdjacentInModel(FullyAdjacentForward):
         self.name = name
 
     def bind(self, layer: Any, call: Call, graph: Any) -> Bound:
-        refuse_trace()
+        refuse_jit_trace()
         edges_name = self.signature.edges_in(call)
         edges, running = call.arguments.get(edges_name), self.context.running()
         if self.is_dense:

@@ -9,8 +9,9 @@ from torch import Tensor
 from oversquash_ext._compat import modules
 from oversquash_ext._convert.arguments import EDGE_ARGUMENTS, Call
 from oversquash_ext._convert.lazy_edges.tensor import is_unread
-from oversquash_ext._convert.on_pairs import FullyAdjacentForward, Pairs
+from oversquash_ext._convert.on_pairs import FullyAdjacentForward
 from oversquash_ext._convert.padding import Padding
+from oversquash_ext._convert.pair_arguments import Pairs
 from oversquash_ext._convert.pair_values import PairValues
 from oversquash_ext._convert.patch import has_own_forward
 from oversquash_ext._convert.plans import Unsupported
@@ -19,9 +20,9 @@ from oversquash_ext._layers.layer import (
     complete_graph,
     promise_batch_norm_enough_rows,
     refuse_script,
-    refuse_trace,
     reset,
 )
+from oversquash_ext._library import refuse_jit_trace
 from oversquash_ext.graph import Complete, EdgesAndPairs
 from oversquash_ext.graph._checks import check_dense
 from oversquash_ext.graph._pairs import DEFAULT_MAX_PAIRS
@@ -101,7 +102,7 @@ class FullyAdjacent(torch.nn.Module):
 
         The result has the same layout. Padding is never read, and gets zero output and gradient.
         """
-        refuse_trace()
+        refuse_jit_trace()
         check_dense(x, "x")
         padding, runner = None, self._runner
         if x.dim() == 3:
@@ -125,7 +126,7 @@ class FullyAdjacent(torch.nn.Module):
         else:
             if modules.has_pre_hooks(conv):  # They only make its weights.
                 modules.run_pre_hooks(conv, (x,), {})
-            out = runner.run(conv, *runner.signature.in_order(arguments).unbind(), pairs)
+            out = runner.run(conv, (), arguments, pairs)
         return out if padding is None else padding.unpack(out)
 
     def _graph(
@@ -144,14 +145,16 @@ class FullyAdjacent(torch.nn.Module):
             batch = complete_graph(x.size(0), x.device, batch, self.self_pairs)
         elif batch.pair_type is None:
             batch = EdgesAndPairs(batch.edges, batch.pairs, pair_type=self._runner.values.edge_type)
-        as_graph(x if x.is_floating_point() else x.float(), batch)  # Some layers take integers.
+        if torch.compiler.is_compiling() or not (isinstance(batch, Complete) and _fits(x, batch)):
+            as_graph(x if x.is_floating_point() else x.float(), batch)  # Some layers take integers.
+        batch._join_stream()
         return batch
 
     def _run_with_hooks(self, conv: torch.nn.Module, call: Call, pairs: Pairs) -> Any:
         """Shows the layer's hooks all pairs, and keeps its fast form unless they use them."""
         runner, signature = self._runner, self._runner.signature
         listed = signature.in_order(
-            runner.on_lazy_edges(conv, runner.bind(conv, call, pairs)).arguments
+            runner.arguments.on_lazy_edges(conv, runner.bind(conv, call, pairs)).arguments
         )
         if modules.has_backward_hooks(conv) or has_own_forward(conv):
             why = Unsupported("it has a backward hook, or its forward was replaced")
@@ -165,11 +168,15 @@ class FullyAdjacent(torch.nn.Module):
         )
         if not modules.has_pre_hooks(conv) or all(is_intact):
             others = {name: own for name, own in hooked.arguments.items() if name not in lazy}
-            out = runner.run(conv, *signature.in_order(others).unbind(), pairs)
+            out = runner.run(conv, (), others, pairs)
         else:
             why = Unsupported("a pre-hook uses its edges")
             out = runner.noted(conv, why, runner.run_listed(conv, hooked, pairs, why, Call.run))
         return modules.run_forward_hooks(conv, args, kwargs, out)
+
+
+def _fits(x: Tensor, pairs: Complete) -> bool:
+    return x.size(0) == pairs.num_nodes and x.device == pairs.device
 
 
 def _call_with_hooks(call: Call, conv: torch.nn.Module) -> Any:

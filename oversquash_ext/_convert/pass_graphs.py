@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from oversquash_ext._compat.tracing import is_traced
 from oversquash_ext._convert.arguments import as_edge_index, is_index
 from oversquash_ext._convert.given_graphs import GivenGraphs
 from oversquash_ext._layers.layer import complete_graph
+from oversquash_ext._library import is_eager
 from oversquash_ext.graph import Adjacency, Complete
 from oversquash_ext.graph._cache import GraphCache
 from oversquash_ext.graph._crossing import CrossingCheck, checked_batch
@@ -115,8 +115,8 @@ class PassGraphs:
     def start_crossing_check(self, batch: Tensor | Complete, edges: Any) -> CrossingCheck | None:
         """Starts to check that no edge joins two graphs, unless the call is traced or captured."""
         graph_of = graph_of_each_node(batch)
-        edge_index = as_edge_index(self.given.graph_of(edges) or edges)
-        if edge_index is None or edge_index.device != batch.device or is_traced():
+        edge_index = _on_device(self.given.graph_of(edges) or edges, batch.device)
+        if edge_index is None or not is_eager((graph_of, edge_index)):
             return None
         if graph_of.is_cpu:
             return CrossingCheck(graph_of, edge_index)
@@ -129,17 +129,23 @@ class PassGraphs:
 
     def checked_pairs(self, batch: Tensor | Complete, edges: Any, self_pairs: bool) -> Complete:
         """Returns all pairs of the batch, and raises if one of `edges` joins two of its graphs."""
-        is_built, check = isinstance(batch, Complete), self.start_crossing_check(batch, edges)
+        check = self.start_crossing_check(batch, edges)
         pairs = self.pairs(0, batch.device, batch, self_pairs)
-        must_not_wait = is_built and pairs.device.type != "cpu"
-        if check is not None and pairs.device.type == "cpu":
+        is_on_cpu = pairs._graphs.ptr.is_cpu
+        must_not_wait = isinstance(batch, Complete) and not is_on_cpu
+        if check is not None and is_on_cpu:
             check.finish()
         elif check is not None:
             (self.late_checks if must_not_wait else self.checks).append(check)
-        elif is_traced() and not must_not_wait and (listed := as_edge_index(edges)) is not None:
-            graphs, pairs = pairs._graphs, pairs._copy()
+        elif not must_not_wait and (listed := _on_device(edges, pairs.device)) is not None:
+            graphs, pairs = pairs._graphs, pairs._copy()  # The call is traced.
             pairs._graphs = graphs._replace(segment_of=checked_batch(graphs.segment_of, listed))
         return pairs
+
+
+def _on_device(edges: Any, device: torch.device) -> Tensor | None:
+    edge_index = as_edge_index(edges)
+    return edge_index if edge_index is not None and edge_index.device == device else None
 
 
 def graph_of_each_node(batch: Tensor | Complete) -> Tensor:

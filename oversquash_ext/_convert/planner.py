@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from itertools import chain
+from operator import is_
 from typing import Any, NamedTuple
 
 import torch
@@ -11,9 +12,17 @@ from oversquash_ext._compat import modules, pyg
 from oversquash_ext._compat.tracing import runs_while_tracing
 from oversquash_ext._convert.adapters import adapter_of
 from oversquash_ext._convert.patch import runner_of, unchanged_type
-from oversquash_ext._convert.plans import NO_ADAPTER, Adapter, CallSpec, Plan, Unsupported
+from oversquash_ext._convert.plans import (
+    NO_ADAPTER,
+    UNKNOWN_CLASS,
+    Adapter,
+    CallSpec,
+    Plan,
+    Unsupported,
+)
 from oversquash_ext._layers.row_maps import ignores_leading_dimensions, is_linear_map
 
+_END = (object(),)  # It shows a change in the length of a table.
 _LIBRARIES = ("torch.", "torch_geometric.", "oversquash_ext.")
 _STEPS = ("message", "aggregate", "update", "edge_update", "message_and_aggregate")
 
@@ -115,14 +124,14 @@ class _Inputs(NamedTuple):
     tables: list[Iterable[Any]]
 
     def now(self, layer: nn.Module) -> Iterable[Any]:
-        return chain(vars(layer).values(), map(type, self.parts), *self.tables)
+        return chain(vars(layer).values(), map(type, self.parts), *self.tables, _END)
 
 
 class _Kept(NamedTuple):
     plan: Plan | Unsupported
     inputs: _Inputs
-    identities: list[int]
-    alive: list[Any]  # so that no other object can take one of those identities
+    values: list[Any]  # as they were, but for the layer's runner, which would make a cycle
+    matches: int
 
 
 class PlanCache:
@@ -139,18 +148,19 @@ class PlanCache:
             return make_plan(layer, spec)
         key = spec, layer.training
         kept = self._kept.get(key)
-        if kept is None or kept.identities != list(map(id, kept.inputs.now(layer))):
+        if kept is None or sum(map(is_, kept.inputs.now(layer), kept.values)) != kept.matches:
+            if adapter_of(layer) is NO_ADAPTER:  # Then do not hold on to what the layer stores.
+                return UNKNOWN_CLASS
             plan, inputs = make_plan(layer, spec), _inputs(layer, spec)
-            runner, found = runner_of(layer), list(inputs.now(layer))
-            alive = [value for value in found if value is not runner]  # It would make a cycle.
-            kept = self._kept[key] = _Kept(plan, inputs, list(map(id, found)), alive)
+            own = runner_of(layer) or _END
+            values = [_END if value is own else value for value in inputs.now(layer)]
+            matches = sum(map(is_, inputs.now(layer), values))
+            kept = self._kept[key] = _Kept(plan, inputs, values, matches)
         return kept.plan
 
 
 def _inputs(layer: nn.Module, spec: CallSpec) -> _Inputs:
     adapter, children = adapter_of(layer), modules.child_table(layer)
-    if adapter is NO_ADAPTER:
-        return _Inputs([], [])
     read = [name for name in children if spec.has_samples or name not in adapter.calls_as_is]
     parts = [
         part for name in read if children[name] is not None for part in children[name].modules()

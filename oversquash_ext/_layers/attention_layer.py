@@ -89,12 +89,7 @@ def finish_gat(layer: Any, out: Tensor, target: Tensor | None, att: Tensor) -> T
     out = join_heads(layer, out.to(torch.promote_types(out.dtype, att.dtype)))
     if layer.res is not None and target is not None:
         out = out + layer.res(target)
-    return writable(out) if layer.bias is None else out + layer.bias
-
-
-def writable(out: Tensor) -> Tensor:
-    """Copies attention's result, which backward reads, so that a model may change it in place."""
-    return out.clone() if out.requires_grad else out
+    return out if layer.bias is None else out + layer.bias
 
 
 def dropout_now(layer: Any) -> float:

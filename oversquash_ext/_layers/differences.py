@@ -1,20 +1,20 @@
-"""Splits a linear map of xⱼ − xᵢ into a term for each end, without losing its digits.
+"""Tells when a linear map of xⱼ − xᵢ can be split into a term for each end.
 
 Far from the origin, as coordinates on a map are, the two terms are much larger than their
 difference, and rounding each would swamp it.
 """
 
+import numpy
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from oversquash_ext._layers.neighbours import Graph
 from oversquash_ext._library import is_eager
 from oversquash_ext.graph import Adjacency, EdgesAndPairs
 from oversquash_ext.ops import aggregate
-from oversquash_ext.reference import accumulator
+from oversquash_ext.ops._rows import as_dtype
 
-_SAMPLED_EDGES = 32
+_SAMPLED_EDGES = 16
 # How many times a typical difference the largest value may be, for 32 bits and for 16.
 _MOST_CANCELLATION = {False: 64, True: 4}
 
@@ -23,37 +23,33 @@ def keeps_digits(source: Tensor, target: Tensor, graph: Graph) -> bool:
     """Whether the plain split is accurate. It is False where the values cannot be read at once."""
     if source.dtype == torch.float64 or source.numel() == 0:
         return True
-    if not (source.is_cpu and is_eager((source, target))):
+    if not (source.is_cpu and is_eager((source,) if target is source else (source, target))):
         return False
-    if isinstance(graph, Adjacency):
-        ends = graph._edge_index[:, :: graph.num_edges // _SAMPLED_EDGES + 1].unbind()
+    if isinstance(graph, Adjacency):  # On so few values, NumPy's calls are the quicker.
+        ends = graph._edge_index.numpy()[:, :: graph.num_edges // _SAMPLED_EDGES + 1]
     else:
-        nodes = (graph.pairs if isinstance(graph, EdgesAndPairs) else graph)._graphs.perm
-        step = nodes.size(0) // _SAMPLED_EDGES + 1
-        ends = nodes[:-1:step], nodes[1::step]
-    if ends[0].size(0) == 0:
+        nodes = (graph.pairs if isinstance(graph, EdgesAndPairs) else graph)._graphs.perm.numpy()
+        step = len(nodes) // _SAMPLED_EDGES + 1
+        ends = nodes[:-1:step], nodes[1::step]  # type: ignore[assignment]
+    if len(ends[0]) == 0:
         return True
-    source, target = source.detach(), target.detach()
-    differences = source.index_select(0, ends[0]).sub_(target.index_select(0, ends[1]))
-    typical = differences.abs_().amax(1).median().item()
-    # A target lies about as far out as its sources, or their difference is large as well.
-    lowest, highest = source.aminmax()
     is_narrow = source.element_size() == 2 or torch.is_autocast_enabled("cpu")
-    return max(-lowest.item(), highest.item()) <= _MOST_CANCELLATION[is_narrow] * typical
+    rows = as_dtype(source.detach(), torch.float32)
+    at_sources = rows.numpy()
+    at_targets = at_sources if target is source else target.detach().float().numpy()
+    with numpy.errstate(all="ignore"):
+        lengths = sorted(abs(at_sources[ends[0]] - at_targets[ends[1]]).max(1).tolist())
+    # A target lies about as far out as its sources, or their difference is large as well.
+    lowest, highest = rows.aminmax()
+    farthest, typical = max(-lowest.item(), highest.item()), lengths[(len(lengths) - 1) // 2]
+    return farthest <= _MOST_CANCELLATION[is_narrow] * typical
 
 
-def mapped_differences(
-    source: Tensor, target: Tensor, graph: Graph, weight: Tensor
-) -> tuple[Tensor, Tensor]:
-    """Returns u for the sources and v for the targets, so that uⱼ − vᵢ is weight (xⱼ − xᵢ)."""
-    if isinstance(graph, Adjacency):  # Neighbours may lie close together in a vast graph.
-        weight = weight.double()
-        mapped = functional.linear(source.double(), weight)
-        return mapped, mapped if target is source else functional.linear(target.double(), weight)
-    # All pairs of a graph are about as far apart as it is wide, so its centre will do as origin.
+def centred(x: Tensor, graph: Graph) -> Tensor:
+    """Moves each graph's origin to its centre, from which all pairs lie about as far as apart.
+
+    That would not do for listed edges, which may be short in a vast graph.
+    """
+    assert not isinstance(graph, Adjacency)
     pairs = (graph.pairs if isinstance(graph, EdgesAndPairs) else graph)._with_self_pairs(True)
-    wide = source.to(accumulator(source.dtype))
-    mapped = functional.linear(
-        (wide - aggregate(wide.detach(), pairs, "mean")).to(source.dtype), weight
-    )
-    return mapped, mapped
+    return x - aggregate(x.detach(), pairs, "mean")

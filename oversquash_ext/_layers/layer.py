@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from oversquash_ext._compat.tracing import assume, is_jit_tracing
+from oversquash_ext._compat.tracing import assume
 from oversquash_ext._layers.neighbours import Graph
 from oversquash_ext.graph import Adjacency, Complete, EdgesAndPairs
 from oversquash_ext.graph._checks import check_dense
@@ -26,14 +26,6 @@ def refuse_script(*_: Any) -> NoReturn:
         "TorchScript cannot hold a model that uses oversquash_ext's layers, or that it has "
         "changed. Use torch.export or torch.compile."
     )
-
-
-def refuse_trace() -> None:
-    if is_jit_tracing():
-        raise ValueError(
-            "torch.jit.trace would freeze the number of nodes in a layer of oversquash_ext, or one "
-            "that it has changed. Use torch.export or torch.compile."
-        )
 
 
 class GraphLayer(torch.nn.Module):

@@ -9,7 +9,7 @@ from oversquash_ext._layers.row_maps import is_linear_map
 from oversquash_ext.graph import Adjacency, Complete, EdgesAndPairs
 from oversquash_ext.graph._csr import Segments
 from oversquash_ext.ops._aggregate import aggregate
-from oversquash_ext.ops._checks import check_edge_weight, check_features, parse_reduce
+from oversquash_ext.ops._checks import check_edge_weight, parse_reduce
 from oversquash_ext.ops._pool import broadcast, pool
 from oversquash_ext.ops._rows import as_matrix, shaped_like_rows_of
 
@@ -88,7 +88,6 @@ def aggregate_then(
         else:
             out = aggregate(x, graph, reduce, weight)
         return out if transform is None else transform(out)
-    check_features(x, graph)
     if isinstance(weight, Tensor):
         check_edge_weight(weight, graph)
     rows, graphs = x if weight is None or weight == 1 else x * weight, graph._graphs

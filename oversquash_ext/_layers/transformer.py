@@ -75,7 +75,7 @@ def transformer(
         out = out.to(torch.promote_types(out.dtype, torch.float32))
     out = shared.join_heads(layer, shared.averaged(out, graph) if mean else out)
     if not layer.root_weight:
-        return shared.writable(out)
+        return out
     root = layer.lin_skip(target)
     if layer.lin_beta is None:
         return out + root

@@ -2,7 +2,7 @@
 
 from oversquash_ext._compat.dispatch import is_eager
 from oversquash_ext._library.autograd import Grads, Needs, bilinear_jvp, keep
-from oversquash_ext._library.register import define, define_differentiable, unbacked_size
+from oversquash_ext._library.register import define, define_differentiable, refuse_jit_trace
 
 __all__ = [
     "Grads",
@@ -12,5 +12,5 @@ __all__ = [
     "define_differentiable",
     "is_eager",
     "keep",
-    "unbacked_size",
+    "refuse_jit_trace",
 ]

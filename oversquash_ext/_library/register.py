@@ -6,7 +6,7 @@ from typing import Any, ParamSpec, TypeVar, cast
 import torch
 
 from oversquash_ext._compat.dispatch import bare_apply, below_autograd, is_eager, is_profiling
-from oversquash_ext._compat.tracing import is_transformed
+from oversquash_ext._compat.tracing import is_jit_tracing, is_transformed
 from oversquash_ext._library.autograd import Derivatives, Grads, needs_autograd
 from oversquash_ext._library.signature import Signature
 from oversquash_ext._library.vmap import Dims, vmap_rule
@@ -29,7 +29,7 @@ def define(
     def call(*args: Any) -> Any:
         if is_eager(args) and not is_profiling():
             return kernel(*args)
-        _refuse_jit_trace()
+        refuse_jit_trace()
         return op(*args)
 
     return call
@@ -59,7 +59,7 @@ def define_differentiable(
         # On a small batch, the dispatcher takes longer than the kernel.
         if is_eager(args) and not is_profiling():
             return apply_kernel(*args) if needs_autograd(args) else run_kernel(*args)
-        _refuse_jit_trace()
+        refuse_jit_trace()
         if torch.compiler.is_compiling():
             return op(*flatten(args))
         if is_transformed():
@@ -100,11 +100,6 @@ def define_differentiable(
     return cast(Callable[Args, Result], call)
 
 
-def unbacked_size(at_least: int = 0) -> Any:
-    """In a fake kernel: a count that only the data can tell."""
-    return torch.library.get_ctx().new_dynamic_size(min=at_least)
-
-
 def _register(
     schema: str,
     kernel: Callable[..., Any],
@@ -120,8 +115,8 @@ def _register(
     return op
 
 
-def _refuse_jit_trace() -> None:
-    if torch.jit.is_tracing():  # type: ignore[attr-defined]
+def refuse_jit_trace() -> None:
+    if is_jit_tracing():
         raise ValueError(
             "torch.jit.trace would freeze the sizes of the example's graph, and give wrong results "
             "on others. Use torch.export, with dynamic_shapes for the sizes that vary."

@@ -43,6 +43,7 @@ class Adjacency(GraphValue):
         num_types: the number of relations; by default the largest `edge_type` plus one.
     """
 
+    _FIELDS = ("_edge_index", "_csr", "_types", "_host_type_ptr")
     _types: Segments | None = None
     _host_type_ptr: Tensor | None = None  # Unchecked types have none.
 

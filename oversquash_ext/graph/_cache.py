@@ -88,8 +88,10 @@ class GraphCache:
             return self._during_capture(place, build, sources)
         value = built_for_training(build)
         # Only a copy can tell whether an inference tensor has changed, and a GPU would wait.
-        if not is_traced() and all(own.is_cpu or not own.is_inference() for own in sources):
-            self._make_room(user)
+        is_comparable = device.type == "cpu" or not any(map(Tensor.is_inference, sources))
+        if is_comparable and not is_traced():
+            if sources and self._entries:
+                self._make_room(user)
             self._entries[place] = _Entry(value, list(map(_Source.of, sources)), user)
         return value
 

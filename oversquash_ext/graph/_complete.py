@@ -44,6 +44,8 @@ class Complete(GraphValue):
         self_pairs: whether each node is also its own neighbour.
     """
 
+    _FIELDS = ("_graphs", "_extents", "_host_ptr", "_self_pairs")
+
     def __init__(
         self, batch: Tensor, num_graphs: int | None = None, *, self_pairs: bool = True
     ) -> None:

@@ -20,6 +20,8 @@ class EdgesAndPairs(GraphValue):
         pair_type: the relation of the pairs; by default the layer's last one.
     """
 
+    _FIELDS = ("_edges", "_pairs", "_pair_type")
+
     def __init__(self, edges: Adjacency, pairs: Complete, *, pair_type: int | None = None) -> None:
         if not (isinstance(edges, Adjacency) and isinstance(pairs, Complete)):
             raise TypeError(

@@ -35,6 +35,7 @@ class _Readers:
 
 
 class GraphValue(ABC):
+    _FIELDS: tuple[str, ...]
     _readers: _Readers | None = None
     # What belongs to one process, and is not pickled.
     _LOCAL = ("_readers", "_cache")
@@ -94,9 +95,8 @@ class GraphValue(ABC):
     def _copy(self) -> Self:
         """Shares the arrays, and nothing that was derived from them."""
         copy = object.__new__(type(self))
-        for name, value in vars(self).items():
-            if name != "_cache":
-                setattr(copy, name, value)
+        for name in (*self._FIELDS, "_readers"):  # torch 2.11 cannot trace vars().
+            setattr(copy, name, getattr(self, name))
         return copy
 
     def _published(self) -> Self:

@@ -82,6 +82,16 @@ def test_a_fully_adjacent_layer_waits_once_for_a_batch_and_never_for_a_complete(
         step(model, *inputs, batch=pairs)
 
 
+def test_a_wrong_built_batch_is_reported_without_a_wait():
+    model, (x, edge_index, batch) = ox.fully_adjacent(Chain()).cuda(), rings([4, 7])
+    wrong, right = ox.Complete(batch.flip(0)), ox.Complete(batch)
+    with stand_in.lagging():
+        assert logged_step(model, x, edge_index, batch=wrong).wait == []
+    with pytest.raises(ValueError, match="joins two graphs"):
+        model(x, edge_index, batch=right)
+    assert model(x, edge_index, batch=right).isfinite().all()
+
+
 class Typed(Chain):
     def forward(self, x, edge_index, edge_type):
         for conv in self.convs:

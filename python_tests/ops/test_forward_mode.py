@@ -8,7 +8,7 @@ from torch.autograd import forward_ad
 from torch.func import grad, hessian, jacfwd, jvp
 
 import oversquash_ext as ox
-from oversquash_ext.experiments._measure import peak_bytes
+from oversquash_ext._common.measure import peak_bytes
 from oversquash_ext.ops._gated_sum import gated_sum
 from oversquash_ext.reference import _listing
 

@@ -9,6 +9,7 @@ from torch_geometric.utils import add_remaining_self_loops
 
 import oversquash_ext as ox
 from oversquash_ext.graph import _sorting
+from oversquash_ext.graph._crossing import CrossingCheck
 from oversquash_ext.graph._loops import in_plain_torch
 
 from support import SIMULATED, assert_equal, random_edges
@@ -121,3 +122,20 @@ def test_an_index_out_of_range_is_found_anywhere(backend, place, value):
         ox.Adjacency(edges, 7)
     with pytest.raises(IndexError, match=f"batch holds {value},"):
         ox.Complete(edges[1], 7)
+
+
+@given(
+    count=st.sampled_from([1, 300, 5000, *([] if SIMULATED else [2_000_000])]),
+    dtypes=st.tuples(*[st.sampled_from([torch.int32, torch.int64])] * 2),
+    place=st.floats(0, 1),
+    end=st.sampled_from([0, 1]),
+)
+def test_one_edge_between_graphs_or_out_of_range_is_found(backend, count, dtypes, place, end):
+    batch = (torch.arange(40) % 4).to(backend, dtypes[0])
+    edges = (4 * random_edges(10, 10, count) + torch.randint(4, (count,))).to(backend, dtypes[1])
+    at = end, round(place * (count - 1))
+    assert CrossingCheck(batch, edges).worst_verdict() == 0
+    assert CrossingCheck(batch, edges[:, :0]).worst_verdict() == 0
+    for value, verdict in ((edges[at].item() ^ 1, 1), (40, 2), (-1, 2)):
+        edges[at] = value
+        assert CrossingCheck(batch, edges).worst_verdict() == verdict

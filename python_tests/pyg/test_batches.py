@@ -79,6 +79,11 @@ class SiameseOnTensors(Holder):
         return self.conv(x, e1), self.conv(x, e2)
 
 
+class BesideData(Holder):
+    def forward(self, data, batch):
+        return self.conv(data.x, data.edge_index)
+
+
 class Deriving(Holder):
     def forward(self, first, second=None):
         return self.conv(first.x, first.edge_index.clone())
@@ -98,13 +103,14 @@ def test_a_choice_that_cannot_be_made_is_refused():
     calls = [
         (Unnamed, (X, EDGE, HALVES, LAST_THREE), {}),
         (Deriving, (first, second), {}),
+        (BesideData, (second, HALVES), {}),
         (Deriving, (Data(X, EDGE, batch=HALVES, x_t_batch=LAST_THREE),), {}),
         (SiameseOnTensors, (X, EDGE, HALVES, EDGE.clone(), LAST_THREE), {"batch": HALVES}),
     ]
     for kind, arguments, keywords in calls:
         with pytest.raises(ValueError, match=r"several batches.*FullyAdjacent"):
             ox.fully_adjacent(kind(Mean()), "conv")(*arguments, **keywords)
-        chosen = {"batch": HALVES} if kind is not Unnamed else {}
+        chosen = {"batch": HALVES} if kind not in (Unnamed, BesideData) else {}
         out = ox.fully_adjacent(kind(Mean()), "conv", check_batch=False)(*arguments, **chosen)
         torch.testing.assert_close(out[0] if isinstance(out, tuple) else out, BY_HALVES)
 

@@ -13,7 +13,7 @@ from torch import nn
 
 import oversquash_ext as ox
 from oversquash_ext import _native
-from oversquash_ext._convert import on_pairs, planner
+from oversquash_ext._convert import pair_arguments, planner
 
 from pyg_support import FAST, Holder, Mean, edge_inputs, problem
 from support import complete_edges
@@ -98,7 +98,7 @@ def test_edges_are_listed_only_when_their_values_are_read(monkeypatch):
     layer = ox.nn.FullyAdjacent(Highest(), max_pairs=0)
     with pytest.raises(ValueError, match="53 pairs exceed max_pairs=0"):
         layer(x, batch)
-    monkeypatch.setattr(on_pairs, "RULES", {torch.Tensor.max: lambda _: 10})
+    monkeypatch.setattr(pair_arguments, "RULES", {torch.Tensor.max: lambda _: 10})
     torch.testing.assert_close(layer(x, batch), x * 10)
 
 

@@ -189,7 +189,7 @@ def test_one_layer_alone_needs_no_edge_inputs(name):
 @pytest.mark.parametrize("name", [name for name in FAST if " " not in name or "deep" in name])
 def test_autocast_gives_pygs_dtype_and_accuracy(device, name):
     conv = FAST[name]().to(device)
-    x, _, batch = problem(SIZES, device)
+    x, _, batch = problem(SIZES * 30, device)  # So that no single flip at a kink decides.
     edges = complete_edges(batch)
     real = {
         k: v.float() if v.is_floating_point() else v

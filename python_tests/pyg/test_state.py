@@ -8,10 +8,11 @@ from typing import ClassVar
 
 import pytest
 import torch
+import torch_geometric.nn as pyg
 
 import oversquash_ext as ox
 
-from pyg_support import Chain, problem, with_explicit_edges
+from pyg_support import Chain, Mean, problem, with_explicit_edges
 from stateful_layers import REMEMBERING, InTensor, Scaled, Storing, StoringAndRemembering, degrees
 from support import complete_edges, randomized
 
@@ -129,10 +130,10 @@ def test_state_that_cannot_be_told_apart_is_refused(kind, reason):
     torch.testing.assert_close(ox.restore(model)(x, edge_index), plain(x, edge_index))
 
 
-def test_trials_fire_no_hook_and_draw_no_random_number():
+def test_trials_fire_no_hook_draw_no_random_number_and_share_a_lock():
     model, (x, edge_index, batch), calls = Chain(InTensor()).double(), problem(), []
     model.convs[0].lin.register_forward_hook(lambda *_: calls.append(1))
-    state = torch.get_rng_state()
+    model.convs[0].lock, state = threading.Lock(), torch.get_rng_state()
     ox.fully_adjacent(model)(x, edge_index, batch=batch)
     assert (len(calls), torch.get_rng_state().equal(state)) == (1, True)
 
@@ -148,3 +149,20 @@ def test_torch_func_needs_one_plain_call_first():
     torch.testing.assert_close(
         gradient(x), torch.func.grad(lambda x: explicit(x, edge_index).sum())(x)
     )
+
+
+def test_a_layer_that_reads_back_nothing_needs_no_trial():
+    class Penalised(pyg.GCNConv):
+        def forward(self, x, edge_index):
+            self.penalty = x.square().mean()
+            return super().forward(x, edge_index)
+
+        def message(self, x_j):
+            return x_j.sin()
+
+    for conv in (Penalised(5, 5), REMEMBERING["subclass"](), Mean()):
+        layer, (x, _, batch) = ox.nn.FullyAdjacent(conv.double()), problem()
+        found = torch.func.grad(lambda x, m=layer, b=batch: m(x, b).sum())(x)
+        torch.testing.assert_close(
+            found, torch.autograd.grad(layer(x.requires_grad_(), batch).sum(), x)[0]
+        )

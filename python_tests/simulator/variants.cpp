@@ -28,6 +28,7 @@ constexpr Kernels kSimulated{
     in_order<order, cuda::attend_sorted>,
     nullptr,
     in_order<order, cuda::add_self_loops>,
+    in_order<order, cuda::check_batch>,
     in_order<order, cuda::sort_keys>,
     nullptr,
 };

@@ -64,11 +64,14 @@ class Event:
     def record(self, stream):
         pass
 
+    def query(self):
+        return _state.is_idle
+
     def synchronize(self):
         log("wait", "event")
 
 
-_state = types.SimpleNamespace(stream=Stream(), is_capturing=False)
+_state = types.SimpleNamespace(stream=Stream(), is_capturing=False, is_idle=True)
 
 
 @contextlib.contextmanager
@@ -78,6 +81,16 @@ def _on_stream(stream):
         yield
     finally:
         _state.stream = before
+
+
+@contextlib.contextmanager
+def lagging():
+    """No event completes unless the host waits for it."""
+    _state.is_idle = False
+    try:
+        yield
+    finally:
+        _state.is_idle = True
 
 
 @contextlib.contextmanager

@@ -21,6 +21,7 @@ from support import (
 
 # These index with torch's own ops, whose failed checks end a GPU's context.
 IN_PLAIN_TORCH = ["all_pairs", "typed_linear", "typed_outer", "typed_scatter"]
+ONLY_COMPARE = ["checked_batch", "edges_of_type", "unique_keys"]
 REFUSALS = (AttributeError, IndexError, RuntimeError, TypeError, ValueError)
 OUT_OF_RANGE = [-1, 2**31 - 1, -(2**31), 10_000]
 
@@ -71,6 +72,8 @@ def assert_identical(actual, expected, message=None):
 def test_on_the_cpu_an_entry_out_of_range_is_refused_unless_it_is_never_read(op, backend):
     if SIMULATED or backend.type == "cuda":
         pytest.skip("CUDA kernels clamp, and do not raise")
+    if op.name in ONLY_COMPARE:
+        pytest.skip("its entries are labels, and no indices")
     refused = 0
     for arguments in op.calls:
         expected = op(arguments)

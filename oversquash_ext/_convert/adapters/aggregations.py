@@ -11,7 +11,9 @@ from oversquash_ext._layers.layer import GraphLayer
 from oversquash_ext._layers.neighbours import Graph, Reduce, degrees, per_row, reduce_sources
 from oversquash_ext.graph import Complete
 from oversquash_ext.graph._csr import Segments
+from oversquash_ext.ops import aggregate
 from oversquash_ext.ops._checks import parse_reduce
+from oversquash_ext.ops._pool import pool
 from oversquash_ext.reference import accumulator
 
 # Where an aggregation can be computed. Each level includes those before it.
@@ -53,8 +55,19 @@ def _has_semi_grad(module: Any) -> bool:
 
 
 def as_reduce(module: Any) -> Reduce:
+    """Returns the name of a basic aggregation, or else a function that computes it."""
     kind = kind_of(module)
-    return kind.lower() if kind in BASIC else partial(_aggregate, module)
+    if kind in BASIC:
+        return kind.lower()
+    if kind in ("Var", "Std") and not _has_semi_grad(module):
+        return partial(_spread, kind)
+    formulas = {
+        "Multi": _multi,
+        "DegreeScaler": _scaled,
+        "Softmax": _softmax,
+        "PowerMean": _power_mean,
+    }
+    return partial(formulas.get(kind, _by_module), module)
 
 
 def basic_reduce(layer: Any) -> str | None:
@@ -84,22 +97,17 @@ def no_fast_aggregation(layer: Any) -> Unsupported:
     return Unsupported(f"aggr={layer.aggr!r} has no fast form here")
 
 
-def _aggregate(module: Any, x: Tensor, over: Graph | Segments) -> Tensor:
-    kind = kind_of(module)
-    if kind in BASIC:
-        return reduce_sources(x, over, kind.lower())
-    if kind == "Multi":
-        return module.combine([_aggregate(part, x, over) for part in module.aggrs])
-    if kind == "DegreeScaler":
-        return scale_by_degree(module, _aggregate(module.aggr, x, over), degrees(over))
-    if kind == "Softmax":
-        return _softmax(module, x, over)
-    if kind == "PowerMean":
-        return _power_mean(module, x, over)
-    if kind in ("Var", "Std") and not _has_semi_grad(module):
-        return _spread(kind, x, over)
+def _multi(module: Any, x: Tensor, over: Graph | Segments) -> Tensor:
+    return module.combine([reduce_sources(x, over, as_reduce(part)) for part in module.aggrs])
+
+
+def _scaled(module: Any, x: Tensor, over: Graph | Segments) -> Tensor:
+    return scale_by_degree(module, reduce_sources(x, over, as_reduce(module.aggr)), degrees(over))
+
+
+def _by_module(module: Any, x: Tensor, over: Graph | Segments) -> Tensor:
     assert isinstance(over, Segments)
-    if kind in _IN_ANY_ORDER:
+    if kind_of(module) in _IN_ANY_ORDER:
         return module(x, over.segment_of.long(), dim_size=over.size, dim=0)
     # A row of zeros at each end, in a group of its own: PyG's median fails on an empty first one.
     order, pad = over.perm.long(), torch.nn.functional.pad
@@ -130,24 +138,22 @@ def _softmax(module: Any, x: Tensor, over: Graph | Segments) -> Tensor:
     dtype = score.dtype
     score = (score.detach() if module.semi_grad else score).to(accumulator(dtype))
 
-    def weighted_mean(shifted: Tensor) -> Tensor:
-        weight = shifted.exp()
-        total = reduce_sources(weight, over, "sum")
-        # It is at least 1 wherever the result is used, except for a node without sources.
-        return reduce_sources(weight * x, over, "sum") / total.clamp(min=0.5)
-
-    highest = reduce_sources(score.detach(), over, "max")
     if isinstance(over, Segments):
-        return weighted_mean(score - highest[over.segment_of]).to(dtype)
+        weight = (score - pool(score.detach(), over, "max")[over.segment_of]).exp()
+        return _normalised(pool(weight * x, over, "sum"), pool(weight, over, "sum")).to(dtype)
     assert isinstance(over, Complete)
     # Without self pairs, the node with the highest score needs the runner-up as its shift.
-    top, runner_up = (
-        reduce_sources(highest, over._with_self_pairs(True), e) for e in ("max", "min")
-    )
-    below_runner_up = torch.where(score > runner_up, 0, score - runner_up)
-    below_top = torch.where(score > top, 0, score - top)
-    means = weighted_mean(below_top), weighted_mean(below_runner_up)
-    return torch.where(highest == top, *means).to(dtype)
+    row_max, with_loops = aggregate(score.detach(), over, "max"), over._with_self_pairs(True)
+    highest, means = aggregate(row_max, with_loops, "max"), []
+    for shift in (highest, aggregate(row_max, with_loops, "min")):
+        weight = torch.where(score > shift, 0, score - shift).exp()
+        means.append(_normalised(aggregate(weight * x, over), aggregate(weight, over)))
+    return torch.where(row_max == highest, means[0], means[1]).to(dtype)
+
+
+def _normalised(weighted_sum: Tensor, row_sum: Tensor) -> Tensor:
+    # The sum is at least 1 wherever the result is used, except for a node without sources.
+    return weighted_sum / row_sum.clamp(min=0.5)
 
 
 def scale_by_degree(module: Any, out: Tensor, degree: Tensor) -> Tensor:

@@ -21,10 +21,17 @@ from oversquash_ext._convert.adapters.aggregations import (
 )
 from oversquash_ext._convert.adapters.common import OWN_MESSAGES, QUADRATIC, register_adapter
 from oversquash_ext._convert.plans import Adapter, CallSpec, Plan, Unsupported
-from oversquash_ext._layers.differences import keeps_digits, mapped_differences
+from oversquash_ext._layers.differences import centred, keeps_digits
 from oversquash_ext._layers.layer import Features, both_ends, keep_in_backward
 from oversquash_ext._layers.messages import fused_messages, gated_messages, reduce_messages
-from oversquash_ext._layers.neighbours import Graph, degrees, per_row, reduce_sources, scaled
+from oversquash_ext._layers.neighbours import (
+    Graph,
+    Reduce,
+    degrees,
+    per_row,
+    reduce_sources,
+    scaled,
+)
 from oversquash_ext._layers.row_maps import (
     IDENTITY,
     Step,
@@ -35,12 +42,13 @@ from oversquash_ext._layers.row_maps import (
     steps_of,
     weight_of,
 )
-from oversquash_ext.ops._rows import as_dtype
+from oversquash_ext.graph import Adjacency
 
 SPLIT = "the message splits into aᵢ + uⱼ; pool uⱼ"
 FUSED = "`film_sum` over all pairs"
 IN_TILES = "messages in checkpointed tiles"
 MIXES_ROWS = Unsupported("its message has a hook, or may mix rows as BatchNorm does in training")
+_OR_BY_EDGE = ", or a whole message for each edge where differences could lose digits"
 _PER_EDGE = "the first linear map once for each node, the rest for each edge"
 
 
@@ -63,15 +71,16 @@ def _edge_conv(layer: Any, spec: CallSpec) -> Plan | Unsupported:
     if reduce is None:
         return no_fast_aggregation(layer)
 
-    def planned(finish: Callable[..., Tensor] | None, *description: Any) -> Plan:
+    def planned(
+        finish: Callable[..., Tensor] | None, method: str, cost: str, on_edges: str
+    ) -> Plan:
         run = partial(_edge_conv_formula, finish=finish, reduce=reduce, max_pairs=spec.max_pairs)
-        return Plan(run, *description)._replace(takes_bipartite=True, saves_input=True)
+        on_edges += _OR_BY_EDGE * (not spec.pairs)
+        return Plan(run, method, cost, on_edges, takes_bipartite=True, saves_input=True)
 
-    if basic == "sum" and len(steps) == 0 and not spec.pairs:
-        return Plan(_linear_edge_sum, SPLIT, takes_bipartite=True)
     if basic is not None and act is not None:
         if len(steps) == 0 or (basic in ("max", "min") and act.is_monotonic):
-            return planned(_split_reduce, SPLIT)
+            return planned(_split_reduce, SPLIT, "n d", "fused aggregation")
         if basic in ("sum", "mean"):
             return planned(fused_messages, FUSED, QUADRATIC, "fused messages")
     return planned(None, IN_TILES, QUADRATIC, _PER_EDGE)
@@ -82,46 +91,34 @@ def _edge_conv_formula(
     x: Features,
     graph: Graph,
     finish: Callable[..., Tensor] | None,
-    reduce: Any,
+    reduce: Reduce,
     max_pairs: int,
 ) -> Tensor:
-    """Computes EdgeConv by `finish`, or else message by message."""
+    """Computes EdgeConv from a term for each end: by `finish`, or else message by message."""
     source, target, graph = both_ends(layer, x, graph)
     first, steps = linear_then_steps(layer.nn)  # type: ignore[misc]
+    is_accurate = keeps_digits(source, target, graph)
+    if isinstance(graph, Adjacency) and not is_accurate:
+        return reduce_messages(partial(_whole_message, layer.nn), target, source, graph, reduce, 0)
     for_own, for_difference = weight_of(first, source, 2 * source.size(1)).chunk(2, 1)
-    if keeps_digits(source, target, graph):
+    if is_accurate:
+        other = functional.linear(source, for_difference)
         own = functional.linear(target, for_own - for_difference, first.bias)
-        other, dtype = functional.linear(source, for_difference), own.dtype
     else:
-        own = functional.linear(target, for_own, first.bias)
-        other, at_targets = mapped_differences(source, target, graph, for_difference)
-        own, dtype = own - at_targets, own.dtype
+        other = functional.linear(centred(source, graph), for_difference)
+        own = functional.linear(target, for_own, first.bias) - other
     if finish is None:
-        return reduce_messages(
-            partial(_network, steps, dtype), own, other, graph, reduce, max_pairs
-        )
-    act = sole_activation(steps)
+        return reduce_messages(partial(_network, steps), own, other, graph, reduce, max_pairs)
     ends = (other, None, own) if finish is fused_messages else (own, other)
-    return as_dtype(finish(*ends, graph, reduce, act), dtype)
+    return finish(*ends, graph, reduce, sole_activation(steps))
 
 
-def _linear_edge_sum(layer: Any, x: Features, graph: Graph) -> Tensor:
-    """Sums [xᵢ, xⱼ − xᵢ] and maps the sum, which takes fewer kernels than to split the map."""
-    source, target, graph = both_ends(layer, x, graph)
-    linear, dtype = linear_then_steps(layer.nn)[0], source.dtype  # type: ignore[index]
-    if not keeps_digits(source, target, graph):
-        source, target = (
-            (source.double(),) * 2 if target is source else (source.double(), target.double())
-        )
-    degree = per_row(degrees(graph), target)
-    own = target * degree
-    sums = as_dtype(torch.cat([own, reduce_sources(source, graph, "sum") - own], 1), dtype)
-    out = functional.linear(sums, weight_of(linear, sums, sums.size(1)))
-    return out if linear.bias is None else torch.addcmul(out, degree, linear.bias.to(out.dtype))
+def _whole_message(network: Any, own: Tensor, other: Tensor) -> Tensor:
+    return network(torch.cat([own, other - own], 1))
 
 
-def _network(steps: Sequence[Step], dtype: torch.dtype, own: Tensor, other: Tensor) -> Tensor:
-    return run_steps(steps, as_dtype(own + other, dtype))
+def _network(steps: Sequence[Step], own: Tensor, other: Tensor) -> Tensor:
+    return run_steps(steps, own + other)
 
 
 def _pna(layer: Any, spec: CallSpec) -> Plan | Unsupported:
@@ -142,6 +139,7 @@ def _pna(layer: Any, spec: CallSpec) -> Plan | Unsupported:
     in_tiles = None if spec.edges and spec.pairs else reduce_in_tiles(inner)
     if not splits and in_tiles is None:
         return no_fast_aggregation(layer)
+    reductions = [as_reduce(part) for part in parts]
 
     def run(layer: Any, x: Tensor, graph: Graph, pair_attr: Tensor | None) -> Tensor:
         towers: list[Any] = [linear_then_steps(network) for network in layer.pre_nns]
@@ -150,7 +148,13 @@ def _pna(layer: Any, spec: CallSpec) -> Plan | Unsupported:
         # The towers lie side by side, since each aggregation treats each channel on its own.
         own, other = _pna_ends([first for first, _ in towers], x, layer.divide_input, features)
         if splits:
-            out = torch.cat([_pna_part(part, own, other, graph) for part in parts], 1)
+            results = []
+            for reduce in reductions:
+                if isinstance(reduce, str):
+                    results.append(_split_reduce(own, other, graph, reduce, IDENTITY))
+                else:  # A shift by ownᵢ leaves the variance as it is.
+                    results.append(keep_in_backward(reduce(other, graph), [own[:0]]))
+            out = torch.cat(results, 1)
         else:
             assert in_tiles is not None
             message = partial(_tower_networks, [steps for _, steps in towers])
@@ -199,14 +203,6 @@ def _pna_ends(
         )
         own = own if bias is None else own + bias.to(own.dtype)
     return own if features is None else own + functional.linear(features, *for_features), other
-
-
-def _pna_part(aggregation: Any, own: Tensor, other: Tensor, graph: Graph) -> Tensor:
-    reduce = as_reduce(aggregation)
-    if isinstance(reduce, str):
-        return _split_reduce(own, other, graph, reduce, IDENTITY)
-    # A shift by ownᵢ leaves the variance as it is.
-    return keep_in_backward(reduce_sources(other, graph, reduce), [own[:0]])
 
 
 def _res_gated(layer: Any, spec: CallSpec) -> Plan | Unsupported:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from oversquash_ext._compat.modules import attribute_names, child_table, holds
+from oversquash_ext._compat.pyg import is_generated_module
 
 _LIBRARIES = ("torch", "torch_geometric", "oversquash_ext", "numpy")
 
@@ -47,6 +48,8 @@ class Attribute(NamedTuple):
 
 
 def is_users_code(module_name: str | None) -> bool:
+    if is_generated_module(module_name or ""):
+        return False
     package = (module_name or "").partition(".")[0]
     return package not in _LIBRARIES and package not in sys.stdlib_module_names
 

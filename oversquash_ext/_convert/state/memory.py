@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from oversquash_ext._compat.pyg import CACHE_ATTRIBUTES
-from oversquash_ext._compat.tracing import is_traced, runs_while_tracing
+from oversquash_ext._compat.tracing import is_traced, object_at, runs_while_tracing
 from oversquash_ext._convert.arguments import EDGE_ARGUMENTS, Call
 from oversquash_ext._convert.lazy_edges.tensor import is_unread
 from oversquash_ext._convert.state.attributes import Attribute, owners
@@ -42,7 +42,7 @@ class GraphMemory:
         self, layer: nn.Module, call: Call, edges_name: str, nodes: int, forward: Forward
     ) -> Any:
         """Runs `forward` with the memory emptied, and then puts back what it held."""
-        if self.suspects and _needs_trials(self, layer):
+        if self.suspects and _needs_trials(id(self), id(layer)):
             self._learn(layer, call, edges_name, nodes)
         if not self.memos:
             return forward(call, layer)
@@ -71,7 +71,7 @@ class GraphMemory:
             order = tuple(call.arguments)
             nodes = operator.index(nodes)
             _learn_from_shapes(
-                self, layer, order, call.positional, edges_name, nodes, device, *given
+                id(self), id(layer), order, call.positional, edges_name, nodes, device, *given
             )
         elif is_traced():
             raise ValueError(
@@ -113,14 +113,14 @@ def _settings(layer: nn.Module) -> tuple[bool, ...]:
 
 
 @runs_while_tracing
-def _needs_trials(memory: GraphMemory, layer: nn.Module) -> bool:
-    return _settings(layer) not in memory.settings_tried
+def _needs_trials(memory: int, layer: int) -> bool:
+    return _settings(object_at(layer)) not in object_at(memory).settings_tried
 
 
 @runs_while_tracing
 def _learn_from_shapes(
-    memory: GraphMemory,
-    layer: nn.Module,
+    memory: int,
+    layer: int,
     order: tuple[str, ...],
     positional: int,
     edges_name: str,
@@ -132,9 +132,8 @@ def _learn_from_shapes(
     for name, dtype, value in described:
         is_tensor = dtype is not None
         given[name] = torch.rand(value, generator=random).to(device, dtype) if is_tensor else value
-    memory.run_trials(
-        layer, Call({name: given[name] for name in order}, positional), edges_name, nodes
-    )
+    call = Call({name: given[name] for name in order}, positional)
+    object_at(memory).run_trials(object_at(layer), call, edges_name, nodes)
     return True
 
 

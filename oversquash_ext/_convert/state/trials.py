@@ -17,7 +17,7 @@ from oversquash_ext._compat import modules, pyg
 from oversquash_ext._convert.arguments import EDGE_ARGUMENTS, Call, as_edge_index
 from oversquash_ext._convert.copying import trial_copy
 from oversquash_ext._convert.patch import runner_of
-from oversquash_ext._convert.state.attributes import ABSENT, Attribute, owners
+from oversquash_ext._convert.state.attributes import ABSENT, Attribute, is_users_code, owners
 
 Contents = dict[Attribute, Any]
 FIRST, SAME_SIZE, LARGER = GRAPHS = range(3)
@@ -52,8 +52,9 @@ class Trials:
         # Two graphs share one tensor, which exposes a memory that goes by the tensor's identity.
         self.shared = self.graphs[FIRST].clone()
         self.error: Exception | None = None
+        self.shared_objects = _uncopyable(layer)
         try:
-            self.start = trial_copy(layer, _without_hooks(layer))
+            self.start = trial_copy(layer, self.shared_objects | _without_hooks(layer))
         except Exception as error:
             raise Undecidable(f"it cannot be copied for a trial ({error})") from error
         for suspect in suspects:  # One that lies on the class would be shared with the original.
@@ -108,7 +109,7 @@ class Trials:
         error = None
         for blanks in ({}, *options, every):
             if (warm := self._after(self.start, FIRST, blanks)) is not None:
-                return trial_copy(warm)
+                return trial_copy(warm, self.shared_objects)
             error = error or self.error
         raise Undecidable(f"a trial on a small graph failed ({error!r})") from error
 
@@ -121,7 +122,7 @@ class Trials:
         self, layer: nn.Module, graph: int, blanks: Contents | None = None
     ) -> nn.Module | None:
         """Returns a copy of the layer after one call, or None if that raises."""
-        layer, given = trial_copy((layer, self.call.arguments))
+        layer, given = trial_copy((layer, self.call.arguments), self.shared_objects)
         edges = self.graphs[graph]
         given[self.edges_name] = edges.clone() if graph == LARGER else self.shared.copy_(edges)
         for name in EDGE_ARGUMENTS:
@@ -147,6 +148,21 @@ class Trials:
             for name in modules.attribute_names(owner)
             if name not in pyg.CACHE_ATTRIBUTES
         }
+
+
+def _uncopyable(layer: nn.Module) -> dict[int, Any]:
+    """Returns, by identity, the locks, files and the like that the copies must share."""
+    found, substitutes = {}, _without_hooks(layer)
+    for _, owner in owners(layer):
+        for value in (getattr(owner, name) for name in modules.attribute_names(owner)):
+            if not (
+                isinstance(value, (Tensor, dict, list)) or is_users_code(type(value).__module__)
+            ):
+                try:
+                    trial_copy(value, substitutes)
+                except TypeError:
+                    found[id(value)] = value
+    return found
 
 
 def _without_hooks(layer: nn.Module) -> dict[int, Any]:
