@@ -14,7 +14,7 @@ PIP := $(BIN)/pip install --no-compile
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 NATIVE := $(shell find csrc python_tests -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
 
-.PHONY: demo test test-quick test-sanitized bench lint format
+.PHONY: demo test test-quick test-oldest-pyg test-sanitized bench lint format
 .PHONY: dist check-wheel check-bare gpu-check wheelhouse FORCE
 
 demo: $(VENV)/.built
@@ -25,6 +25,14 @@ test: $(VENV)/.installed
 
 test-quick: $(VENV)/.installed
 	$(PYTEST) -m 'not long'
+
+# The layers again, beside the oldest PyG that pyproject.toml allows.
+OLDEST_PYG := $(shell sed -n 's/^pyg = .*>=\([0-9.]*\).*/\1/p' pyproject.toml)
+test-oldest-pyg: $(VENV)/.installed
+	test -d $(VENV)/pyg-$(OLDEST_PYG) || \
+		$(PIP) --no-deps --target $(VENV)/pyg-$(OLDEST_PYG) torch-geometric==$(OLDEST_PYG)
+	PYTHONPATH=$(abspath $(VENV))/pyg-$(OLDEST_PYG) $(PYTEST) -k 'not compile and not autocast' \
+		python_tests/pyg/test_every_layer.py python_tests/pyg/test_accelerate.py
 
 test-sanitized: $(VENV)/.installed
 	$(PYTEST) python_tests/simulator
