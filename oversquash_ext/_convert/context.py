@@ -25,7 +25,9 @@ Replays = list[tuple[str, int | None, Any]]
 
 
 class ForwardPass:
-    """One running call of the model."""
+    """One running call of the model. After a graph break, part of a compiled one runs eagerly."""
+
+    backward_id, first_node, has_grad = -1, 0, True
 
     def __init__(self, model: torch.nn.Module, graphs: PassGraphs) -> None:
         self.model, self.graphs = model, graphs
@@ -95,12 +97,11 @@ class ModelContext:
         if running is None:
             return
         running.graphs.given.put_back()
-        if torch.compiler.is_compiling():
-            return
         if running.replays:
             outputs = _tensors_in([output, args])
             tensors.tag_autograd_nodes(outputs, running.first_node, id(self), running.replays)
-        self.builds_several = running.graphs.builds_several
+        if running.graphs.has_checked:
+            self.builds_several = running.graphs.builds_several
         running.graphs.finish_checks()
         self._finish_late_checks(running.graphs.late_checks)
 
@@ -117,8 +118,7 @@ class ModelContext:
         running = getattr(self.local, "running", None)
         if running is None or torch.compiler.is_compiling():
             return running
-        started_in = getattr(running, "backward_id", -1)
-        return running if started_in == tensors.backward_pass_id() else None
+        return running if running.backward_id == tensors.backward_pass_id() else None
 
     def graphs(self) -> PassGraphs:
         running = self.running()

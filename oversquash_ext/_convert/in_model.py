@@ -138,10 +138,8 @@ class FullyAdjacentInModel(FullyAdjacentForward):
         assert x is not None
         mask = running.batches.mask_for(self.name, x, adj) if mask is None else mask
         padding = Padding(x, None if mask is None else mask.reshape(x.shape[:2]) != 0)
-        pairs, batch = (
-            padding.complete(self.self_pairs),
-            running.batches.batch_for(self.name, None, None),
-        )
+        pairs = padding.complete(self.self_pairs)
+        batch = running.batches.batch_for(self.name, None, None)
         batch = None if batch is None else graph_of_each_node(batch)
         if batch is not None and x.size(0) == 1 and batch.shape == x.shape[1:2]:
             # One matrix holds all the graphs as blocks.
@@ -177,10 +175,8 @@ def _row_counts(layer: Any, given: dict[str, Any], edges_name: str) -> list[tupl
             value for name, value in given.items() if name not in (edges_name, *EDGE_ARGUMENTS)
         ]
         found = [value for value in others if isinstance(value, Tensor) and value.dim() > 0]
-    node_dim, is_pygs = (
-        getattr(layer, "node_dim", 0),
-        type(layer).__module__.startswith("torch_geometric."),
-    )
+    node_dim = getattr(layer, "node_dim", 0)
+    is_pygs = type(layer).__module__.startswith("torch_geometric.")
     options = []
     for own in found:
         dim = node_dim % own.dim() if -own.dim() <= node_dim < own.dim() else 0

@@ -104,6 +104,24 @@ def test_checkpointing_the_whole_model_and_compiling_a_checkpointed_one(compile_
         )
 
 
+@pytest.mark.parametrize("kind", [Chain, Checkpointing])
+def test_a_layer_that_runs_eagerly_within_a_compiled_model(kind):
+    class PartlyEager(kind):
+        forward = torch.compiler.disable(kind.forward)
+
+    torch.compiler.reset()
+    plain, (x, edge_index, batch) = randomized(PartlyEager()), problem()
+    model, explicit = ox.fully_adjacent(copy.deepcopy(plain)), with_explicit_edges(plain, batch)
+    compiled = torch.compile(model, backend="eager")
+    assert_same_training_step(
+        model,
+        explicit,
+        lambda x: compiled(x, edge_index, batch=batch),
+        lambda x: explicit(x, edge_index),
+        x,
+    )
+
+
 def count_graphs(model, *args, **kwargs):
     """Compiles as users do, without fullgraph=True."""
     torch.compiler.reset()

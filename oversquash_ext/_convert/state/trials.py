@@ -50,7 +50,7 @@ class Trials:
         self.graphs = [torch.cat([loops, *parts], 1) for parts in extra]
         self.graphs = [edges[:, edges[1].argsort(stable=True)] for edges in self.graphs]
         # Two graphs share one tensor, which exposes a memory that goes by the tensor's identity.
-        self.shared = self.graphs[FIRST].clone()
+        self.reused_edges = self.graphs[FIRST].clone()
         self.error: Exception | None = None
         self.shared_objects = _uncopyable(layer)
         try:
@@ -70,9 +70,7 @@ class Trials:
         kept = self._contents(warm)
         later = [self._contents(self._after(warm, graph)) for graph in GRAPHS]
         renewed = [_differences(kept, own) | _differences(kept, later[SAME_SIZE]) for own in later]
-        if not later[
-            LARGER
-        ]:  # That call failed, so go by the code: what it never reads is no memo.
+        if not later[LARGER]:  # It failed, so go by the code: what that never reads is no memo.
             renewed[LARGER] |= set(kept) - set(self.suspects)
 
         def stale(fresh: list[Contents]) -> set[Attribute]:
@@ -124,7 +122,9 @@ class Trials:
         """Returns a copy of the layer after one call, or None if that raises."""
         layer, given = trial_copy((layer, self.call.arguments), self.shared_objects)
         edges = self.graphs[graph]
-        given[self.edges_name] = edges.clone() if graph == LARGER else self.shared.copy_(edges)
+        given[self.edges_name] = (
+            edges.clone() if graph == LARGER else self.reused_edges.copy_(edges)
+        )
         for name in EDGE_ARGUMENTS:
             if isinstance(row := given.get(name), Tensor):
                 given[name] = row.expand(edges.size(1), *row.shape[1:]).contiguous()
