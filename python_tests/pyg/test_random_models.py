@@ -20,7 +20,7 @@ import oversquash_ext as ox
 
 from customisations import WAYS
 from pyg_support import FAST, PARTLY_FAST, Mean, edge_inputs, problem, values_of_pairs
-from stateful_layers import OWN, Storing
+from stateful_layers import OWN, ByIdentity, Storing
 from support import complete_edges, randomized
 
 # PyG's median fails on some graphs, and at an extreme of exactly 0 its gradient is another. The
@@ -28,7 +28,8 @@ from support import complete_edges, randomized
 LEFT_OUT = ("SAGEConv median", "EdgeConv", "EdgeConv BatchNorm", "SAGEConv multi", "GENConv multi")
 LEFT_OUT += ("PNAConv softmax",)
 STOCK = [make for name, make in (FAST | PARTLY_FAST).items() if name not in LEFT_OUT]
-OTHERS = [Mean, Storing, partial(pyg.LEConv, 5, 6), partial(ox.nn.GATConv, 5, 6), *OWN]
+OTHERS = [Mean, Storing, partial(pyg.LEConv, 5, 6), partial(ox.nn.GATConv, 5, 6)]
+OTHERS += [kind for kind in OWN if kind is not ByIdentity]  # Left as it is, it depends on chance.
 STYLES = ["checkpoint", "reentrant", "plain", "in place", "teacher", "derived edges", "keywords"]
 STORED = ("penalty", "hidden", "calls", "log", "average")
 

@@ -166,3 +166,12 @@ def test_a_layer_that_reads_back_nothing_needs_no_trial():
         torch.testing.assert_close(
             found, torch.autograd.grad(layer(x.requires_grad_(), batch).sum(), x)[0]
         )
+
+
+def test_trials_leave_no_trace_in_a_module_that_a_closure_holds():
+    conv, (x, _, batch) = Storing().double(), problem()
+    forward = conv.norm.forward
+    conv.norm.forward = lambda rows: forward(rows).tanh()
+    ox.nn.FullyAdjacent(conv)(x, batch)
+    assert conv.norm.num_batches_tracked == 1
+    torch.testing.assert_close(conv.norm.running_mean, 0.1 * x[complete_edges(batch)[0]].mean(0))

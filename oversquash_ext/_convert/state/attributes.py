@@ -2,11 +2,14 @@
 
 import sys
 from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import Enum
 from functools import reduce
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from oversquash_ext._compat.modules import attribute_names, child_table, holds
 from oversquash_ext._compat.pyg import is_generated_module
@@ -69,6 +72,23 @@ def owners(
     }.items():
         if part is not None and id(part) not in seen:
             yield from owners(part, (*path, name), seen)
+
+
+@contextmanager
+def preserved(layer: nn.Module) -> Iterator[None]:
+    """Puts back the attributes and buffers of a layer, which a copy's closures may still reach."""
+    names = [Attribute(path, name) for path, own in owners(layer) for name in attribute_names(own)]
+    held = {attribute: attribute.read(layer) for attribute in names}
+    buffers = [(buffer, buffer.clone()) for buffer in layer.buffers() if not is_lazy(buffer)]
+    try:
+        yield
+    finally:
+        for attribute, value in held.items():
+            if attribute.read(layer) is not value:
+                attribute.write(layer, value)
+        for buffer, before in buffers:
+            if buffer.layout == torch.strided and not buffer.equal(before):
+                buffer.copy_(before)
 
 
 def _is_helper(value: Any) -> bool:

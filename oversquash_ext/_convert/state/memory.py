@@ -13,7 +13,7 @@ from oversquash_ext._compat.pyg import CACHE_ATTRIBUTES
 from oversquash_ext._compat.tracing import is_traced, object_at, runs_while_tracing
 from oversquash_ext._convert.arguments import EDGE_ARGUMENTS, Call
 from oversquash_ext._convert.lazy_edges.tensor import is_unread
-from oversquash_ext._convert.state.attributes import Attribute, owners
+from oversquash_ext._convert.state.attributes import Attribute, owners, preserved
 from oversquash_ext._convert.state.suspects import find_suspects
 from oversquash_ext._convert.state.trials import Memo, Trials, Undecidable
 
@@ -90,6 +90,7 @@ class GraphMemory:
                 torch.inference_mode(False),
                 torch.no_grad(),
                 warnings.catch_warnings(action="ignore"),
+                preserved(layer),
             ):
                 memos = (
                     Trials(layer, call, edges_name, nodes, self.suspects).memos() if nodes else []
