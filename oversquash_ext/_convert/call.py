@@ -14,6 +14,8 @@ from oversquash_ext._layers.neighbours import Graph
 from oversquash_ext.ops._rows import FLOAT_TYPES
 
 NOT_FLOATS = Unsupported("x is not a floating-point matrix")
+OTHER_ARGUMENTS = Unsupported("the kernels do not take its arguments")
+JIT_TRACED = Unsupported("torch.jit.trace would freeze the number of nodes")
 
 
 class Bound(NamedTuple):
@@ -24,7 +26,6 @@ class Bound(NamedTuple):
     x: Any
     inputs: dict[str, Any]
     source: Any = None
-    unsupported: Unsupported | None = None  # where the input alone rules a fast form out
 
 
 class LayerRunner(ABC):
@@ -51,7 +52,7 @@ class LayerRunner(ABC):
     ) -> Any:
         """Runs the layer on `graph`, or by default on the one that the call implies."""
         bound = self.bind(layer, self.signature.bind(args, kwargs), graph)
-        plan = bound.unsupported or self.plan(layer, bound)
+        plan = self.plan(layer, bound)
         if isinstance(plan, Unsupported):
             out = self.run_own_forward(layer, bound, plan)
         else:
@@ -72,9 +73,6 @@ class LayerRunner(ABC):
         record(self.routes, route, int(layer.training))
         return out
 
-    def plan(self, layer: Any, bound: Bound) -> Plan | Unsupported:
-        return self.plans.get(layer, bound.spec)
-
     def finish(self, layer: Any, bound: Bound, plan: Plan, out: Tensor) -> Tensor:
         """Turns the result of `plan.run` into the layer's."""
         return out if plan.then is None else getattr(layer, plan.then)(out)
@@ -85,6 +83,9 @@ class LayerRunner(ABC):
 
     @abstractmethod
     def bind(self, layer: Any, call: Call, graph: Any) -> Bound: ...
+
+    @abstractmethod
+    def plan(self, layer: Any, bound: Bound) -> Plan | Unsupported: ...
 
     @abstractmethod
     def graph(self, layer: Any, bound: Bound, plan: Plan) -> Graph: ...

@@ -9,7 +9,14 @@ from torch import Tensor
 from oversquash_ext._compat.modules import has_pre_hooks, is_observed
 from oversquash_ext._compat.tracing import is_jit_tracing
 from oversquash_ext._convert.arguments import Call
-from oversquash_ext._convert.call import NOT_FLOATS, Bound, LayerRunner, is_features
+from oversquash_ext._convert.call import (
+    JIT_TRACED,
+    NOT_FLOATS,
+    OTHER_ARGUMENTS,
+    Bound,
+    LayerRunner,
+    is_features,
+)
 from oversquash_ext._convert.context import ModelContext
 from oversquash_ext._convert.patch import has_own_forward, unchanged_type
 from oversquash_ext._convert.plans import CallSpec, Plan, Unsupported
@@ -69,9 +76,9 @@ class AcceleratedGPS(LayerRunner):
         if not (is_features(bound.x) and bound.x.dim() == 2):
             return NOT_FLOATS
         if "edge_index" not in bound.call.arguments or bound.call.positional > 3:
-            return Unsupported("the kernels do not take its arguments")
+            return OTHER_ARGUMENTS
         if is_jit_tracing():
-            return Unsupported("torch.jit.trace would freeze the number of nodes")
+            return JIT_TRACED
         return unsupported_reason(layer) or _PLAN
 
     def graph(self, layer: Any, bound: Bound, plan: Plan) -> Any:

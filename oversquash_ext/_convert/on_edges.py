@@ -9,7 +9,14 @@ from oversquash_ext._compat.pyg import cached_graph
 from oversquash_ext._compat.tracing import is_jit_tracing
 from oversquash_ext._convert.adapters import adapter_of
 from oversquash_ext._convert.arguments import Call, LayerSignature, is_edge_index, lists_edges
-from oversquash_ext._convert.call import NOT_FLOATS, Bound, LayerRunner, is_features
+from oversquash_ext._convert.call import (
+    JIT_TRACED,
+    NOT_FLOATS,
+    OTHER_ARGUMENTS,
+    Bound,
+    LayerRunner,
+    is_features,
+)
 from oversquash_ext._convert.context import ModelContext
 from oversquash_ext._convert.patch import has_own_forward
 from oversquash_ext._convert.planner import static_plans
@@ -50,8 +57,7 @@ class AcceleratedForward(LayerRunner):
             has_samples=isinstance(x, Tensor) and x.dim() > 2,
             return_attention_weights=given.get("return_attention_weights"),
         )
-        sizes = self._sizes(given)
-        return Bound(call, spec, x, given, sizes, sizes if isinstance(sizes, Unsupported) else None)
+        return Bound(call, spec, x, given, self._sizes(given))
 
     def _sizes(self, given: dict[str, Any]) -> tuple[int, int] | Unsupported:
         """Returns the numbers of sources and targets, if the kernels take this input."""
@@ -65,14 +71,16 @@ class AcceleratedForward(LayerRunner):
         if weight is not None and (weight.dim() != 1 or weight.dtype != source.dtype):
             return Unsupported("edge_weight is not a vector with the dtype of x")
         if is_jit_tracing():
-            return Unsupported("torch.jit.trace would freeze the number of nodes")
+            return JIT_TRACED
         sizes = source.size(-2), target.size(-2)
         fits = size is None or (size[0] == sizes[0] and size[1] == sizes[1])
         if source.is_mps or not (fits and all(name in self.signature.names for name in given)):
-            return Unsupported("the kernels do not take its arguments")
+            return OTHER_ARGUMENTS
         return sizes
 
     def plan(self, layer: Any, bound: Bound) -> Plan | Unsupported:
+        if isinstance(bound.source, Unsupported):
+            return bound.source
         plan = self.plans.get(layer, bound.spec)
         if isinstance(plan, Unsupported):
             return plan

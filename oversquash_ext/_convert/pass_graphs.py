@@ -77,9 +77,8 @@ class PassGraphs:
         graph, check = Adjacency._checked_later(listed, sizes, edge_type)
         if check is not None:
             self.checks.append(check)
-            if (
-                not edges.is_inference()
-            ):  # Each layer sorts those again, so all are read at the end.
+            # Each layer sorts an inference tensor again, so all its checks are read at the end.
+            if not edges.is_inference():
                 self.builds_several |= self.has_checked
                 self.has_checked = True
                 if not self.builds_several:
