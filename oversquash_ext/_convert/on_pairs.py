@@ -77,9 +77,9 @@ class FullyAdjacentForward(LayerRunner):
             x = pairs.padding.pack(x)
         keep_edges = isinstance(pairs.graph, EdgesAndPairs)
         spec = self._spec(layer, given, pairs.complete.self_pairs, keep_edges, x)
-        inputs = {**given, "edge_attr": None}
+        inputs = dict(given)
         if not keep_edges:
-            inputs["edge_weight"] = spec.pair_weight
+            inputs.update(edge_weight=spec.pair_weight, edge_attr=None)
         if spec.has_pair_attr:
             inputs["pair_attr"] = self.arguments.attr_row(layer, given, pairs).reshape(1, -1)
         return Bound(call, spec, x, inputs, pairs)
@@ -122,7 +122,9 @@ class FullyAdjacentForward(LayerRunner):
             pairs=True,
             self_pairs=self_pairs,
             has_edge_weight=keep_edges and given.get("edge_weight") is not None,
+            has_edge_attr=keep_edges and given.get("edge_attr") is not None,
             pair_weight=(self.values.edge_weight or 1.0) if has_weight else None,
+            pairs_weigh_mean=self.values.is_mean,
             has_pair_attr=self.arguments.gets_attr(layer, given),
             pair_attr_is_zero=self.values.attr_is_zero,
             relation=None if keep_edges else self.values.edge_type,
@@ -135,10 +137,8 @@ class FullyAdjacentForward(LayerRunner):
     def _obstacle_beside_edges(self, layer: Any, spec: CallSpec) -> Unsupported | None:
         if not spec.edges:
             return None
-        if spec.has_pair_attr or self.arguments.takes("edge_weight", {}):
-            return Unsupported(
-                "the pairs have a weight or features of their own beside the real edges"
-            )
+        if self.arguments.takes("edge_weight", {}):
+            return Unsupported("the pairs have a weight of their own beside the real edges")
         return Unsupported("it reads the real edges in reverse") if is_reversed(layer) else None
 
     def run_own_forward(self, layer: Any, bound: Bound, why: Unsupported) -> Any:

@@ -30,7 +30,9 @@ class PairValues:
         edge_type: Any,
         max_pairs: Any,
     ) -> None:
-        self.edge_weight = None if edge_weight is None else _checked_weight(edge_weight)
+        self.is_mean = isinstance(edge_weight, str) and edge_weight == "mean"
+        is_number = not (edge_weight is None or self.is_mean)
+        self.edge_weight = _checked_weight(edge_weight) if is_number else None
         self.edge_attr = None if edge_attr is None else _checked_features(edge_attr)
         self.edge_type = None if edge_type is None else as_count(edge_type, "edge_type")
         self.max_pairs = as_count(max_pairs, "max_pairs")
@@ -85,7 +87,7 @@ class PairValues:
 
 def _checked_weight(weight: Any) -> float:
     if not isinstance(weight, numbers.Real):
-        raise TypeError(f"edge_weight must be a number, not {type(weight).__name__}")
+        raise TypeError(f"edge_weight must be a number or 'mean', not {weight!r}")
     if not 0 < float(weight) < math.inf:
         raise ValueError(f"edge_weight must be positive and finite, not {weight}")
     return float(weight)

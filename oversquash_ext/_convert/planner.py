@@ -32,6 +32,10 @@ def make_plan(layer: Any, spec: CallSpec) -> Plan | Unsupported:
     plan = adapter.plan(layer, spec)
     if isinstance(plan, Unsupported):
         return plan
+    if spec.pairs_weigh_mean and not plan.weighs_pairs:
+        return Unsupported("its fast form cannot weigh the pairs")
+    if spec.edges and spec.has_pair_attr and "edge_attr" not in plan.arguments:
+        return Unsupported("the pairs have features of their own beside the real edges")
     reason = _customisation(layer, adapter)
     if reason is None and spec.has_samples:
         reason = _why_not_by_sample(layer, plan)

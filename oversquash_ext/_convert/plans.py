@@ -17,6 +17,7 @@ class CallSpec(NamedTuple):
     has_edge_weight: bool = False  # a tensor, for the listed edges
     has_edge_attr: bool = False
     pair_weight: float | None = None
+    pairs_weigh_mean: bool = False  # Each pair weighs 1/n of its graph.
     has_pair_attr: bool = False
     pair_attr_is_zero: bool = True
     relation: int | None = None  # of a `Complete`
@@ -44,6 +45,7 @@ class Plan(NamedTuple):
     unused: tuple[str, ...] = ()
     on_cached_graph: bool = False  # It runs on the graph that the layer kept, not on the call's.
     saves_input: bool = False  # for the backward pass
+    weighs_pairs: bool = False  # It honours `CallSpec.pairs_weigh_mean`.
 
 
 class Unsupported(NamedTuple):
