@@ -1,5 +1,6 @@
 """Reads what PyG's layers keep private. Nothing here imports PyG."""
 
+from types import FrameType
 from typing import Any
 
 from torch import Tensor
@@ -34,3 +35,9 @@ def is_stock_propagate(layer: Any, method: Any) -> bool:
 def is_generated_module(name: str) -> bool:
     """Whether PyG wrote this module from a template, to hold a layer's `propagate` or the like."""
     return name.endswith(("_propagate", "_edge_updater"))
+
+
+def is_softmax(frame: FrameType) -> bool:
+    """Whether this frame runs `torch_geometric.utils.softmax`."""
+    is_pygs = frame.f_globals.get("__name__") == "torch_geometric.utils._softmax"
+    return is_pygs and frame.f_code.co_name == "softmax"

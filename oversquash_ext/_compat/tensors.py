@@ -33,14 +33,31 @@ def stream_key(device: torch.device) -> int | None:
     return _raw_stream(device.index)
 
 
-def without_storage(kind: Any, shape: Iterable[int], like: Tensor) -> Any:
+def without_storage(kind: Any, shape: Iterable[int], dtype: torch.dtype, device: torch.device) -> Any:
     """Makes an instance of a tensor subclass that has a shape, and holds no values."""
-    return Tensor._make_wrapper_subclass(kind, tuple(shape), dtype=like.dtype, device=like.device)
+    tensor = Tensor._make_wrapper_subclass(kind, tuple(shape), dtype=dtype, device=device)
+    torch._C._set_throw_on_mutable_data_ptr(tensor)  # Or an extension would read a null pointer.
+    return tensor
 
 
-def has_saved_tensor_hooks() -> bool:
-    """Whether hooks take what autograd saves, as those of non-reentrant checkpointing do."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+def with_storage_of(kind: Any, tensor: Tensor) -> Any:
+    """Makes an instance of a tensor subclass that shares only the values of `tensor`."""
+    return Tensor._make_subclass(kind, tensor.data)
+
+
+def saved_tensor_hook() -> Any:
+    """Returns what takes the tensors that autograd saves, as non-reentrant checkpointing does."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    return None if hooks is None else hooks[0]
+
+
+def is_in_function_forward() -> bool:
+    """Whether a custom autograd.Function is running its `forward`, which differs from no_grad."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def mutates_arguments(op: Any) -> bool:
+    return op._schema.is_mutable
 
 
 def tag_autograd_nodes(outputs: Iterable[Tensor], first_number: int, key: Any, tag: Any) -> None:

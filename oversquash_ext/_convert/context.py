@@ -43,7 +43,7 @@ class ForwardPass:
         """Records what a layer ran on, if activation checkpointing may run it again."""
         if torch.compiler.is_compiling() or not self.has_grad:
             return
-        if tensors.has_saved_tensor_hooks() or not torch.is_grad_enabled():
+        if tensors.saved_tensor_hook() is not None or not torch.is_grad_enabled():
             self.replays.append((name, _address(edges), source))
 
 

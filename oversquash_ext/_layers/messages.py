@@ -115,7 +115,7 @@ def _in_tiles(
 
     width = max(at_targets.size(1), at_sources.size(1), 1)
     budget = max(TILE_VALUES["cpu" if at_targets.is_cpu else "other"] // width, 1)
-    blocks = list(_blocks(graph._host_sizes().tolist(), budget))
+    blocks = list(blocks_of_graphs(graph._host_sizes().tolist(), budget))
     order, left_out = graph._graphs.perm.long(), int(not graph.self_pairs)
     # Splitting, unlike slicing, does not make a gradient of full size for each part.
     parts = (
@@ -137,7 +137,7 @@ def _in_tiles(
     return torch.cat(outs).index_select(0, order.argsort())
 
 
-def _blocks(sizes: list[int], budget: int) -> Iterator[tuple[int, list[int]]]:
+def blocks_of_graphs(sizes: list[int], budget: int) -> Iterator[tuple[int, list[int]]]:
     """Runs of graphs with at most `budget` pairs: the first graph, and the sizes from it on.
 
     A larger graph is alone. No run starts or ends with an empty graph.

@@ -1,1 +1,1 @@
-"""Hands a layer all pairs as edges, without listing them until its code needs their values."""
+"""Per-edge tensors that stay expressions, and the lowering of their reductions to our ops."""

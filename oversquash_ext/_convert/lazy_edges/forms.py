@@ -1,0 +1,129 @@
+"""Makes lazy tensors of expressions and of edge lists, and gives their real values."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from oversquash_ext._convert.lazy_edges import methods
+from oversquash_ext._convert.lazy_edges.expression import (
+    Apply,
+    Constant,
+    Expr,
+    Gather,
+    Index,
+    compute,
+    leaf_rows,
+)
+from oversquash_ext._convert.lazy_edges.fusion import evaluate
+from oversquash_ext._convert.lazy_edges.modes import without_autocast
+from oversquash_ext._convert.lazy_edges.parts import AllPairs, Edges, Part
+from oversquash_ext._convert.lazy_edges.reductions import Pieces
+from oversquash_ext._convert.lazy_edges.softmax import Weights
+from oversquash_ext._convert.lazy_edges.tensor import LazyTensor, Storage
+
+
+class Ends(NamedTuple):
+    """The form of an edge_index: which end of the parts each of its two rows holds."""
+
+    parts: Sequence[Edges]
+    order: tuple[int, int] = (0, 1)
+
+
+def lazy_edge_index(scope: Any, ends: Ends, dtype: torch.dtype, real: Tensor | None = None) -> LazyTensor:
+    def listed() -> Tensor:
+        scope.check_reading_index(ends.parts)
+        joined = torch.cat([part.edge_index().to(dtype) for part in ends.parts], 1)
+        return joined if ends.order == (0, 1) else joined[list(ends.order)]
+
+    storage, count = Storage(listed, is_index=True), sum(part.count for part in ends.parts)
+    if real is not None:
+        storage.set(real)
+    scope.counts.update([count, *(part.count for part in ends.parts if isinstance(part, AllPairs))])
+    return LazyTensor.of(scope, storage, ends, (2, count), dtype)
+
+
+def lazy_rows(
+    scope: Any, pieces: Pieces, base: LazyTensor | None = None, view: Callable[[Tensor], Tensor] | None = None
+) -> LazyTensor:
+    """Stands for the rows of `pieces`. With a `base`, they are `view(base)` and share its values."""
+    first, count = pieces[0], sum(own.part.count for own in pieces)
+    if base is None or view is None:
+        storage = Storage(partial(_real_rows, scope, pieces), isinstance(first, Index))
+    else:
+        storage, view = base.storage_of, _chained(base.as_view, view)
+    tensor = LazyTensor.of(scope, storage, list(pieces), (count, *first.tail), first.dtype, view)
+    _tie(tensor, pieces)
+    return tensor
+
+
+def rebind(tensor: LazyTensor, pieces: Pieces) -> None:
+    """Gives a tensor new rows, as an op in place does. No view of it may be alive."""
+    storage = Storage(partial(_real_rows, tensor.scope, pieces))
+    storage.shape = tensor.shape
+    storage.members.append(weakref.ref(tensor))
+    for own in tensor.form:
+        own.holder = None
+    tensor.storage_of, tensor.form, tensor.as_view = storage, list(pieces), None
+    _tie(tensor, pieces)
+
+
+def _chained(first: Callable[[Tensor], Tensor] | None, then: Callable[[Tensor], Tensor]) -> Any:
+    if torch.is_grad_enabled():
+        return then if first is None else lambda base: then(first(base))
+    return lambda base: then(base if first is None else first(base)).detach()
+
+
+def _tie(tensor: LazyTensor, pieces: Pieces) -> None:
+    leaves: dict[int, Tensor] = {}
+    for own in pieces:
+        own.holder = weakref.ref(tensor)
+        leaves.update(own.leaves)
+    tensor.link(partial(_from_leaves, pieces, list(leaves)), list(leaves.values()))
+
+
+def _real_rows(scope: Any, pieces: Pieces) -> Tensor:
+    for own in pieces:
+        if isinstance(own, Index):
+            scope.check_reading_index([own.part])
+        elif isinstance(own.part, AllPairs) or (not own.has_data and scope.counts_pairs(own.part.count)):
+            scope.check_count(own.part.count)
+        elif own.width > methods.SCALARS and scope.is_open:
+            scope.note_computed()
+    if len(pieces) > 1:
+        return torch.cat([evaluate(own) for own in pieces])
+    (only,) = pieces
+    rows = evaluate(only)
+    if isinstance(only, Gather):
+        return rows
+    if not isinstance(only, Apply) or only.is_handed_over or only.op in _VIEWS:
+        return rows.clone(memory_format=torch.contiguous_format)
+    only.hand_over()
+    return rows
+
+
+# Their results may share memory with what other expressions read.
+_VIEWS = ("reshape", "narrow", "view", "detach", "cast", "softmax")
+
+
+def _from_leaves(pieces: Pieces, keys: list[int], *leaves: Tensor) -> Tensor:
+    """Computes the rows from other tensors in place of their leaves."""
+    by_key = dict(zip(keys, leaves, strict=True))
+
+    def rows_of(own: Any) -> Tensor | None:
+        if isinstance(own, Weights):
+            return own.softmax.of_rows(whole)[own.place]
+        return leaf_rows(own, lambda tensor: by_key.get(id(tensor), tensor))
+
+    def whole(expr: Expr) -> Tensor:
+        return compute(expr, rows_of)
+
+    with without_autocast(pieces[0].part.device):
+        return torch.cat([whole(own) for own in pieces])
+
+
+def constant_rows(scope: Any, row: Tensor, count: int) -> LazyTensor:
+    return lazy_rows(scope, [Constant(Part(count, row.device), row)])

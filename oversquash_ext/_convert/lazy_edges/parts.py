@@ -1,0 +1,193 @@
+"""The runs of edges that make up an edge_index: listed ones, and all pairs.
+
+An *end* is a row of the edge_index, 0 or 1. Users' code may gather from and reduce into either.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from oversquash_ext._layers.neighbours import degrees, per_row
+from oversquash_ext.graph import Adjacency, Complete
+from oversquash_ext.graph._cache import built_for_training
+from oversquash_ext.graph._csr import Segments, group, group_unchecked
+from oversquash_ext.graph._pairs import pairs_into
+from oversquash_ext.ops._pool import broadcast
+from oversquash_ext.ops._rows import FLOAT_TYPES, as_matrix, shaped_like_rows_of
+
+
+class Part:
+    """A number of rows. Those of the subclasses are edges."""
+
+    def __init__(self, count: int, device: torch.device) -> None:
+        self.count, self.device = count, device
+
+
+class Edges(Part):
+    """`sizes` holds the number of nodes at each end, once an op has shown it."""
+
+    sizes: list[Any]
+
+    def __init__(self, count: int, device: torch.device) -> None:
+        super().__init__(count, device)
+        self._kept: dict[Any, Any] = {}
+
+    def kept(self, key: Any, build: Callable[[], Any]) -> Any:
+        if key not in self._kept:
+            self._kept[key] = built_for_training(build)
+        return self._kept[key]
+
+    def edge_index(self) -> Tensor:
+        raise NotImplementedError
+
+    def graph(self, end: int) -> Adjacency | Complete:
+        """The graph whose targets are the nodes at `end`."""
+        raise NotImplementedError
+
+    def segments(self, end: int) -> Segments:
+        """The edges, grouped by their node at `end`."""
+        raise NotImplementedError
+
+    def degrees(self, end: int) -> Tensor:
+        raise NotImplementedError
+
+    def _is_read(self, end: int) -> Tensor | None:
+        """Marks the nodes that have an edge at `end`, or gives None if all are known to."""
+        raise NotImplementedError
+
+    def is_read(self, end: int) -> Tensor | None:
+        return self.kept(("is read", end), lambda: self._is_read(end))
+
+    def takes(self, nodes: int, end: int) -> bool:
+        """Whether a tensor of so many rows can stand for the nodes at `end`."""
+        return nodes == self.sizes[end]
+
+    def snapshot(self, x: Tensor, end: int) -> Tensor:
+        """Copies the rows of the nodes, which may change in place after their gather.
+
+        A row that no edge reads is replaced by one that is read. So work done once for each node
+        meets no NaN or infinity that work done for each edge would not.
+        """
+        if (is_read := self.is_read(end)) is None:
+            return x.clone()
+        first = self.kept(("first", end), lambda: is_read.byte().argmax().unsqueeze(0))
+        return x.where(per_row(is_read, x), x.detach().index_select(0, first))
+
+    def gather(self, x: Tensor, end: int) -> Tensor:
+        return gathered(x, self.segments(end))
+
+
+def gathered(x: Tensor, segments: Segments) -> Tensor:
+    if x.dtype not in FLOAT_TYPES:
+        return x.index_select(0, segments.segment_of)
+    return shaped_like_rows_of(broadcast(as_matrix(x), segments), x)
+
+
+class Listed(Edges):
+    """Edges that are in memory. `find_graph` may know their `Adjacency`, given the sizes."""
+
+    def __init__(
+        self,
+        edge_index: Tensor,
+        nodes: int | None = None,
+        find_graph: Callable[[tuple[int, int]], Adjacency | None] | None = None,
+    ) -> None:
+        super().__init__(edge_index.size(1), edge_index.device)
+        self._edge_index, self.find_graph = built_for_training(edge_index.clone), find_graph
+        self.sizes = [nodes, nodes]
+
+    def edge_index(self) -> Tensor:
+        return self._edge_index
+
+    @property
+    def has_sizes(self) -> bool:
+        return None not in self.sizes
+
+    def takes(self, nodes: int, end: int) -> bool:
+        if self.sizes[end] is None:
+            if self._edge_index.is_cpu:  # Then torch itself deals with an index out of range.
+                lowest, highest = self._edge_index[end].aminmax()
+                if lowest < 0 or highest >= nodes:
+                    return False
+            self.sizes[end] = nodes
+        return nodes == self.sizes[end]
+
+    def graph(self, end: int) -> Adjacency:
+        def build() -> Adjacency:
+            sizes = self.sizes[0], self.sizes[1]
+            found = None if self.find_graph is None else self.find_graph(sizes)
+            return found or Adjacency(self._edge_index, sizes)
+
+        graph: Adjacency = self.kept("graph", build)
+        return graph if end else graph._reversed()
+
+    def segments(self, end: int) -> Segments:
+        if self.has_sizes:
+            return self.graph(1)._edges_by(end)
+        index, size = self._edge_index[end], self.sizes[end]
+        return self.kept(("segments", end), lambda: group(index, size, "edge_index", "num_nodes"))
+
+    def degrees(self, end: int) -> Tensor:
+        return self.kept(("degrees", end), lambda: self.segments(end).counts())
+
+    def _is_read(self, end: int) -> Tensor | None:
+        index, size = self._edge_index[end].long(), self.sizes[end]
+        is_read = index.new_zeros(size, dtype=torch.bool)
+        if not index.is_cpu:
+            return is_read.index_fill_(0, index.clamp(0, size - 1), True)
+        return None if is_read.index_fill_(0, index, True).all() else is_read
+
+
+class AllPairs(Edges):
+    """The pairs of a `Complete`, sorted by `sorted_end`.
+
+    `check_count` may refuse to list them. With `weighs_mean`, each counts as 1/n in a sum.
+    """
+
+    def __init__(
+        self,
+        pairs: Complete,
+        sorted_end: int,
+        check_count: Callable[[int], None],
+        weighs_mean: bool = False,
+    ) -> None:
+        self.host_sizes = pairs._host_sizes().tolist()
+        left_out = 0 if pairs.self_pairs else pairs.num_nodes
+        super().__init__(sum(size * size for size in self.host_sizes) - left_out, pairs.device)
+        self.pairs, self.sorted_end, self.check_count = pairs, sorted_end, check_count
+        self.sizes, self.weighs_mean = [pairs.num_nodes] * 2, weighs_mean
+
+    def without_loops(self) -> "AllPairs":
+        def build() -> AllPairs:
+            pairs = self.pairs._with_self_pairs(False)
+            return AllPairs(pairs, self.sorted_end, self.check_count, self.weighs_mean)
+
+        return self.kept("without loops", build) if self.pairs.self_pairs else self
+
+    def edge_index(self) -> Tensor:
+        def build() -> Tensor:
+            nodes = torch.arange(self.sizes[0], device=self.device)
+            listed = pairs_into(self.pairs._graphs, nodes, self.pairs.self_pairs, self.count)
+            return listed if self.sorted_end else listed.flip(0)
+
+        self.check_count(self.count)
+        return self.kept("listed", build)
+
+    def graph(self, end: int) -> Complete:
+        return self.pairs
+
+    def segments(self, end: int) -> Segments:
+        index, size = self.edge_index()[end], self.sizes[end]
+        return self.kept(("segments", end), lambda: group_unchecked(index, size))
+
+    def degrees(self, end: int) -> Tensor:
+        return self.kept("degrees", lambda: degrees(self.pairs))
+
+    def graph_sizes(self) -> Tensor:
+        """The size of each node's graph."""
+        return self.degrees(1) + int(not self.pairs.self_pairs)
+
+    def _is_read(self, end: int) -> Tensor | None:
+        return None if self.pairs.self_pairs or 1 not in self.host_sizes else self.degrees(end) > 0

@@ -1,0 +1,182 @@
+"""Reduces any expression over all pairs in tiles. Every order of derivative computes them again."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from oversquash_ext._convert.lazy_edges.expression import Apply, Constant, Expr, Gather, compute
+from oversquash_ext._convert.lazy_edges.modes import without_autocast
+from oversquash_ext._convert.lazy_edges.parts import AllPairs, gathered
+from oversquash_ext._layers.messages import TILE_VALUES, blocks_of_graphs
+from oversquash_ext._layers.neighbours import reduce_sources
+from oversquash_ext.graph import Complete
+from oversquash_ext.graph._csr import Segments, group_unchecked
+from oversquash_ext.graph._pairs import pairs_into
+from oversquash_ext.ops._rows import as_dtype
+from oversquash_ext.reference import accumulator
+
+# Which rows of a tensor a tile reads or writes.
+TARGETS, SOURCES, ALL = range(3)
+
+
+class Tile(NamedTuple):
+    """`rows` and `segments` are indexed by TARGETS and SOURCES. Nodes are in their graphs' order."""
+
+    rows: tuple[slice, slice, Any]
+    segments: tuple[Segments, Segments]
+
+
+class Job(NamedTuple):
+    """Sums `run(tile, *inputs)` over the tiles. Each input and output has its kind of rows."""
+
+    tiles: Callable[[], Iterator[Tile]]
+    run: Callable[..., Sequence[Tensor | None]]
+    inputs: Sequence[int]
+    outputs: Sequence[int]
+    shapes: Sequence[Sequence[int]]
+
+
+class _InTiles(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, job: Job, *inputs: Tensor) -> tuple[Tensor | None, ...]:
+        ctx.job = job
+        ctx.save_for_backward(*inputs)
+        totals: list[Any] = [None] * len(job.outputs)
+        with without_autocast(inputs[0].device):
+            for tile in job.tiles():
+                given = [own[tile.rows[kind]] for own, kind in zip(inputs, job.inputs, strict=True)]
+                for place, result in enumerate(job.run(tile, *given)):
+                    if result is None:
+                        continue
+                    if totals[place] is None:
+                        dtype = accumulator(result.dtype)
+                        totals[place] = result.new_zeros(job.shapes[place], dtype=dtype)
+                    totals[place][tile.rows[job.outputs[place]]].add_(result)
+        return tuple(totals)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        job, inputs = ctx.job, ctx.saved_tensors
+        wanted = [place for place, needs in enumerate(ctx.needs_input_grad[1:]) if needs]
+        used = [place for place, grad in enumerate(grads) if grad is not None]
+        derived = Job(
+            job.tiles,
+            partial(_tile_gradients, job.run, len(inputs), wanted, used),
+            [*job.inputs, *(job.outputs[place] for place in used)],
+            [job.inputs[place] for place in wanted],
+            [inputs[place].shape for place in wanted],
+        )
+        found = _InTiles.apply(derived, *inputs, *(grads[place] for place in used))
+        by_place = dict(zip(wanted, found, strict=True))
+        return None, *map(by_place.get, range(len(inputs)))
+
+
+def _tile_gradients(
+    run: Any, count: int, wanted: list[int], used: list[int], tile: Tile, *given: Tensor
+) -> Sequence[Tensor | None]:
+    def results(*inputs: Tensor) -> list[Tensor | None]:
+        outs = run(tile, *inputs)
+        return [outs[place] for place in used]
+
+    return vjp(results, given[:count], given[count:], wanted)
+
+
+def vjp(
+    function: Callable[..., Sequence[Tensor | None]],
+    inputs: Sequence[Any],
+    grads: Sequence[Tensor],
+    wanted: Sequence[int],
+) -> Sequence[Tensor | None]:
+    """Runs `function` again, for the gradients of the `wanted` inputs. They are differentiable."""
+    create_graph, given = torch.is_grad_enabled(), list(inputs)
+    with torch.enable_grad():
+        for place in wanted:  # An alias counts no path by which one input depends on another.
+            own = given[place]
+            is_linked = create_graph and own.requires_grad
+            given[place] = own.view_as(own) if is_linked else own.detach().requires_grad_()
+        pairs = [
+            (out, as_dtype(grad, out.dtype))
+            for out, grad in zip(function(*given), grads, strict=True)
+            if out is not None and out.requires_grad
+        ]
+    if not pairs:
+        return [None] * len(wanted)
+    outs, grads = zip(*pairs, strict=True)
+    leaves = [given[place] for place in wanted]
+    return torch.autograd.grad(outs, leaves, grads, create_graph=create_graph, allow_unused=True)
+
+
+def reduce_in_tiles(expr: Expr, part: AllPairs, end: int, reduce: str, dtype: torch.dtype) -> Tensor:
+    """Reduces `expr` into the nodes at `end`, in `dtype`."""
+    pairs, found = part.pairs, dict[tuple[int, int], Tensor]()
+    _find_inputs(expr, end, found, set())
+    order = None if pairs._extents.size(1) else pairs._graphs.perm.long()
+    inputs = [
+        own if order is None or kind == ALL else own.index_select(0, order)
+        for (_, kind), own in found.items()
+    ]
+    keys = list(found)
+
+    def run(tile: Tile, *given: Tensor) -> list[Tensor]:
+        by_key = dict(zip(keys, given, strict=True))
+
+        def rows_of(leaf: Any) -> Tensor | None:
+            if isinstance(leaf, Apply):
+                return None
+            tensor, kind = _input_of(leaf, end)
+            own = by_key[id(tensor), kind]
+            if isinstance(leaf, Constant):
+                return own.expand(tile.segments[0].segment_of.size(0), *leaf.tail)
+            return own if kind == ALL else gathered(own, tile.segments[kind])
+
+        messages = as_dtype(compute(expr, rows_of), dtype)
+        return [reduce_sources(messages, tile.segments[TARGETS], reduce)]
+
+    values = TILE_VALUES["cpu" if part.device.type == "cpu" else "other"]
+    tiles = partial(_tiles, pairs, part.host_sizes, max(values // max(expr.widest, 1), 1))
+    job = Job(tiles, run, [kind for _, kind in keys], [TARGETS], [(pairs.num_nodes, *expr.tail)])
+    (out,) = _InTiles.apply(job, *inputs)
+    return out if order is None else out.index_select(0, order.argsort())
+
+
+def _input_of(leaf: Any, end: int) -> tuple[Tensor, int]:
+    if isinstance(leaf, Gather):
+        return leaf.tensor, TARGETS if leaf.end == end else SOURCES
+    return leaf if isinstance(leaf, Tensor) else leaf.tensor, ALL
+
+
+def _find_inputs(expr: Any, end: int, found: dict[tuple[int, int], Tensor], seen: set[int]) -> None:
+    if id(expr) in seen or not isinstance(expr, (Expr, Tensor)):
+        return
+    seen.add(id(expr))
+    if isinstance(expr, Apply):
+        for operand in expr.operands:
+            _find_inputs(operand, end, found, seen)
+    else:
+        tensor, kind = _input_of(expr, end)
+        found[id(tensor), kind] = tensor
+
+
+def _tiles(pairs: Complete, all_sizes: list[int], budget: int) -> Iterator[Tile]:
+    """Yields runs of small graphs, and slices of a large graph's targets."""
+    batch = pairs._graphs.segment_of.index_select(0, pairs._graphs.perm)
+    start, left_out = 0, int(not pairs.self_pairs)
+    for first_graph, sizes in blocks_of_graphs(all_sizes, budget):
+        nodes = sum(sizes)
+        sources = slice(start, start + nodes)
+        graphs = group_unchecked(batch[sources] - first_graph, len(sizes))
+        step = nodes if len(sizes) > 1 else max(budget // nodes, 1)
+        for first in range(0, nodes, step):
+            targets = torch.arange(first, min(first + step, nodes), device=batch.device)
+            count = len(targets) * (nodes - left_out)
+            if len(sizes) > 1:
+                count = sum(size * (size - left_out) for size in sizes)
+            source, target = pairs_into(graphs, targets, pairs.self_pairs, count)
+            yield Tile(
+                (slice(start + first, start + first + len(targets)), sources, ...),
+                (group_unchecked(target - first, len(targets)), group_unchecked(source, nodes)),
+            )
+        start += nodes
