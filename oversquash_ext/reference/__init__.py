@@ -9,11 +9,13 @@ from oversquash_ext.reference._attention import Settings, attention
 from oversquash_ext.reference._film_sum import ACTIVATIONS, film_sum
 from oversquash_ext.reference._gated_sum import gated_sum
 from oversquash_ext.reference._listing import blocks
+from oversquash_ext.reference._messages import MessageForm, messages, result_type
 from oversquash_ext.reference._scatter import accumulator, scatter_rows
 from oversquash_ext.reference._typed_linear import typed_linear
 
 __all__ = [
     "ACTIVATIONS",
+    "MessageForm",
     "Settings",
     "accumulator",
     "aggregate",
@@ -21,6 +23,8 @@ __all__ = [
     "blocks",
     "film_sum",
     "gated_sum",
+    "messages",
+    "result_type",
     "scatter_rows",
     "typed_linear",
 ]
