@@ -79,6 +79,7 @@ def attend_sorted(
     batch: _Csr,
     events: Tensor,
     fill_events: Callable[[], None],
+    max_scores: Tensor | None,
     /,
 ) -> None: ...
 

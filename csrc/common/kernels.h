@@ -117,6 +117,7 @@ struct AttentionArgs {
   bool backward;
   Matrix grad, grad_query, grad_key, grad_value, grad_bias;
   void* grad_weight;
+  Matrix grad_lse;  // an input, [targets, heads]; may be null
 };
 
 struct AttendEdgesArgs : AttentionArgs {
@@ -132,6 +133,7 @@ struct AttendPairsArgs : AttentionArgs {
   bool self_pairs;
   // [heads, 2 nodes], for attend_sorted alone. See common/attend_sorted.h.
   Index* events;
+  Matrix max_scores;  // [nodes, heads]: attend_sorted writes each row_max here, if it is not null
 };
 
 // Appends an edge from each node to itself. See common/self_loops.h.
