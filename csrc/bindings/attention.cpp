@@ -2,7 +2,7 @@
 //   settings  (score, heads, scale, slope, dropout)
 //   inputs    (query, key, value, weight or None, bias or None, seed or None)
 //   results   (out, stats)
-//   grads     () going forward, or (grad, then one for each of the first five inputs)
+//   grads     () going forward, or (grad, then one for each of the first five inputs, grad_lse)
 #include "bindings/call.h"
 #include "bindings/functions.h"
 
@@ -54,6 +54,8 @@ class AttentionCall {
     args.grad_key = query_or_key(grads[2], "grad_key", args.sources, true);
     args.grad_value = heads(grads[3], "grad_value", args.sources, true);
     if (is_weighted) args.grad_weight = packed(grads[4], "grad_weight", 1, call.width()).data;
+    if (!grads[6].is_none())
+      args.grad_lse = call.accumulators(grads[6], "grad_lse", args.targets, args.heads);
   }
 
   void read_stats(int per_head) {
@@ -67,6 +69,12 @@ class AttentionCall {
       args.grad_bias = packed(grads_[5], "grad_bias", edges, args.heads);
   }
 
+  Matrix packed(py::handle tensor, const char* name, Index rows, int64_t width) const {
+    const Matrix matrix = call.accumulators(tensor, name, rows, width);
+    require(rows <= 1 || matrix.stride == width, name, "must be contiguous");
+    return matrix;
+  }
+
   Call call;
   AttentionArgs args{};
 
@@ -77,12 +85,6 @@ class AttentionCall {
     const uintptr_t stride_bytes = rows > 1 ? matrix.stride * size_of(args.dtype) : 0;
     require(rows == 0 || (reinterpret_cast<uintptr_t>(matrix.data) | stride_bytes) % 16 == 0, name,
             "must have rows that start on 16 bytes");
-    return matrix;
-  }
-
-  Matrix packed(py::handle tensor, const char* name, Index rows, int64_t width) const {
-    const Matrix matrix = call.accumulators(tensor, name, rows, width);
-    require(rows <= 1 || matrix.stride == width, name, "must be contiguous");
     return matrix;
   }
 
@@ -115,7 +117,7 @@ void attend_edges(const py::tuple& settings, const py::tuple& inputs, const py::
 
 AttendPairsArgs over_pairs(const AttentionCall& shared, const py::tuple& perm,
                            const py::tuple& batch) {
-  AttendPairsArgs args{shared.args, {}, {}, true, nullptr};
+  AttendPairsArgs args{shared.args, {}, {}, true, nullptr, {}};
   const Index nodes = args.sources;
   args.perm = shared.call.csr(perm, nodes);
   args.batch = shared.call.batch(batch, args.perm, nodes);
@@ -137,7 +139,7 @@ void attend_pairs(const py::tuple& settings, const py::tuple& inputs, const py::
 // Going forward, it first calls `fill_events()` if the backend cannot sort them itself.
 void attend_sorted(const py::tuple& settings, const py::tuple& inputs, const py::tuple& results,
                    const py::tuple& grads, const py::tuple& perm, const py::tuple& batch,
-                   py::handle events, const py::function& fill_events) {
+                   py::handle events, const py::function& fill_events, py::handle max_scores) {
   AttentionCall shared(settings, inputs, results, grads);
   shared.read_stats(4);
   AttendPairsArgs args = over_pairs(shared, perm, batch);
@@ -148,6 +150,8 @@ void attend_sorted(const py::tuple& settings, const py::tuple& inputs, const py:
   require(list.size == 2 * args.heads * args.targets, "events",
           "must hold two for each node and head");
   args.events = list.data;
+  if (!max_scores.is_none())
+    args.max_scores = shared.packed(max_scores, "max_scores", args.targets, args.heads);
   if (args.targets == 0) return;
   if (!args.backward && shared.call.kernels().sort_events) {
     shared.call.run(&Kernels::sort_events, args);

@@ -75,6 +75,13 @@ struct SortedJob {
   OX_INLINE T* row(const Matrix& matrix, Index node, Index head) const {
     return matrix.row<T>(node) + head * args.width;
   }
+
+  // Writes the score that `pair_factors` subtracts from all of a target's, if the caller wants it.
+  OX_INLINE void write_max_score(Index node, Index head, S max_source) const {
+    if (!args.max_scores.data) return;
+    const S max_raw = args.query.row<S>(node)[head] + max_source;
+    args.max_scores.row<S>(node)[head] = GatScore::activate(max_raw, static_cast<S>(args.slope));
+  }
 };
 
 template <class T>
@@ -109,7 +116,7 @@ struct SortedForward : SourcesAsInputs<T> {
   }
 };
 
-// Computes the gradient of the targets' scores, and `deltas`: grad . out, as [heads, nodes].
+// Computes the gradient of the targets' scores, and `deltas`, as [heads, nodes].
 template <class T>
 struct SortedByTarget : SourcesAsInputs<T> {
   using S = Accumulator<T>;
@@ -125,10 +132,12 @@ struct SortedByTarget : SourcesAsInputs<T> {
   OX_INLINE void finish(Index node, Index head, const ScanQuery<T>& query, Sides<S> sums,
                         Sides<S> dots) const {
     const S low = query.factors.below, high = query.factors.above;
-    deltas[this->place(node, head)] = low * dots.below + high * dots.above;
+    const S grad_lse = grad_lse_of<S>(this->args, node, head);
+    deltas[this->place(node, head)] = low * dots.below + high * dots.above - grad_lse;
     this->args.grad_query.template row<S>(node)[head] =
         static_cast<S>(1 - this->args.slope) *
-        ((low * sums.below) * (high * dots.above) - (high * sums.above) * (low * dots.below));
+            ((low * sums.below) * (high * dots.above) - (high * sums.above) * (low * dots.below)) +
+        grad_lse * (high * sums.above + static_cast<S>(this->args.slope) * (low * sums.below));
   }
 };
 

@@ -8,7 +8,8 @@
 //   keep[j]        the dropout factor: 0 or 1 / (1 - p)
 //   out            sum of prob[j] * keep[j] * value[j]
 //   grad_prob[j]   grad . value[j], the gradient of prob[j] * keep[j]
-//   delta          grad . out
+//   lse            row_max + log(row_sum), by which softmaxes over parts of a row merge
+//   delta          grad . out - grad_lse
 // U is a scalar or a SIMD vector.
 #pragma once
 
@@ -26,6 +27,11 @@ OX_INLINE U shift_for(U row_max) {
 template <class U>
 OX_INLINE U reciprocal_or_zero(U row_sum) {
   return row_sum == 0 ? U{} : 1 / row_sum;
+}
+
+template <class S>
+OX_INLINE S grad_lse_of(const AttentionArgs& args, Index target, int64_t head) {
+  return args.grad_lse.data ? args.grad_lse.row<S>(target)[head] : 0;
 }
 
 // Returns the gradient of a pair's raw score, which is its score before `activate`.

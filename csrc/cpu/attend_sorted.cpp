@@ -240,6 +240,7 @@ void find_factors(const SortedJob<T> job, Span graph, Index head) {
       const Index node = args.perm.column(first + i);
       sources[i] = args.key.row<T>(node)[head];
       targets[i] = args.query.row<T>(node)[head];
+      job.write_max_score(node, head, max_source);
     }
     for (Index i = 0; i < count; i += L) {
       found[i / L] = pair_factors(load<L>(sources + i), load<L>(targets + i),

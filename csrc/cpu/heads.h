@@ -65,18 +65,20 @@ OX_INLINE Vector<T, Run> head_dots(const T* a, const T* b, int64_t first, int64_
       first, width, [&](int64_t at) OX_LAMBDA_INLINE { return load<L>(a + at) * load<L>(b + at); });
 }
 
-// Returns delta = grad . out as [targets, heads]. See common/softmax.h.
+// Returns delta as [targets, heads]. See common/softmax.h.
 template <class T>
 Matrix compute_deltas(const AttentionArgs& args, Context& context) {
   const int64_t heads = args.heads, width = args.width;
   const Matrix deltas{context.scratch(args.targets * heads * sizeof(T)), heads};
-  const Matrix grad = args.grad, out = args.out;
+  const Matrix grad = args.grad, out = args.out, grad_lse = args.grad_lse;
   with_lanes<T>(width, [&](auto lanes) {
     parallel_spans(args.targets, heads * width, context.threads, [=](Span rows) {
       for (Index row = rows.begin; row < rows.end; ++row) {
         for_each_run_of_heads<T>(heads, [&](auto run, int64_t head) OX_LAMBDA_INLINE {
-          write(deltas.row<T>(row) + head, head_dots<run, decltype(lanes)::value>(
-                                               grad.row<T>(row), out.row<T>(row), head, width));
+          auto delta = head_dots<run, decltype(lanes)::value>(grad.row<T>(row), out.row<T>(row),
+                                                              head, width);
+          if (grad_lse.data) delta -= load<run>(grad_lse.row<T>(row) + head);
+          write(deltas.row<T>(row) + head, delta);
         });
       }
     });

@@ -185,9 +185,10 @@ __global__ void __launch_bounds__(kBlock)
   if (thread >= args.heads * args.targets) return;
   const Index node = static_cast<Index>(thread / args.heads),
               head = static_cast<Index>(thread % args.heads);
+  const S max_source = max_sources.row<S>(args.batch.column(node))[head];
+  job.write_max_score(node, head, max_source);
   job.factors(node, head) = pair_factors(args.key.row<S>(node)[head], args.query.row<S>(node)[head],
-                                         max_sources.row<S>(args.batch.column(node))[head],
-                                         static_cast<S>(args.slope), Exp{});
+                                         max_source, static_cast<S>(args.slope), Exp{});
 }
 
 template <class Job>

@@ -38,7 +38,8 @@ class RowWorker {
     weight_ = weight(stripe_);
     if constexpr (AttentionPass::kPass == Pass::kByTarget) {
       const T* const out = pass.head_of(pass.args.out, node, head_);
-      own_.delta = lane_group_sum(partial_dot(out, load(out, stripe_)), pass.layout.lanes());
+      own_.delta = lane_group_sum(partial_dot(out, load(out, stripe_)), pass.layout.lanes()) -
+                   grad_lse_of<S>(pass.args, node, head_);
     }
   }
 

@@ -1,6 +1,6 @@
-"""The registered ops `attend` and `attend_backward`, which serve every score and kind of graph."""
+"""The registered ops that serve every score and kind of graph, and the merging of their results."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -22,6 +22,54 @@ def attend(
     key: Tensor,
     value: Tensor,
     graph: Adjacency | Complete,
+    **options: Any,
+) -> Tensor:
+    """Computes any attention, and trusts its arguments. The result may be changed in place.
+
+    The `options` are those of `_attend`. See `reference.Settings` for `score` and `loops`.
+    """
+    return _attend(False, score, query, key, value, graph, **options)[0]
+
+
+def attend_with_lse(
+    score: str,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    graph: Adjacency | Complete,
+    **options: Any,
+) -> tuple[Tensor, Tensor]:
+    """Returns what `attend` does, and log Σⱼ exp(scoreᵢⱼ) as [targets, H] in 32 bits or more.
+
+    That lse ignores dropout, and is minus infinity for a target without sources.
+    """
+    return _attend(True, score, query, key, value, graph, **options)
+
+
+def merge_attention(parts: Sequence[tuple[Tensor, Tensor]]) -> Tensor:
+    """Joins results of `attend_with_lse` into that of one softmax over all their sources.
+
+    Adding log w to a part's lse multiplies each of its terms by w.
+    """
+    outs, lses = zip(*parts, strict=True)
+    lse = torch.stack(lses).unsqueeze(3)
+    highest = lse.detach().amax(0)
+    is_empty = highest.isneginf()
+    weights = (lse - highest.masked_fill(is_empty, 0)).exp()
+    shares = (weights / (weights.sum(0) + is_empty)).unbind()
+    merged = outs[0] * shares[0]
+    for out, share in zip(outs[1:], shares[1:], strict=True):
+        merged = merged.addcmul(out, share)
+    return as_dtype(merged, outs[0].dtype)
+
+
+def _attend(
+    with_lse: bool,
+    score: str,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    graph: Adjacency | Complete,
     *,
     weight: Tensor | None = None,
     bias: Tensor | None = None,
@@ -29,11 +77,8 @@ def attend(
     slope: float = 0.0,
     dropout: float = 0.0,
     loops: int = 0,
-) -> Tensor:
-    """Computes any attention, and trusts its arguments. The result may be changed in place.
-
-    See `reference.Settings` for `score` and `loops`.
-    """
+) -> tuple[Tensor, Tensor]:
+    """Returns the output, and then the lse if that is wanted."""
     over = "edges" if isinstance(graph, Adjacency) else "pairs" if graph.self_pairs else "others"
     settings = Settings(score, over, float(scale), float(slope), float(dropout), loops)
     dtype, width = accumulator(value.dtype), value.shape[2]
@@ -47,7 +92,7 @@ def attend(
 
     listed = graph._csr if isinstance(graph, Adjacency) else graph._graphs
     if _native.needs_reference(value.device):
-        return reference.attention(query, key, value, weight, bias, seed, settings, listed)
+        return reference.attention_with_lse(query, key, value, weight, bias, seed, settings, listed)
 
     padding = -width % _native.HEAD_MULTIPLE
     if padding > 0:
@@ -56,42 +101,71 @@ def attend(
         if score != "gat":
             query, key = pad(query, (0, padding)), pad(key, (0, padding))
     extents = None if isinstance(graph, Adjacency) else graph._extents
-    out, _, _ = _forward_op(query, key, value, weight, bias, seed, settings, listed, extents)
-    return out[:, :, :width].contiguous() if padding > 0 else out
+    op = _forward_with_lse_op if with_lse else _forward_op
+    out, lse, *_ = op(query, key, value, weight, bias, seed, settings, listed, extents)
+    return out[:, :, :width].contiguous() if padding > 0 else out, lse
 
 
-def _save(results: tuple[Tensor, Tensor, Tensor], *args: object) -> tuple[object, ...]:
-    out, stats, events = results
+def _save(results: tuple[Tensor, ...], *args: object) -> tuple[object, ...]:
+    out, *_, stats, events = results
     kept, is_changed = _library.keep(out)
-    return kernels.Results(kept, stats, events), is_changed, *args
+    return kernels.Results(kept, stats.detach(), events), is_changed, *args
 
 
 def _gradients(
-    grad: Tensor, needs: Needs, results: kernels.Results, is_changed: Callable[[], bool], *args: Any
+    grads: Tensor | Grads,
+    needs: Needs,
+    results: kernels.Results,
+    is_changed: Callable[[], bool],
+    *args: Any,
 ) -> Grads:
+    grad, grad_lse = (grads, None) if isinstance(grads, Tensor) else grads[:2]
+    if grad is None:
+        grad = torch.zeros_like(results.out)
     if is_changed():
         results = results._replace(out=_forward_op(*args)[0].detach())
     _, _, _, needs_weight, needs_bias, *_ = needs
-    *grad_heads, grad_weight, grad_bias = _backward_op(grad, results, needs_bias, *args)
+    *grad_heads, grad_weight, grad_bias = _backward_op(grad, results, needs_bias, *args, grad_lse)
     return *grad_heads, grad_weight if needs_weight else None, grad_bias if needs_bias else None
 
 
-def _jvp(tangents: Grads, query: Tensor, key: Tensor, value: Tensor, *others: Any) -> Grads:
+def _tangents(
+    function: plain.Plain, tangents: Grads, query: Tensor, key: Tensor, value: Tensor, *others: Any
+) -> Grads:
     *options, graph, _extents = others
     blocks = reference.blocks(graph, value.size(1) * value.size(2))
     args = query, key, value, *options, graph
-    return *plain.jvp_by_blocks(reference.attention, blocks, tangents[:-1], *args), None, None
+    return plain.jvp_by_blocks(function, blocks, tangents[:-1], *args)
+
+
+def _jvp(tangents: Grads, *args: Any) -> Grads:
+    return *_tangents(reference.attention, tangents, *args), None, None
+
+
+def _jvp_with_lse(tangents: Grads, *args: Any) -> Grads:
+    _, stats, _ = kernels.empty_results(*args)
+    return *_tangents(reference.attention_with_lse, tangents, *args), stats.zero_(), None
 
 
 def _plain_backward(grad: Tensor, results: kernels.Results, needs_bias: bool, *args: Any) -> Grads:
     """`attend_backward` by the reference, which finds the `results` again from the inputs."""
-    query, key, value, weight, *others, _extents = args
+    query, key, value, weight, *others, _extents, grad_lse = args
     needs = True, True, True, weight is not None, needs_bias
-    return plain.gradients(reference.attention, grad, needs, query, key, value, weight, *others)
+    inputs = query, key, value, weight, *others
+    found = plain.vjp(reference.attention_with_lse, (grad, grad_lse), needs, *inputs)
+    return [grad.new_empty(0) if part is None else part for part in found]
 
 
 _forward_op = _library.define_differentiable(
     "attend", kernels.forward, kernels.empty_results, _gradients, _jvp, save=_save, has_aux=True
+)
+_forward_with_lse_op = _library.define_differentiable(
+    "attend_with_lse",
+    kernels.forward_with_lse,
+    kernels.empty_results_with_lse,
+    _gradients,
+    _jvp_with_lse,
+    save=_save,
 )
 _backward_op = _library.define_differentiable(
     "attend_backward",

@@ -4,7 +4,7 @@ Heads are already padded. All pairs come with their `extents`: see `MeasuredSegm
 """
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -43,6 +43,48 @@ def forward(
     extents: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Returns the fields of `Results`."""
+    return _forward(query, key, value, weight, bias, seed, settings, graph, extents)
+
+
+def forward_with_lse(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    seed: Tensor | None,
+    settings: Settings,
+    graph: CsrCsc | Segments,
+    extents: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Returns the fields of `Results`, with each target's lse in second place."""
+    args = query, key, value, weight, bias, seed, settings, graph, extents
+    if not _sorts(settings, extents):
+        out, stats, events = _forward(*args)
+        return out, lse_of(*stats.split(value.size(1), 1)[:2]), stats, events
+    max_scores = empty_like(query)
+    out, stats, events = _forward(*args, max_scores)
+    target_high = stats.view(value.size(1), query.size(0), 4)[:, :, 2].T  # See `PairFactors`.
+    return out, lse_of(max_scores, target_high), stats, events
+
+
+def lse_of(row_max: Tensor, inv_sum: Tensor) -> Tensor:
+    """See csrc/common/softmax.h."""
+    return (row_max - inv_sum.log()).masked_fill_(inv_sum == 0, -torch.inf).contiguous()
+
+
+def _forward(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    seed: Tensor | None,
+    settings: Settings,
+    graph: CsrCsc | Segments,
+    extents: Tensor | None,
+    max_scores: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
     if flash := _flash.plan(value, settings, graph, extents):
         return _flash.forward(_aligned(query), _aligned(key), _aligned(value), flash)
     results = out, stats, events = empty_results(query, key, value, weight, bias, seed, settings)
@@ -52,7 +94,8 @@ def forward(
     elif _can_sort(settings) and not _sorts(settings, extents):  # Tiles leave part of these unused.
         stats.zero_()
         events.zero_()
-    _launch(results, (), query, key, value, weight, bias, seed, settings, graph, extents)
+    args = query, key, value, weight, bias, seed, settings, graph, extents
+    _launch(results, (), *args, max_scores)
     return results
 
 
@@ -69,12 +112,13 @@ def backward(
     settings: Settings,
     graph: CsrCsc | Segments,
     extents: Tensor | None,
+    grad_lse: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """Returns the gradients of the query, key, value, weight and bias. An absent one is empty."""
     grads = empty_grads(grad, results, needs_bias, query, key, value, weight, bias)
     grad_query, grad_key, grad_value, grad_weight, grad_bias = grads
     flash = _flash.plan(value, settings, graph, extents)
-    if flash and not torch.are_deterministic_algorithms_enabled():
+    if flash and grad_lse is None and not torch.are_deterministic_algorithms_enabled():
         heads = _aligned(grad.contiguous()), _aligned(query), _aligned(key), _aligned(value)
         return *_flash.backward(*heads, results.out, results.stats, flash), grad_weight, grad_bias
     if grad.size(0) == 0 or value.size(0) == 0:
@@ -86,6 +130,7 @@ def backward(
         *(grad_query.flatten(1), grad_key.flatten(1), grad_value.flatten(1)),
         None if weight is None else grad_weight.view(1, -1),
         grad_bias.zero_() if needs_bias else None,  # Kernels skip the loops that they replace.
+        None if grad_lse is None else dense_rows(grad_lse),
     )
     _launch(results, matrices, query, key, value, weight, bias, seed, settings, graph, extents)
     return grads
@@ -107,6 +152,11 @@ def empty_results(
         value.new_empty(targets, (4 if can_sort else 2) * heads, dtype=accumulator(value.dtype)),
         value.new_empty(2 * heads * targets if can_sort else 0, dtype=torch.int32),
     )
+
+
+def empty_results_with_lse(*args: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    out, stats, events = empty_results(*args)
+    return out, stats.new_empty(out.shape[:2]), stats, events
 
 
 def empty_grads(
@@ -137,6 +187,7 @@ def _launch(
     settings: Settings,
     graph: CsrCsc | Segments,
     extents: Tensor | None,
+    max_scores: Tensor | None = None,
 ) -> None:
     """Runs the forward pass, or given `grads` the backward pass."""
     out, stats, events = results
@@ -152,7 +203,7 @@ def _launch(
         _native.binary.attend_edges(*shared, by_target(graph), by_source(graph), settings.loops)
     elif _sorts(settings, extents):
         sort = partial(_sort_events, events, key, query, graph.segment_of, graph.size)
-        _native.binary.attend_sorted(*shared, *by_graph_and_node(graph), events, sort)
+        _native.binary.attend_sorted(*shared, *by_graph_and_node(graph), events, sort, max_scores)
     else:
         self_pairs, per_head = settings.over == "pairs", 4 if _can_sort(settings) else 2
         _native.binary.attend_pairs(*shared, *by_graph_and_node(graph), self_pairs, per_head)

@@ -5,7 +5,7 @@ lists all pairs computes only those targets, and zeros for the others.
 """
 
 from oversquash_ext.reference._aggregate import aggregate
-from oversquash_ext.reference._attention import Settings, attention
+from oversquash_ext.reference._attention import Settings, attention, attention_with_lse
 from oversquash_ext.reference._film_sum import ACTIVATIONS, film_sum
 from oversquash_ext.reference._gated_sum import gated_sum
 from oversquash_ext.reference._listing import blocks
@@ -20,6 +20,7 @@ __all__ = [
     "accumulator",
     "aggregate",
     "attention",
+    "attention_with_lse",
     "blocks",
     "film_sum",
     "gated_sum",

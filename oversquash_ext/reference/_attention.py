@@ -1,4 +1,4 @@
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,7 +24,12 @@ class Settings(NamedTuple):
     loops: int
 
 
-def attention(
+def attention(*args: Any, block: slice | None = None) -> Tensor:
+    """The first result of `attention_with_lse`."""
+    return attention_with_lse(*args, block=block)[0]
+
+
+def attention_with_lse(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -34,8 +39,11 @@ def attention(
     settings: Settings,
     graph: CsrCsc | Segments,
     block: slice | None = None,
-) -> Tensor:
-    """Σⱼ softmaxⱼ(scoreᵢⱼ) valueⱼ. It lists every pair, in [pairs, heads, channels] memory."""
+) -> tuple[Tensor, Tensor]:
+    """Σⱼ softmaxⱼ(scoreᵢⱼ) valueⱼ, and log Σⱼ exp(scoreᵢⱼ).
+
+    It lists every pair, in [pairs, heads, channels] memory.
+    """
     dtype, (_, heads, width) = accumulator(value.dtype), value.shape
     if isinstance(graph, CsrCsc):
         source, target, edge = list_edges(graph, settings.loops)
@@ -58,18 +66,21 @@ def attention(
         leaky = torch.nn.functional.leaky_relu(scores, settings.slope)
         scores = torch.where(scores.isneginf(), scores, leaky)
 
-    shares = _softmax(scores, target, query.size(0))
+    shares, lse = _softmax(scores, target, query.size(0))
     if seed is not None:
         factor = 1 / (1 - settings.dropout) if settings.dropout < 1 else 0
         shares = shares * keeps(seed, *counter, heads, settings.dropout) * factor
     messages = shares.unsqueeze(2) * value.to(dtype)[source]
     out = messages.new_zeros(query.size(0), heads, width).index_add(0, target, messages)
-    return out.to(value.dtype)
+    return out.to(value.dtype), lse
 
 
-def _softmax(scores: Tensor, target: Tensor, targets: int) -> Tensor:
-    """Normalises each target's scores. Gives zeros where they are all minus infinity."""
+def _softmax(scores: Tensor, target: Tensor, targets: int) -> tuple[Tensor, Tensor]:
+    """Returns the softmax of each target's scores, zeros if all are masked, and their lse."""
     row_max = scatter_rows(scores.detach(), target, targets, "max")
-    weights = (scores - row_max.masked_fill(row_max.isneginf(), 0)[target]).exp()
+    shift = row_max.masked_fill(row_max.isneginf(), 0)
+    weights = (scores - shift[target]).exp()
     row_sum = scatter_rows(weights, target, targets, "sum")
-    return weights / row_sum.masked_fill(row_sum == 0, 1)[target]
+    is_empty = row_sum == 0
+    row_sum = row_sum.masked_fill(is_empty, 1)
+    return weights / row_sum[target], (shift + row_sum.log()).masked_fill(is_empty, -torch.inf)
