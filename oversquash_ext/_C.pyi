@@ -100,6 +100,25 @@ def film_sum(
     /,
 ) -> None: ...
 
+# messages.cpp
+def messages(
+    out: Tensor,
+    stats: Tensor,
+    value: tuple[object, ...],
+    gate: tuple[object, ...],
+    weight: Tensor | None,
+    grads: tuple[object, ...],
+    reduce: str,
+    eps: float,
+    shares_edge: bool,
+    heads: int,
+    width: int,
+    sources: int,
+    by_target: _Csr,
+    by_source: _Csr,
+    /,
+) -> None: ...
+
 # index_keys.cpp
 def counting_sort(
     ptr: Tensor,

@@ -8,6 +8,7 @@ namespace ox::bindings {
 void define_attention(pybind11::module_& module);
 void define_film_sum(pybind11::module_& module);
 void define_index_keys(pybind11::module_& module);
+void define_messages(pybind11::module_& module);
 void define_norm_relu(pybind11::module_& module);
 
 }  // namespace ox::bindings

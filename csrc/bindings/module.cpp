@@ -95,6 +95,7 @@ PYBIND11_MODULE(_C, module) {
   define_attention(module);
   define_film_sum(module);
   define_index_keys(module);
+  define_messages(module);
   define_norm_relu(module);
   module.def("build_info", build_info);
   module.def("instruction_set", cpu_variant);

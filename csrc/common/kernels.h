@@ -73,8 +73,18 @@ struct AggregateCompleteArgs {
 // at the other end of a row's pairs are its neighbours.
 enum class Pass { kForward, kByTarget, kBySource };
 
-// See common/activations.h. Softplus has only its derivative.
-enum class Activation { kRelu, kLeakyRelu, kElu, kGelu, kSilu, kTanh, kSigmoid, kSoftplus };
+// See common/activations.h. `film_sum` has no identity, and only the derivative of softplus.
+enum class Activation {
+  kIdentity,
+  kRelu,
+  kLeakyRelu,
+  kElu,
+  kGelu,
+  kSilu,
+  kTanh,
+  kSigmoid,
+  kSoftplus
+};
 
 // One pass of out[i] = sum over the sources j of i of act(gate[i] * x[j] + shift[i]).
 struct FilmArgs {
@@ -89,6 +99,52 @@ struct FilmArgs {
   Matrix x, gate, shift, grad;
   Matrix out;        // by target the gradient of `shift`, and by source that of `x`
   Matrix grad_gate;  // may be null
+};
+
+// What an edge adds to a term: its row of `edge`, that row times `map`, or the sum of the rows of
+// `map` that it numbers.
+enum class EdgeKind { kAbsent, kWide, kMapped, kTable };
+
+// act(edge term + source[j] + target[i]) for an edge from j to i. Absent arrays are null.
+struct TermArgs {
+  struct Arrays {
+    Matrix source, target, edge, map;
+  };
+
+  Arrays in, grad;
+  EdgeKind edge_kind;
+  Dtype edge_dtype;          // int32 for a table. Wide features and their gradient may have 16 bits
+  Index features, map_rows;  // the columns of `edge`, and the rows of `map`
+  Activation activation;
+  double slope;
+
+  OX_INLINE Index table_row(Index edge, Index column) const {
+    return min(in.edge.row<Index>(edge)[column], map_rows - 1);
+  }
+};
+
+// See common/messages.h. kNone keeps a row for each edge.
+enum class Combine { kSum, kMean, kMax, kMin, kNormalized, kSoftmax, kNone };
+
+// out[i] = combine over the edges into i of weight * gate * value. The graph has edges.
+struct MessagesArgs {
+  Dtype dtype;  // float32 or float64
+  Combine combine;
+  int64_t width;
+  int64_t heads;  // of `weight`, or with kNone those that `out` is summed into; may be 0
+  double eps;
+  Csr by_target, by_source;
+  TermArgs value, gate;
+  bool is_gated;
+  bool shares_edge;  // The terms read one `edge`, whose whole gradient goes to the value's.
+  Matrix weight;     // [edges, heads]; may be null
+  Matrix out;
+  Dtype out_dtype;  // [edges, width] may have 16 bits
+  Matrix stats;     // each target's finished Combined, if that has several fields
+
+  // Going backward, `out` is the result's gradient, and `stats` is an input.
+  bool backward;
+  Matrix grad_weight;  // may be null
 };
 
 // See common/scores.h.
@@ -205,6 +261,7 @@ struct Kernels {
   void (*aggregate_complete)(const AggregateCompleteArgs&, Context&);
   void (*edge_dot)(const EdgeDotArgs&, Context&);
   void (*film_sum)(const FilmArgs&, Context&);
+  void (*messages)(const MessagesArgs&, Context&);
   void (*attend_edges)(const AttendEdgesArgs&, Context&);
   void (*attend_pairs)(const AttendPairsArgs&, Context&);
   void (*attend_sorted)(const AttendPairsArgs&, Context&);

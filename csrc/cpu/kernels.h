@@ -9,6 +9,7 @@ void aggregate(const AggregateArgs& args, Context& context);
 void aggregate_complete(const AggregateCompleteArgs& args, Context& context);
 void edge_dot(const EdgeDotArgs& args, Context& context);
 void film_sum(const FilmArgs& args, Context& context);
+void messages(const MessagesArgs& args, Context& context);
 void attend_edges(const AttendEdgesArgs& args, Context& context);
 void attend_pairs(const AttendPairsArgs& args, Context& context);
 void attend_sorted(const AttendPairsArgs& args, Context& context);
