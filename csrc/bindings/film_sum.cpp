@@ -1,20 +1,9 @@
+#include "bindings/activation.h"
 #include "bindings/call.h"
 #include "bindings/functions.h"
 
 namespace ox::bindings {
 namespace {
-
-Activation parse_activation(const std::string& name, bool by_source) {
-  if (name == "relu") return Activation::kRelu;
-  if (name == "leaky_relu") return Activation::kLeakyRelu;
-  if (name == "elu") return Activation::kElu;
-  if (name == "gelu") return Activation::kGelu;
-  if (name == "silu") return Activation::kSilu;
-  if (name == "tanh") return Activation::kTanh;
-  if (name == "sigmoid") return Activation::kSigmoid;
-  if (name == "softplus" && by_source) return Activation::kSoftplus;
-  throw py::value_error("unknown activation '" + name + "'");
-}
 
 // Runs one pass. `out` takes the result, or given `grad` the gradient of `shift`, or of `x` by
 // source. Over all pairs `csr` lists each graph's nodes, and `batch` is not empty.
@@ -27,7 +16,9 @@ void film_sum(py::handle out, py::handle grad_gate, py::handle x, py::handle gat
   FilmArgs args{};
   args.dtype = call.dtype();
   args.width = call.width();
-  args.activation = parse_activation(activation, by_source);
+  args.activation = parse_activation(activation);
+  require(activation != "identity" && (by_source || activation != "softplus"), "activation",
+          "is unknown to this pass");
   args.slope = slope;
   args.pass = by_source ? Pass::kBySource : grad.is_none() ? Pass::kForward : Pass::kByTarget;
   args.x = call.matrix(x, "x", sources);

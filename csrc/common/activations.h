@@ -23,6 +23,24 @@ OX_INLINE Activated<U> sigmoid(U z, U exp_of_minus_magnitude) {
   return {z > 0 ? larger : smaller, larger * smaller};
 }
 
+// log(1 + x) for x in [0, 1], as the series of 2 atanh(x / (2 + x)).
+template <class S, class U>
+OX_INLINE U log_of_one_plus(U x) {
+  const U ratio = x / (2 + x), square = ratio * ratio;
+  U sum{};
+  OX_UNROLL
+  for (int power = sizeof(S) == 4 ? 13 : 31; power > 0; power -= 2)
+    sum = sum * square + S{2} / power;
+  return sum * ratio;
+}
+
+// Like torch's, it is the identity above 20.
+template <class Math, class U, class S>
+OX_INLINE Activated<U> softplus(U z) {
+  const U small = z > 20 ? U{} : Math::exp(-magnitude(z));
+  return {(z > 0 ? z : U{}) + log_of_one_plus<S>(small), sigmoid(z, small).value};
+}
+
 template <Activation Kind, class Math, class U, class S>
 OX_INLINE Activated<U> activated(U z, S slope) {
   const U zero{}, one = zero + 1;

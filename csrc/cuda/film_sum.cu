@@ -1,26 +1,12 @@
 #include "common/film_sum.h"
 #include "common/splits.h"
 #include "cuda/kernels.h"
+#include "cuda/math.cuh"
 #include "cuda/reduce_rows.cuh"
 #include "cuda/tile.cuh"
 
 namespace ox::cuda {
 namespace {
-
-struct Math {
-  template <class S>
-  static OX_INLINE S exp(S x) {
-    return ::exp(x);
-  }
-  template <class S>
-  static OX_INLINE S expm1(S x) {
-    return ::expm1(x);
-  }
-  template <class S>
-  static OX_INLINE S erfc(S x) {
-    return ::erfc(x);
-  }
-};
 
 // Sums over all pairs with a row group for each node. Nodes go in the order of `perm`, so those of
 // a block read the same neighbours.

@@ -1,11 +1,11 @@
 """`aggregate_messages` and `edge_messages`: messages made from an edge's ends and its features."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from oversquash_ext import _library, reference
+from oversquash_ext import _library, _native, reference
 from oversquash_ext.graph import Adjacency
 from oversquash_ext.graph._checks import (
     as_count,
@@ -14,7 +14,7 @@ from oversquash_ext.graph._checks import (
     check_range,
     check_same_device,
 )
-from oversquash_ext.ops import _film_sum
+from oversquash_ext.ops import _film_sum, _message_kernels
 from oversquash_ext.ops._checks import check_finite, check_floats, check_shape
 
 ACTIVATIONS = (*_film_sum.ACTIVATIONS, "softplus")
@@ -135,11 +135,14 @@ def _run(
     )
     form = reference.MessageForm(*activations, shares_edge, reduce, eps, heads)
     value_edge, gate_edge = _edge(value, "value"), None if shares_edge else _edge(gate, "gate")
-    return reference.messages(
+    args: Any = (
         *(value.source, value.target, value_edge, value.edge_map),
         *(gate.source, gate.target, gate_edge, gate.edge_map),
         *(weight, form, graph._csr),
     )
+    if _native.needs_reference(graph.device):
+        return reference.messages(*args)
+    return _message_kernels.messages(*args)[0]
 
 
 def _edge(term: MessageTerm, name: str) -> Tensor | None:
@@ -173,8 +176,7 @@ def _check_term(term: MessageTerm, name: str, width: int | None, graph: Adjacenc
         raise ValueError(
             f"{name}.activation must be one of {', '.join(ACTIVATIONS)}, not {activation!r}"
         )
-    if activation == "leaky_relu" or type(slope) is not float:
-        check_finite(slope, f"{name}.negative_slope")
+    check_finite(slope, f"{name}.negative_slope")
     if source is not None:
         width = _check_rows(source, f"{name}.source", graph.num_sources, width, graph)
     if target is not None:
