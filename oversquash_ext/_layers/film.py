@@ -1,5 +1,6 @@
 import copy
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 from oversquash_ext._layers.layer import Features, GraphLayer, keep_in_backward, reset, widths
 from oversquash_ext._layers.linear import linear
 from oversquash_ext._layers.messages import fused_messages, reduce_messages
-from oversquash_ext._layers.neighbours import Graph, Reduce, is_linear
+from oversquash_ext._layers.neighbours import Graph, Reduce, is_linear, weigh_pairs
 from oversquash_ext._layers.relations import by_relation, typed_ends
 from oversquash_ext._layers.row_maps import is_linear_map, run_steps, sole_activation, steps_of
 from oversquash_ext.graph._pairs import DEFAULT_MAX_PAIRS
@@ -68,6 +69,7 @@ def film(
     reduce: Reduce,
     edge_type: Tensor | int | None,
     max_pairs: int = DEFAULT_MAX_PAIRS,
+    pairs_weigh_mean: bool = False,
 ) -> Tensor:
     source, target, graph, relation = typed_ends(layer, x, graph, edge_type)
     out = _modulate(layer.film_skip(target), layer.lin_skip(target))
@@ -80,8 +82,12 @@ def film(
     for kind in range(layer.num_relations):
         modulation, lin = layer.films[kind], layer.lins[kind]
         if kind in graphs:
-            ends = modulation(target), lin(source)
-            out = out + _messages(layer.act, *ends, graphs[kind], reduce, max_pairs)
+            over = partial(_messages, layer.act, modulation(target), lin(source), max_pairs)
+            if pairs_weigh_mean:
+                assert isinstance(reduce, str)
+                out = out + weigh_pairs(over, graphs[kind], reduce)
+            else:
+                out = out + over(graphs[kind], reduce)
         else:  # They run, on no rows where that is the same, so that lazy ones find their sizes.
             unused += [
                 modulation(target[:0] if is_linear_map(modulation) else target),
@@ -96,7 +102,7 @@ def _modulate(modulation: Tensor, value: Tensor) -> Tensor:
 
 
 def _messages(
-    act: Any, modulation: Tensor, value: Tensor, graph: Graph, reduce: Reduce, max_pairs: int
+    act: Any, modulation: Tensor, value: Tensor, max_pairs: int, graph: Graph, reduce: Reduce
 ) -> Tensor:
     steps = steps_of(act)
     fused = sole_activation(steps)

@@ -5,7 +5,14 @@ from torch import Tensor
 
 from oversquash_ext._layers.layer import GraphLayer, as_graph
 from oversquash_ext._layers.linear import linear
-from oversquash_ext._layers.neighbours import Graph, Reduce, Weight, aggregate_then, is_linear
+from oversquash_ext._layers.neighbours import (
+    Graph,
+    PairWeight,
+    Reduce,
+    Weight,
+    aggregate_then,
+    is_linear,
+)
 from oversquash_ext._layers.normalised import (
     loops_weigh_as_pairs,
     normalised_hop,
@@ -62,9 +69,10 @@ def gcn(
 ) -> Tensor:
     graph = as_graph(x, graph)
     is_of_pairs = isinstance(edge_weight, float) and isinstance(graph, Complete)
-    if edge_weight is not None and not is_of_pairs:
+    given = edge_weight.listed if isinstance(edge_weight, PairWeight) else edge_weight
+    if given is not None and not is_of_pairs:
         listed = graph.edges if isinstance(graph, EdgesAndPairs) else graph
-        check_edge_weight(edge_weight, listed)  # type: ignore[arg-type]
+        check_edge_weight(given, listed)  # type: ignore[arg-type]
     lin, loops = layer.lin, loop_weight(layer)
     is_uniform = isinstance(graph, Complete) and loops_weigh_as_pairs(
         graph.self_pairs, edge_weight, loops

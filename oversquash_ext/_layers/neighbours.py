@@ -1,6 +1,7 @@
 """Reductions over each node's sources, for every kind of graph that a layer takes."""
 
 from collections.abc import Callable
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,12 +13,29 @@ from oversquash_ext.ops._aggregate import aggregate
 from oversquash_ext.ops._checks import check_edge_weight, parse_reduce
 from oversquash_ext.ops._pool import broadcast, pool
 from oversquash_ext.ops._rows import as_matrix, shaped_like_rows_of
+from oversquash_ext.reference import accumulator
 
 Graph = Adjacency | Complete | EdgesAndPairs
 # The name of a reduction, or a function that reduces over a graph, or over groups of rows.
 Reduce = str | Callable[[Tensor, Graph | Segments], Tensor]
-# One for each listed edge, or one number for all pairs of a `Complete`.
-Weight = Tensor | float | None
+
+
+class PairWeight(NamedTuple):
+    """The weight of each pair, where "mean" is 1/n of its graph, and those of any listed edges."""
+
+    value: float | Literal["mean"]
+    listed: Tensor | None = None
+
+    def by_node(self, pairs: Complete, dtype: torch.dtype) -> Tensor:
+        """Returns the weight of each node's pairs, in a type wide enough to sum `dtype` in."""
+        dtype = accumulator(dtype)
+        if self.value == "mean":
+            return degrees(pairs._with_self_pairs(True)).to(dtype).reciprocal()
+        return torch.full((pairs.num_nodes,), self.value, dtype=dtype, device=pairs.device)
+
+
+# One for each listed edge, one number for all pairs of a `Complete`, or weights for any pairs.
+Weight = Tensor | float | PairWeight | None
 
 
 def degrees(over: Graph | Segments) -> Tensor:
@@ -45,6 +63,9 @@ def scaled(x: Tensor, factors: Tensor) -> Tensor:
 def reduce_sources(
     x: Tensor, over: Graph | Segments, reduce: Reduce, weight: Weight = None
 ) -> Tensor:
+    if isinstance(weight, PairWeight):
+        assert isinstance(over, (Complete, EdgesAndPairs))
+        return _reduce_products(x, over, reduce, weight)
     if isinstance(weight, float):
         x, weight = x if weight == 1 else x * weight, None
     if not isinstance(reduce, str):
@@ -57,13 +78,60 @@ def reduce_sources(
     return aggregate(x, over, reduce, weight)
 
 
+def _reduce_products(
+    x: Tensor, graph: Complete | EdgesAndPairs, reduce: Reduce, weight: PairWeight
+) -> Tensor:
+    """Reduces weight × x, as PyG does with an `edge_weight`: a mean divides by the count."""
+    pairs = graph if isinstance(graph, Complete) else graph.pairs
+    factors = weight.by_node(pairs, x.dtype)
+    if not isinstance(reduce, str):
+        assert isinstance(graph, Complete)
+        return reduce(scaled(x, factors), graph)
+    if reduce in ("sum", "add"):  # In 16 bits, the plain sum may overflow, and x / n underflow.
+        paired = scaled(aggregate(x, pairs, "mean"), factors * degrees(pairs))
+    else:
+        paired = scaled(aggregate(x, pairs, reduce), factors)
+    if isinstance(graph, Complete):
+        return paired
+    listed = aggregate(x, graph.edges, reduce, weight.listed)
+    return merge(reduce, listed, paired, degrees(graph.edges), degrees(pairs))
+
+
+def weigh_pairs(
+    over: Callable[[Adjacency | Complete, str], Tensor], graph: Graph, reduce: str
+) -> Tensor:
+    """Reduces messages where a listed edge weighs 1, and a pair 1/n of its graph.
+
+    A sum scales each message, a mean divides by the total weight, and an extreme ignores it.
+    `over(part, reduce)` gives a plain reduction over the listed edges, or over the pairs.
+    """
+    if isinstance(graph, Adjacency):
+        return over(graph, reduce)
+    pairs = graph if isinstance(graph, Complete) else graph.pairs
+    paired = over(pairs, "mean" if is_linear(reduce) else reduce)
+    total = total_pair_weight(pairs, paired.dtype)
+    if reduce in ("sum", "add") and not pairs.self_pairs:
+        paired = scaled(paired, total)
+    if isinstance(graph, Complete):
+        return paired
+    return merge(reduce, over(graph.edges, reduce), paired, degrees(graph.edges), total)
+
+
+def total_pair_weight(pairs: Complete, dtype: torch.dtype) -> Tensor:
+    """Returns what each node's pairs weigh together, at 1/n each."""
+    return degrees(pairs).to(accumulator(dtype)) / degrees(pairs._with_self_pairs(True))
+
+
 def merge(reduce: str, a: Tensor, b: Tensor, count_a: Tensor, count_b: Tensor) -> Tensor:
-    """Joins the reductions over two sets of sources, given each target's counts of them."""
+    """Joins the reductions over two sets of sources, given each target's counts of them.
+
+    A count may be a total weight, which is 0 or at least a half.
+    """
     if reduce in ("sum", "add"):
         return a + b
     if reduce == "mean":
         dtype = torch.promote_types(a.dtype, torch.float32)
-        total = (count_a + count_b).clamp(min=1).to(dtype)
+        total = (count_a + count_b).to(dtype).clamp(min=0.5)
         return scaled(a, count_a / total) + scaled(b, count_b / total)
     extreme = torch.maximum(a, b) if reduce == "max" else torch.minimum(a, b)
     return torch.where(per_row(count_a == 0, a), b, extreme.where(per_row(count_b > 0, a), a))
@@ -82,6 +150,12 @@ def aggregate_then(
     function must treat each row on its own. A module that might not is given every node's row.
     """
     is_one_kernel = transform is None and isinstance(reduce, str)
+    if isinstance(weight, PairWeight):
+        is_shared = isinstance(graph, Complete) and graph.self_pairs
+        if is_shared and weight.value == "mean" and is_linear(reduce) and reduce != "mean":
+            return aggregate_then(transform, x, graph, "mean")
+        out = reduce_sources(x, graph, reduce, weight)
+        return out if transform is None else transform(out)
     if not isinstance(graph, Complete) or not graph.self_pairs or is_one_kernel:
         if isinstance(graph, EdgesAndPairs) or isinstance(weight, float) or callable(reduce):
             out = reduce_sources(x, graph, reduce, weight)

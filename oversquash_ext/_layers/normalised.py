@@ -8,6 +8,7 @@ from torch import Tensor
 
 from oversquash_ext._layers.neighbours import (
     Graph,
+    PairWeight,
     Reduce,
     Weight,
     aggregate_then,
@@ -27,7 +28,9 @@ def loops_weigh_as_pairs(self_pairs: bool, weight: Weight, loop_weight: float | 
 
     As in PyG 2.8, `loop_weight` counts only for missing loops, and only beside other weights.
     """
-    return loop_weight is None or self_pairs or weight is None or bool(weight == loop_weight)
+    if loop_weight is None or self_pairs or weight is None:
+        return True
+    return not isinstance(weight, PairWeight) and bool(weight == loop_weight)
 
 
 def uniform_propagate(
@@ -63,6 +66,10 @@ def normalised_hop(
         return uniform_propagate(graph, reduce, loop_weight is not None)
     assert weight is not None
     assert loop_weight is not None
+    if isinstance(weight, PairWeight):  # In 16 bits, the plain sum of the pairs may overflow.
+        of_pairs = degrees(graph) * weight.by_node(graph, dtype)
+        heard, own = of_pairs / (of_pairs + loop_weight), loop_weight / (of_pairs + loop_weight)
+        return lambda h: scaled(aggregate(h, graph, "mean"), heard) + scaled(h, own)
     total = degrees(graph).to(accumulator(dtype)) * weight + loop_weight
     return lambda h: scaled(aggregate(h, graph), weight / total) + scaled(h, loop_weight / total)
 
@@ -83,24 +90,30 @@ def _unweighted_hop(edges: Adjacency, adds_loops: bool, dtype: torch.dtype) -> H
 
 def _weighted_hop(
     graph: Adjacency | EdgesAndPairs,
-    given: Tensor | None,
+    weights: Tensor | PairWeight | None,
     loop_weight: float | None,
     dtype: torch.dtype,
 ) -> Hop:
     edges, pairs = (graph, None) if isinstance(graph, Adjacency) else (graph.edges, graph.pairs)
+    given = weights.listed if isinstance(weights, PairWeight) else weights
     ones = torch.ones(edges.num_targets, dtype=dtype, device=edges.device)
     weight = ones.new_ones(edges.num_edges) if given is None else given.to(dtype)
     if loop_weight is not None:  # Each node gets exactly one loop, in place of any that it has.
         listed = edges.num_edges
         edges, _, places = edges._with_loops(dtype)
-        if given is None or (pairs is not None and pairs.self_pairs):
-            loop_weight, places = 1.0, torch.nn.functional.pad(places[:listed], (0, ones.size(0)))
+        has_self_pairs = pairs is not None and pairs.self_pairs
+        if weights is None or has_self_pairs:  # A self pair comes last, so it is the one loop.
+            loop_weight = 0.0 if has_self_pairs else 1.0
+            places = torch.nn.functional.pad(places[:listed], (0, ones.size(0)))
         constants = ones.new_full((1,), loop_weight), ones.new_zeros(1)
         weight = torch.cat([*constants, weight]).index_select(0, places)
-        pairs = None if pairs is None else pairs._with_self_pairs(False)
 
     degree = aggregate(ones, edges, "sum", weight)
-    degree = degree if pairs is None else degree + degrees(pairs)
+    if pairs is not None:
+        of_pairs = degrees(pairs)
+        if isinstance(weights, PairWeight):
+            of_pairs = of_pairs * weights.by_node(pairs, dtype)
+        degree = degree + of_pairs
     is_alone = degree == 0
     scale = degree.masked_fill(is_alone, 1).rsqrt().masked_fill(is_alone, 0)
     of_source, of_target = (broadcast(scale[:, None], edges._edges_by(end))[:, 0] for end in (0, 1))
@@ -108,6 +121,8 @@ def _weighted_hop(
 
     def hop(h: Tensor) -> Tensor:
         out = aggregate(h, edges, "sum", weight)
-        return out if pairs is None else out + scaled(aggregate(scaled(h, scale), pairs), scale)
+        if pairs is None:
+            return out
+        return out + scaled(aggregate(scaled(h, scale), pairs, "mean"), scale * of_pairs)
 
     return hop

@@ -6,9 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from oversquash_ext._convert.adapters.common import pair_weight, shares_one_row
 from oversquash_ext._convert.plans import CallSpec, Unsupported
 from oversquash_ext._layers.layer import GraphLayer
-from oversquash_ext._layers.neighbours import Graph, Reduce, degrees, per_row, reduce_sources
+from oversquash_ext._layers.neighbours import (
+    Graph,
+    Reduce,
+    degrees,
+    per_row,
+    reduce_sources,
+    weigh_pairs,
+)
 from oversquash_ext.graph import Complete
 from oversquash_ext.graph._csr import Segments
 from oversquash_ext.ops import aggregate
@@ -81,10 +89,56 @@ def basic_reduce(layer: Any) -> str | None:
 def reduce_for(layer: Any, spec: CallSpec) -> Reduce | None:
     """Returns the reduction for messages that depend on the source alone, if it has a fast form."""
     basic = basic_reduce(layer)
-    if basic is not None or spec.has_edge_weight:
+    if basic is not None or spec.has_edge_weight or (spec.edges and pair_weight(spec) is not None):
         return basic
     needed = ON_ANY_GRAPH if spec.edges else ON_GROUPS if spec.self_pairs else ON_ALL_PAIRS
     return as_reduce(layer.aggr_module) if reach(layer.aggr_module) >= needed else None
+
+
+def refuse_unweighable(layer: Any) -> None:
+    """Raises unless the aggregation of a layer without `edge_weight` can weigh the pairs."""
+    module = getattr(layer, "aggr_module", None)
+    if module is not None and not _is_weighable(module):
+        raise ValueError(
+            f"edge_weight='mean' has no meaning for {type(layer).__name__} with "
+            f"aggr={layer.aggr!r}. Build the layer with aggr='sum', 'mean', 'max', 'min' or a "
+            "list of those, or leave out edge_weight."
+        )
+
+
+def _is_weighable(module: Any) -> bool:
+    if kind_of(module) == "Multi":
+        return all(map(_is_weighable, module.aggrs))
+    return kind_of(module) in BASIC
+
+
+def weighed_reduce_for(layer: Any, spec: CallSpec) -> Reduce | None:
+    """As `reduce_for`, in a layer without `edge_weight`: the reduction itself weighs the pairs."""
+    if not spec.pairs_weigh_mean:
+        return reduce_for(layer, spec)
+    refuse_unweighable(layer)
+    if (basic := basic_reduce(layer)) is not None:
+        return _weighed(basic, spec)
+    module = layer.aggr_module
+    return _weighed_module(module, spec) if reach(module) == ON_ANY_GRAPH else None
+
+
+def _weighed_module(module: Any, spec: CallSpec) -> Reduce:
+    if kind_of(module) != "Multi":
+        return _weighed(kind_of(module).lower(), spec)
+    parts = [_weighed_module(part, spec) for part in module.aggrs]
+    return lambda x, over: module.combine([reduce_sources(x, over, part) for part in parts])
+
+
+def _weighed(basic: str, spec: CallSpec) -> Reduce:
+    if basic in ("max", "min") or (basic == "mean" and not spec.edges):
+        return basic
+    return "mean" if shares_one_row(spec) else partial(_weighed_sources, basic)
+
+
+def _weighed_sources(basic: str, x: Tensor, over: Graph | Segments) -> Tensor:
+    assert not isinstance(over, Segments)
+    return weigh_pairs(partial(aggregate, x), over, basic)
 
 
 def reduce_in_tiles(module: Any) -> Reduce | None:

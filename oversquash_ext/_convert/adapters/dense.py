@@ -11,23 +11,24 @@ from oversquash_ext._convert.adapters.attention import gat_method
 from oversquash_ext._convert.adapters.common import POOL
 from oversquash_ext._convert.plans import Adapter, CallSpec, Plan, Unsupported
 from oversquash_ext._layers.gat import gat
-from oversquash_ext._layers.neighbours import aggregate_then
+from oversquash_ext._layers.neighbours import PairWeight, Weight, aggregate_then
 from oversquash_ext._layers.normalised import normalised_hop, uniform_propagate
 from oversquash_ext._layers.row_maps import commutes_with_sums
 from oversquash_ext.graph import Complete
-from oversquash_ext.ops import aggregate
 
 
 def _gcn(layer: Any, spec: CallSpec) -> Plan:
-    doubles_loops = spec.add_loop and layer.improved
-    run = partial(_gcn_formula, adds_loops=spec.add_loop, doubles_loops=doubles_loops)
-    is_equal = not doubles_loops and (spec.self_pairs or spec.add_loop)
-    return Plan(run, "each graph's mean, transformed once", makes_nodes_equal=is_equal)
+    is_uneven = spec.add_loop and (layer.improved or spec.pairs_weigh_mean)
+    return Plan(
+        partial(_gcn_formula, spec=spec),
+        "each graph's mean, transformed once",
+        makes_nodes_equal=not is_uneven and (spec.self_pairs or spec.add_loop),
+        weighs_pairs=True,
+    )
 
 
-def _gcn_formula(
-    layer: Any, x: Tensor, graph: Complete, adds_loops: bool, doubles_loops: bool
-) -> Tensor:
+def _gcn_formula(layer: Any, x: Tensor, graph: Complete, spec: CallSpec) -> Tensor:
+    """The matrix holds the pairs' weights, and the layer's loops replace its diagonal."""
     pools_first = commutes_with_sums(layer.lin)
 
     def finish(rows: Tensor) -> Tensor:
@@ -35,17 +36,28 @@ def _gcn_formula(
         return out if layer.bias is None else out + layer.bias
 
     x = x if pools_first else layer.lin(x)
-    if doubles_loops:
-        return finish(normalised_hop(graph._with_self_pairs(False), 1.0, 2.0, "sum", x.dtype)(x))
-    return uniform_propagate(graph, "sum", adds_loops, finish)(x)
+    if spec.add_loop and (layer.improved or spec.pairs_weigh_mean):
+        weight: Weight = _weight(spec) if spec.pairs_weigh_mean else 1.0
+        loops = 2.0 if layer.improved else 1.0
+        hop = normalised_hop(graph._with_self_pairs(False), weight, loops, "sum", x.dtype)
+        return finish(hop(x))
+    if spec.pairs_weigh_mean:  # No degree is above 1, and the layer raises each to that.
+        return aggregate_then(finish, x, graph, "sum", _weight(spec))
+    return uniform_propagate(graph, "sum", spec.add_loop, finish)(x)
+
+
+def _weight(spec: CallSpec, reduce: str = "sum") -> PairWeight | None:
+    """Among pairs alone, only a sum is changed by their weight."""
+    return PairWeight("mean") if spec.pairs_weigh_mean and reduce in ("sum", "add") else None
 
 
 def _gin(layer: Any, spec: CallSpec) -> Plan:
     def run(layer: Any, x: Tensor, graph: Complete) -> Tensor:
-        out = aggregate(x, graph)
+        out = aggregate_then(None, x, graph, "sum", _weight(spec))
         return torch.addcmul(out, 1 + layer.eps, x) if spec.add_loop else out
 
-    return Plan(run, POOL, then="nn", makes_nodes_equal=spec.self_pairs and not spec.add_loop)
+    is_equal = spec.self_pairs and not spec.add_loop
+    return Plan(run, POOL, then="nn", makes_nodes_equal=is_equal, weighs_pairs=True)
 
 
 def _with_root(layer: Any, spec: CallSpec) -> Plan:
@@ -53,11 +65,12 @@ def _with_root(layer: Any, spec: CallSpec) -> Plan:
 
     def run(layer: Any, x: Tensor, graph: Complete) -> Tensor:
         reduce = getattr(layer, "aggr", "mean")
-        out = aggregate_then(layer.lin_rel, x, graph, reduce) + layer.lin_root(x)
+        out = aggregate_then(layer.lin_rel, x, graph, reduce, _weight(spec, reduce))
+        out = out + layer.lin_root(x)
         normalize = getattr(layer, "normalize", False)
         return torch.nn.functional.normalize(out, dim=-1) if normalize else out
 
-    return Plan(run, POOL)
+    return Plan(run, POOL, weighs_pairs=True)
 
 
 def _gat(layer: Any, spec: CallSpec) -> Plan:

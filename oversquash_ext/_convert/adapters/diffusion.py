@@ -13,10 +13,23 @@ from oversquash_ext._convert.adapters.aggregations import (
     no_fast_aggregation,
     reduce_for,
 )
-from oversquash_ext._convert.adapters.common import register_adapter, shares_one_row
+from oversquash_ext._convert.adapters.common import (
+    pair_weight,
+    register_adapter,
+    shares_one_row,
+    with_pair_weight,
+)
 from oversquash_ext._convert.plans import Adapter, CallSpec, Plan, Unsupported
 from oversquash_ext._layers.gcn import GCNConv, gcn, loop_weight
-from oversquash_ext._layers.neighbours import Graph, Reduce, Weight, aggregate_then, degrees, scaled
+from oversquash_ext._layers.neighbours import (
+    Graph,
+    PairWeight,
+    Reduce,
+    Weight,
+    aggregate_then,
+    degrees,
+    scaled,
+)
 from oversquash_ext._layers.normalised import Hop, loops_weigh_as_pairs, normalised_hop
 from oversquash_ext.graph import Adjacency, Complete
 from oversquash_ext.ops import aggregate
@@ -29,7 +42,8 @@ def _with_loops(layer: Any, spec: CallSpec) -> CallSpec:
     loops = loop_weight(layer)
     if loops is None or spec.edges:
         return spec
-    is_even = loops_weigh_as_pairs(spec.self_pairs, spec.pair_weight, loops)
+    weight = pair_weight(spec) if spec.pairs_weigh_mean else spec.pair_weight
+    is_even = loops_weigh_as_pairs(spec.self_pairs, weight, loops)
     return spec._replace(self_pairs=True) if is_even else spec
 
 
@@ -49,12 +63,13 @@ def _gcn(layer: Any, spec: CallSpec) -> Plan | Unsupported:
     if hasattr(layer, "propagate") and layer.cached and layer.normalize and not spec.pairs:
         on_edges = "fused aggregation over its cached graph"
         return Plan(_cached_gcn, "", on_edges=on_edges, on_cached_graph=True)
-    return Plan(
+    plan = Plan(
         partial(gcn, reduce=reduce),
         "each graph's mean, transformed once",
         arguments=("edge_weight",),
         makes_nodes_equal=shares_one_row(_with_loops(layer, spec)),
     )
+    return with_pair_weight(plan, spec)
 
 
 def _cached_gcn(layer: Any, x: Tensor, graph: Adjacency) -> Tensor:
@@ -71,7 +86,8 @@ def _in_hops(formula: Callable[..., Tensor], layer: Any, spec: CallSpec) -> Plan
         return no_fast_aggregation(layer)
     if getattr(layer, "cached", False) and not spec.pairs:
         return Unsupported("with cached=True it keeps what it made of the first graph that it saw")
-    return Plan(partial(formula, reduce=reduce), _REPEATED, "K n d", arguments=("edge_weight",))
+    plan = Plan(partial(formula, reduce=reduce), _REPEATED, "K n d", arguments=("edge_weight",))
+    return with_pair_weight(plan, spec)
 
 
 def _hop(layer: Any, x: Tensor, graph: Graph, reduce: Reduce, weight: Weight) -> Hop:
@@ -127,14 +143,15 @@ def _laplacian_factor(
     layer: Any,
     others: Complete,
     dtype: torch.dtype,
-    weight: float | None,
+    weight: float | PairWeight | None,
     largest: Any,
     batch: Tensor | None,
 ) -> Tensor:
     """Returns the diagonal of 2 L / λ."""
     diagonal = degrees(others).to(dtype)
     if layer.normalization is None:
-        diagonal = diagonal * (weight or 1.0)
+        each = weight.by_node(others, dtype) if isinstance(weight, PairWeight) else weight or 1.0
+        diagonal = diagonal * each
     else:
         diagonal = torch.ones_like(diagonal)
     if largest is None:  # PyG's default: twice the largest entry of L in the whole batch.
@@ -150,14 +167,15 @@ def _cheb(layer: Any, spec: CallSpec) -> Plan | Unsupported:
     if basic_reduce(layer) != "sum":
         return no_fast_aggregation(layer)
     method = "its recurrence, on the mean of the other nodes"
-    return Plan(_cheb_formula, method, "K n d", arguments=("edge_weight", "lambda_max", "batch"))
+    plan = Plan(_cheb_formula, method, "K n d", arguments=("edge_weight", "lambda_max", "batch"))
+    return with_pair_weight(plan, spec)
 
 
 def _cheb_formula(
     layer: Any,
     x: Tensor,
     graph: Complete,
-    edge_weight: float | None,
+    edge_weight: float | PairWeight | None,
     lambda_max: Any,
     batch: Tensor | None,
 ) -> Tensor:

@@ -7,13 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from oversquash_ext._convert.adapters.aggregations import no_fast_aggregation, reduce_for
+from oversquash_ext._convert.adapters.aggregations import (
+    no_fast_aggregation,
+    reduce_for,
+    weighed_reduce_for,
+)
 from oversquash_ext._convert.adapters.common import (
     OWN_MESSAGES,
     POOL,
     REVERSED,
     register_adapter,
     shares_one_row,
+    with_pair_weight,
 )
 from oversquash_ext._convert.plans import Adapter, CallSpec, Plan, Unsupported
 from oversquash_ext._layers.gated_graph import GatedGraphConv, gated_graph
@@ -26,10 +31,12 @@ from oversquash_ext._layers.sage import SAGEConv, sage
 def _pooled(
     formula: Callable[..., Tensor], layer: Any, spec: CallSpec, **traits: Any
 ) -> Plan | Unsupported:
-    reduce = reduce_for(layer, spec)
+    takes_weight = "edge_weight" in traits.get("arguments", ())
+    reduce = reduce_for(layer, spec) if takes_weight else weighed_reduce_for(layer, spec)
     if reduce is None:
         return no_fast_aggregation(layer)
-    return Plan(partial(formula, reduce=reduce), POOL, **traits)
+    plan = Plan(partial(formula, reduce=reduce), POOL, weighs_pairs=True, **traits)
+    return with_pair_weight(plan, spec) if takes_weight else plan
 
 
 def _sage(layer: Any, spec: CallSpec) -> Plan | Unsupported:

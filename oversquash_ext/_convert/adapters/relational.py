@@ -9,8 +9,8 @@ from torch import Tensor
 from oversquash_ext._convert.adapters.aggregations import (
     basic_reduce,
     no_fast_aggregation,
-    reduce_for,
     reduce_in_tiles,
+    weighed_reduce_for,
 )
 from oversquash_ext._convert.adapters.attention import SORTED, TILED
 from oversquash_ext._convert.adapters.common import (
@@ -45,8 +45,8 @@ def _rgcn(layer: Any, spec: CallSpec, widens: bool = False) -> Plan | Unsupporte
     """Plans R-GCN. PyG's `widens` its result: it adds its terms to zeros of the default dtype."""
     # Any other aggregation may give the relations without pairs something that is not zero.
     is_alone = layer.num_relations == 1 and not spec.edges
-    reduce = reduce_for(layer, spec) if is_alone else basic_reduce(layer)
-    if reduce is None:
+    reduce = weighed_reduce_for(layer, spec)
+    if reduce is None or (not is_alone and basic_reduce(layer) is None):
         return no_fast_aggregation(layer)
 
     def run(layer: Any, x: Tensor, graph: Graph) -> Tensor:
@@ -60,6 +60,7 @@ def _rgcn(layer: Any, spec: CallSpec, widens: bool = False) -> Plan | Unsupporte
         takes_bipartite=True,
         makes_nodes_equal=shares_one_row(spec) and layer.root is None,
         unused=_other_relations(layer, spec, slices),
+        weighs_pairs=True,
     )
 
 
@@ -69,7 +70,7 @@ def _fast_rgcn(layer: Any, spec: CallSpec) -> Plan | Unsupported:
 
 def _film(layer: Any, spec: CallSpec) -> Plan | Unsupported:
     reduce: Reduce | None = basic_reduce(layer)
-    if reduce is None and layer.num_relations == 1 and not spec.edges:
+    if reduce is None and layer.num_relations == 1 and not (spec.edges or spec.pairs_weigh_mean):
         reduce = reduce_in_tiles(layer.aggr_module)
     if reduce is None:
         return no_fast_aggregation(layer)
@@ -80,12 +81,19 @@ def _film(layer: Any, spec: CallSpec) -> Plan | Unsupported:
     if not (is_fused or spec.pairs):
         return Unsupported("its activation and aggregation have no fused form")
     return Plan(
-        partial(film, reduce=reduce, edge_type=spec.relation, max_pairs=spec.max_pairs),
+        partial(
+            film,
+            reduce=reduce,
+            edge_type=spec.relation,
+            max_pairs=spec.max_pairs,
+            pairs_weigh_mean=spec.pairs_weigh_mean,
+        ),
         FUSED if is_fused else IN_TILES,
         QUADRATIC,
         on_edges="fused messages",
         takes_bipartite=True,
         unused=_other_relations(layer, spec, "lins.{}", "films.{}"),
+        weighs_pairs=True,
     )
 
 
@@ -96,18 +104,26 @@ def _relational(layer: Any, spec: CallSpec) -> Plan:
     if is_pooled:
         method = "pool and broadcast"
     elif isinstance(layer, RGATLayer):
+        if spec.pairs_weigh_mean:
+            raise ValueError(
+                "edge_weight='mean' has no meaning for RGATLayer, which learns the weight of each "
+                "pair. Leave out edge_weight."
+            )
         method, cost = SORTED if spec.self_pairs else TILED
     elif not isinstance(layer, GGNNLayer):
         method, cost = IN_TILES if getattr(layer, "hidden_layers", 0) else FUSED, QUADRATIC
     stacked = (f"{name}[{{}}]" for name, _ in layer.named_parameters(recurse=False))
     return Plan(
-        partial(RelationalLayer.forward, edge_type=spec.relation),
+        partial(
+            RelationalLayer._run, edge_type=spec.relation, pairs_weigh_mean=spec.pairs_weigh_mean
+        ),
         method,
         cost,
         on_edges="one index of the typed edges, shared between layers",
         takes_bipartite=True,
         makes_nodes_equal=is_pooled and shares_one_row(spec),
         unused=_other_relations(layer, spec, *stacked),
+        weighs_pairs=True,
     )
 
 

@@ -1,10 +1,14 @@
+from functools import partial
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from oversquash_ext._layers.layer import Features, GraphLayer
-from oversquash_ext._layers.neighbours import Graph
+from oversquash_ext._layers.messages import fused_messages
+from oversquash_ext._layers.neighbours import Graph, weigh_pairs
 from oversquash_ext._layers.relations import typed_ends
+from oversquash_ext._layers.row_maps import Step
 from oversquash_ext.graph import Adjacency, Complete, EdgesAndPairs
 from oversquash_ext.graph._checks import as_count
 from oversquash_ext.graph._slots import Slots
@@ -81,6 +85,15 @@ class RelationalLayer(GraphLayer):
     def forward(
         self, x: Features, edge_index: Graph | Tensor, edge_type: Tensor | int | None = None
     ) -> Tensor:
+        return self._run(x, edge_index, edge_type)
+
+    def _run(
+        self,
+        x: Features,
+        edge_index: Graph | Tensor,
+        edge_type: Tensor | int | None,
+        pairs_weigh_mean: bool = False,
+    ) -> Tensor:
         source, target, graph, relation = typed_ends(self, x, edge_index, edge_type)
         for end in (source, target):
             if end.size(1) != self.in_channels:
@@ -88,7 +101,10 @@ class RelationalLayer(GraphLayer):
                     f"x has {end.size(1)} channels, but {type(self).__name__} takes "
                     f"{self.in_channels}"
                 )
-        if isinstance(graph, Complete):
+        if pairs_weigh_mean:
+            assert not isinstance(graph, Adjacency)
+            messages = self._over_weighed(source, target, graph, relation)
+        elif isinstance(graph, Complete):
             messages = self._over_pairs(source, target, graph, relation)
         elif isinstance(graph, EdgesAndPairs):
             edges = TypedEdges.of(graph.edges, self.num_relations)
@@ -101,7 +117,25 @@ class RelationalLayer(GraphLayer):
         raise NotImplementedError
 
     def _over_pairs(self, source: Tensor, target: Tensor, pairs: Complete, relation: int) -> Tensor:
+        return self._reduce_pairs(source, target, pairs, relation, "sum")
+
+    def _reduce_pairs(
+        self, source: Tensor, target: Tensor, pairs: Complete, relation: int, reduce: str
+    ) -> Tensor:
+        """The sum or the mean of the pairs' messages, in a layer that sums them."""
         raise NotImplementedError
+
+    def _over_weighed(
+        self, source: Tensor, target: Tensor, graph: Complete | EdgesAndPairs, relation: int
+    ) -> Tensor:
+        """The messages where each pair weighs 1/n of its graph."""
+
+        def over(part: Adjacency | Complete, reduce: str) -> Tensor:
+            if isinstance(part, Complete):
+                return self._reduce_pairs(source, target, part, relation, reduce)
+            return self._over_edges(source, target, TypedEdges.of(part, self.num_relations))
+
+        return weigh_pairs(over, graph, "sum")
 
     def _over_both(
         self, source: Tensor, target: Tensor, edges: TypedEdges, pairs: Complete, relation: int
@@ -119,9 +153,21 @@ class RelationalLayer(GraphLayer):
         return torch.nn.Parameter(torch.empty(self.num_relations, inputs, outputs))
 
     def _fused_sum(
-        self, value: Tensor, gate: Tensor | None, shift: Tensor, over: TypedEdges | Complete
+        self,
+        value: Tensor,
+        gate: Tensor | None,
+        shift: Tensor,
+        over: TypedEdges | Complete,
+        reduce: str = "sum",
     ) -> Tensor:
-        """Σ σ(gate ⊙ value + shift) for each node. Over edges, the three have a row a slot."""
+        """Σ σ(gate ⊙ value + shift) for each node. Over edges, the three have a row a slot.
+
+        Over pairs, it may be their mean instead.
+        """
+        if reduce == "mean":
+            assert isinstance(over, Complete)
+            act = Step(partial(activate, self.activation), self.activation, SLOPE)
+            return fused_messages(value, gate, shift, over, reduce, act)
         graph: Adjacency | Complete = over if isinstance(over, Complete) else over.slots_to_slots()
         out = film_sum(value, gate, shift, graph, self.activation, SLOPE)
         return out if isinstance(over, Complete) else pool(out, over.target_slots_by_node(), "sum")

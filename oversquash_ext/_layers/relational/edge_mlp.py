@@ -44,17 +44,19 @@ class EdgeMLPLayer(RelationalLayer):
         messages = self._activate(at_edges(hidden, self.out_weight, edges))
         return pool(messages, by_node, "sum")
 
-    def _over_pairs(self, source: Tensor, target: Tensor, pairs: Complete, relation: int) -> Tensor:
+    def _reduce_pairs(
+        self, source: Tensor, target: Tensor, pairs: Complete, relation: int, reduce: str
+    ) -> Tensor:
         of_source, of_target = self.weight[relation].chunk(2)
         source, target = source @ of_source, target @ of_target
         if self.out_weight is None:
-            return self._fused_sum(source, None, target, pairs)
+            return self._fused_sum(source, None, target, pairs, reduce)
         matrix = self.out_weight[relation]
 
         def message(at_target: Tensor, at_source: Tensor) -> Tensor:
             return self._activate(elu(at_target + at_source) @ matrix)
 
-        return reduce_messages(message, target, source, pairs, "sum", DEFAULT_MAX_PAIRS)
+        return reduce_messages(message, target, source, pairs, reduce, DEFAULT_MAX_PAIRS)
 
     def _update(self, messages: Tensor, target: Tensor) -> Tensor:
         return self.norm(messages)

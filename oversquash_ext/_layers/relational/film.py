@@ -32,9 +32,11 @@ class FiLMLayer(RelationalLayer):
         )
         return self._fused_sum(value, gate, shift, edges)
 
-    def _over_pairs(self, source: Tensor, target: Tensor, pairs: Complete, relation: int) -> Tensor:
+    def _reduce_pairs(
+        self, source: Tensor, target: Tensor, pairs: Complete, relation: int, reduce: str
+    ) -> Tensor:
         gate, shift = (target @ half for half in self.film_weight[relation].chunk(2, 1))
-        return self._fused_sum(source @ self.weight[relation], gate, shift, pairs)
+        return self._fused_sum(source @ self.weight[relation], gate, shift, pairs, reduce)
 
     def _update(self, messages: Tensor, target: Tensor) -> Tensor:
         return self.norm(messages)

@@ -28,8 +28,10 @@ class GGNNLayer(RelationalLayer):
         messages = at_slots(source, self.weight, edges.source_slots())
         return aggregate(messages, edges.slots_to_nodes())
 
-    def _over_pairs(self, source: Tensor, target: Tensor, pairs: Complete, relation: int) -> Tensor:
-        return aggregate_then(lambda total: total @ self.weight[relation], source, pairs, "sum")
+    def _reduce_pairs(
+        self, source: Tensor, target: Tensor, pairs: Complete, relation: int, reduce: str
+    ) -> Tensor:
+        return aggregate_then(lambda total: total @ self.weight[relation], source, pairs, reduce)
 
     def _update(self, messages: Tensor, target: Tensor) -> Tensor:
         return self.cell(messages, target)

@@ -29,9 +29,11 @@ class RGINLayer(RelationalLayer):
         messages = self._activate(at_slots(hidden, self.out_weight, slots, gathers=False))
         return aggregate(messages, edges.slots_to_nodes())
 
-    def _over_pairs(self, source: Tensor, target: Tensor, pairs: Complete, relation: int) -> Tensor:
+    def _reduce_pairs(
+        self, source: Tensor, target: Tensor, pairs: Complete, relation: int, reduce: str
+    ) -> Tensor:
         hidden = self._activate(source @ self.weight[relation])
-        return aggregate(self._activate(hidden @ self.out_weight[relation]), pairs)
+        return aggregate(self._activate(hidden @ self.out_weight[relation]), pairs, reduce)
 
     def _update(self, messages: Tensor, target: Tensor) -> Tensor:
         return self.norm(self._activate(messages))
