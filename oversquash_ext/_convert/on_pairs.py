@@ -116,7 +116,8 @@ class FullyAdjacentForward(LayerRunner):
     def _spec(
         self, layer: Any, given: dict[str, Any], self_pairs: bool, keep_edges: bool, x: Any = None
     ) -> CallSpec:
-        has_weight = not keep_edges and self.arguments.takes("edge_weight", given)
+        # Beside the real edges, only a weight that the user chose sets the pairs apart.
+        has_weight = self.arguments.takes("edge_weight", {} if keep_edges else given)
         return CallSpec(
             edges=keep_edges,
             pairs=True,
@@ -137,8 +138,6 @@ class FullyAdjacentForward(LayerRunner):
     def _obstacle_beside_edges(self, layer: Any, spec: CallSpec) -> Unsupported | None:
         if not spec.edges:
             return None
-        if self.arguments.takes("edge_weight", {}):
-            return Unsupported("the pairs have a weight of their own beside the real edges")
         return Unsupported("it reads the real edges in reverse") if is_reversed(layer) else None
 
     def run_own_forward(self, layer: Any, bound: Bound, why: Unsupported) -> Any:

@@ -32,7 +32,8 @@ def make_plan(layer: Any, spec: CallSpec) -> Plan | Unsupported:
     plan = adapter.plan(layer, spec)
     if isinstance(plan, Unsupported):
         return plan
-    if spec.pairs_weigh_mean and not plan.weighs_pairs:
+    is_weighed = spec.pairs_weigh_mean or (spec.edges and spec.pair_weight is not None)
+    if is_weighed and not plan.weighs_pairs:
         return Unsupported("its fast form cannot weigh the pairs")
     if spec.edges and spec.has_pair_attr and "edge_attr" not in plan.arguments:
         return Unsupported("the pairs have features of their own beside the real edges")

@@ -133,6 +133,13 @@ def test_each_layer(name, keep_edges, self_pairs):
     check(LAYERS[name](), keep_edges, self_pairs)
 
 
+@pytest.mark.parametrize("real_weights", [True, False])
+@pytest.mark.parametrize("self_pairs", [True, False])
+@pytest.mark.parametrize("name", ["GCNConv improved", "GCNConv raw", "TAGConv", "GraphConv"])
+def test_a_number_beside_the_real_edges(name, self_pairs, real_weights):
+    check(LAYERS[name](), True, self_pairs, real_weights=real_weights, weight=0.3)
+
+
 @fewer_examples(4)
 @given(
     st.sampled_from(CASES),
@@ -183,7 +190,7 @@ def test_the_real_weights_get_their_gradient(name, self_pairs):
     model = Holder(copy.deepcopy(conv))
     ox.fully_adjacent(model, edge_weight="mean", keep_edges=True, self_pairs=self_pairs)
     assert_same_with_gradients(
-        lambda x, real: model(x, edges, {"edge_weight": real}, batch=batch),
+        lambda x, real: model(x, edges, {"edge_weight": real[:, None]}, batch=batch),
         lambda x, real: conv(x, torch.cat([edges, pairs], 1), torch.cat([real, weights])),
         [torch.randn(10, 5).double(), torch.rand(edges.size(1)).double()],
     )
