@@ -148,3 +148,11 @@ def compile_whole():
         return torch.compile(target, fullgraph=True, backend=backend, dynamic=ON_STAND_IN or None)
 
     return compile
+
+
+@pytest.fixture
+def always_lazy(monkeypatch):
+    """Has `accelerate` lower a layer's code on graphs of any size."""
+    from oversquash_ext._convert import on_edges
+
+    monkeypatch.setattr(on_edges, "LEAST_VALUES", {"cpu": 0, "other": 0})

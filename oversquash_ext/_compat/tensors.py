@@ -33,7 +33,9 @@ def stream_key(device: torch.device) -> int | None:
     return _raw_stream(device.index)
 
 
-def without_storage(kind: Any, shape: Iterable[int], dtype: torch.dtype, device: torch.device) -> Any:
+def without_storage(
+    kind: Any, shape: Iterable[int], dtype: torch.dtype, device: torch.device
+) -> Any:
     """Makes an instance of a tensor subclass that has a shape, and holds no values."""
     tensor = Tensor._make_wrapper_subclass(kind, tuple(shape), dtype=dtype, device=device)
     torch._C._set_throw_on_mutable_data_ptr(tensor)  # Or an extension would read a null pointer.

@@ -47,6 +47,15 @@ def runs_while_tracing(function: Function) -> Function:
     return function
 
 
+@runs_while_tracing
+def may_break_graph() -> bool:
+    """Whether the compiler that is tracing would take a graph break. With fullgraph it would not."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    tracer = InstructionTranslator.current_tx()
+    return not (tracer.one_graph or tracer.export or tracer.error_on_graph_break)
+
+
 def object_at(address: int) -> Any:
     """Undoes `id`, for a function that `runs_while_tracing`: torch 2.11 hands it only constants.
 

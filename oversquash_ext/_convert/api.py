@@ -1,12 +1,13 @@
 """`fully_adjacent`, `accelerate` and `restore`, which change a model in place."""
 
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor
 
 from oversquash_ext._convert import gps, patch
+from oversquash_ext._convert.adapters import adapter_of
 from oversquash_ext._convert.arguments import LayerSignature
 from oversquash_ext._convert.batches import BatchRules
 from oversquash_ext._convert.context import ModelContext, context_of
@@ -20,7 +21,12 @@ from oversquash_ext._convert.find_layers import (
     without_scorers,
 )
 from oversquash_ext._convert.in_model import FullyAdjacentInModel
-from oversquash_ext._convert.on_edges import AcceleratedForward, UnpackGraph, plans_on_edges
+from oversquash_ext._convert.on_edges import (
+    AcceleratedForward,
+    UnpackGraph,
+    can_be_lowered,
+    plans_on_edges,
+)
 from oversquash_ext._convert.pair_values import PairValues
 from oversquash_ext._convert.plans import Plan
 from oversquash_ext._layers.layer import GraphLayer
@@ -38,7 +44,7 @@ def fully_adjacent(
     check_batch: bool = True,
     self_pairs: bool = True,
     keep_edges: bool = False,
-    edge_weight: float | None = None,
+    edge_weight: float | Literal["mean"] | None = None,
     edge_attr: float | Sequence[float] | Tensor | None = None,
     edge_type: int | None = None,
     max_pairs: int = DEFAULT_MAX_PAIRS,
@@ -49,7 +55,7 @@ def fully_adjacent(
     its own `batch` argument, from a PyG `Batch`, or from `batch=`, which it now always accepts.
 
     Args:
-        model: a model that holds PyG layers or those of `oversquash_ext.nn`.
+        model: a model that holds graph layers: your own, PyG's or those of `oversquash_ext.nn`.
         layer: the name of the layer to change, such as "convs.2", or several names. By default, the
             graph layer that was registered last.
         example: input for a dry run that finds the layer which runs last: one argument, a tuple of
@@ -59,14 +65,16 @@ def fully_adjacent(
             model's batches fits the layer as well. Turn it off for groups chosen on purpose.
         self_pairs: whether each node is its own neighbour.
         keep_edges: add the pairs to the real edges, as one more relation, and do not replace them.
-        edge_weight: the weight of every pair; by default 1.
+        edge_weight: the weight of every pair; by default 1. With "mean" it is 1/n of its graph, so
+            that all of a node's pairs together weigh as one real edge.
         edge_attr: the features of every pair, as a vector or one number; by default zeros.
         edge_type: the relation of every pair; by default 0, and with `keep_edges` the last one.
-        max_pairs: the most pairs to list as explicit edges, for a layer without a fast form.
+        max_pairs: the most pairs to list as explicit edges, for a step that has no rule.
     """
-    layers = _unchanged_layers(model)
+    named = [] if layer is None else [layer] if isinstance(layer, str) else list(layer)
+    layers = _unchanged_layers(model, named)
     values = PairValues(model, edge_weight, edge_attr, edge_type, max_pairs)
-    names = last_layers(model, layers, example) if layer is None else named_layers(layers, layer)
+    names = last_layers(model, layers, example) if layer is None else named_layers(layers, named)
 
     # All refusals come before the first change.
     runners = {}
@@ -82,8 +90,6 @@ def fully_adjacent(
     for chosen in values.chosen():
         if not any(chosen in runner.signature.names for runner in runners.values()):
             raise ValueError(f"{chosen} was set, but '{names[0]}' takes none")
-    for name, runner in runners.items():
-        runner.warn_if_explicit(runner.static_plans(layers[name])[1])
 
     context = context_of(model) or ModelContext(model)
     is_dense = [runner.is_dense for runner in runners.values()]
@@ -99,8 +105,8 @@ def fully_adjacent(
     return model
 
 
-def _unchanged_layers(model: torch.nn.Module) -> Layers:
-    layers = graph_layers(model)
+def _unchanged_layers(model: torch.nn.Module, named: Sequence[str]) -> Layers:
+    layers = graph_layers(model, named)
     if "" in layers:
         raise ValueError(
             f"{type(model).__name__} is itself a graph layer: use oversquash_ext.nn.FullyAdjacent."
@@ -117,18 +123,18 @@ def _unchanged_layers(model: torch.nn.Module) -> Layers:
 def accelerate(model: Model) -> Model:
     """Runs a model's sparse layers on the fused kernels, in place, and returns the model.
 
-    Its results stay the same, up to rounding and the random stream of attention dropout. Layers
-    without a fused form are left alone, and `explain` lists them. The model then takes a built
+    Its results stay the same, up to rounding and the random stream of attention dropout. Your
+    own layers are served too, and `explain` says how. The model then takes a built
     `Adjacency` wherever it took an `edge_index`.
     """
     check_model(model)
     blocks = list(filter(gps.is_gps_conv, model.modules()))
     layers = (find_graph_layers(model) if blocks else graph_layers(model)).values()
     unchanged = [layer for layer in layers if patch.runner_of(layer) is None]
-    is_fused = [any(isinstance(own, Plan) for own in plans_on_edges(layer)) for layer in unchanged]
+    is_served = list(map(_gains_by_accelerating, unchanged))
     context = context_of(model) or ModelContext(model)
-    for layer, has_plan in zip(unchanged, is_fused, strict=True):
-        if has_plan:
+    for layer, gains in zip(unchanged, is_served, strict=True):
+        if gains:
             patch.apply(layer, AcceleratedForward(layer, context))
         elif not context.is_accelerated and LayerSignature(layer).edges is not None:
             hook = UnpackGraph(layer, context)
@@ -139,6 +145,13 @@ def accelerate(model: Model) -> Model:
     context.is_accelerated = True
     context.unpacks_graphs = not all(isinstance(layer, GraphLayer) for layer in layers)
     return model
+
+
+def _gains_by_accelerating(layer: torch.nn.Module) -> bool:
+    if any(isinstance(own, Plan) for own in plans_on_edges(layer)):
+        return True
+    takes_edges = LayerSignature(layer).edges is not None and not adapter_of(layer).is_dense
+    return takes_edges and can_be_lowered(layer) and not patch.has_own_forward(layer)
 
 
 def restore(model: Model) -> Model:

@@ -6,11 +6,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from oversquash_ext._convert.bytecode import names_used
 from oversquash_ext._convert.patch import unchanged_type
 from oversquash_ext.graph import Adjacency
 
 # The arguments with a row for each edge, whose value for the pairs is known.
 EDGE_ARGUMENTS = ("edge_weight", "edge_attr", "edge_type")
+# What people call the argument that lists the edges.
+EDGE_NAMES = ("edge_index", "edge_indices", "edge_idx", "edge_list", "edges")
 
 
 def is_index(value: Any, dimensions: int) -> bool:
@@ -43,22 +46,60 @@ def as_edge_index(edges: Any) -> Tensor | None:
 
 
 class Call(NamedTuple):
-    """The arguments of one call, by name. The first `positional` of them go by position."""
+    """The arguments of one call, by name. The first `positional` of them go by position.
+
+    Those in `held` are fields of the argument `holder`, a Data. The argument `rows` is shown as one
+    edge_index, and handed over as a list of its two rows.
+    """
 
     arguments: dict[str, Any]
     positional: int
+    holder: str = ""
+    held: tuple[str, ...] = ()
+    rows: str = ""
 
     def changed(self, changes: dict[str, Any]) -> "Call":
-        return Call({**self.arguments, **changes}, self.positional)
+        return Call(
+            {**self.arguments, **changes}, self.positional, self.holder, self.held, self.rows
+        )
 
     def unbind(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        items, count = list(self.arguments.items()), self.positional
+        given, count = self.arguments, self.positional
+        if self.rows:
+            given = {**given, self.rows: list(given[self.rows].unbind(0))}
+        items = (
+            [item for item in given.items() if item[0] not in self.held]
+            if self.held
+            else list(given.items())
+        )
         return tuple([value for _, value in items[:count]]), dict(items[count:])
 
     def run(self, layer: torch.nn.Module) -> Any:
         """Calls the `forward` that the layer's class had before any change."""
         args, kwargs = self.unbind()
-        return unchanged_type(layer).forward(layer, *args, **kwargs)
+        forward = unchanged_type(layer).forward
+        if not self.held:
+            return forward(layer, *args, **kwargs)
+        data, out = self.arguments[self.holder], None
+        own = {name: getattr(data, name) for name in self.held}
+        lent = {name: self.arguments[name] for name in own if self.arguments[name] is not own[name]}
+        try:
+            for name, value in lent.items():
+                setattr(data, name, value)
+            out = forward(layer, *args, **kwargs)
+        finally:  # What the layer did not replace goes back, in a Data that it returns too.
+            for holder in [data, *(out if isinstance(out, (tuple, list)) else [out])]:
+                for name, value in lent.items() if _holds_edges(holder) else ():
+                    if getattr(holder, name, None) is value:
+                        setattr(holder, name, own[name])
+        return out
+
+
+def _holds_edges(value: Any) -> bool:
+    return (
+        not isinstance(value, (Tensor, Adjacency))
+        and getattr(value, "edge_index", None) is not None
+    )
 
 
 class Signature:
@@ -101,18 +142,60 @@ def model_signature(model: torch.nn.Module) -> Signature:
 
 
 class LayerSignature(Signature):
-    """A graph layer's parameters. `edges` and `nodes` name the likeliest ones for those roles."""
+    """A graph layer's parameters. `edges` and `nodes` name the likeliest ones for those roles.
+
+    For a layer that takes a Data, `fields` names what it reads of that, and they count as parameters.
+    """
 
     def __init__(self, layer: torch.nn.Module) -> None:
         super().__init__(_parameters(unchanged_type(layer)))
         package, choices = type(layer).__module__, ["edge_index"]
+        is_users = not package.startswith(("torch_geometric.", "oversquash_ext.", "torch."))
         if package.startswith("torch_geometric.nn.dense."):
             choices = ["adj"]
-        elif hasattr(layer, "propagate") and not package.startswith("torch_geometric."):
-            choices += ["adj_t", "adj", "edges", *self.names[1:2]]
+        elif is_users:
+            choices += ["adj_t", "adj", *EDGE_NAMES] if hasattr(layer, "propagate") else EDGE_NAMES
         self.edges = next((name for name in choices if name in self.names), None)
+        self.fields: tuple[str, ...] = ()
+        if (
+            is_users
+            and self.edges in (None, "edges")
+            and "edge_index" in (used := names_used(layer))
+        ):
+            read = [name for name in EDGE_ARGUMENTS if name in used]
+            self.fields = tuple(
+                name for name in ("x", "edge_index", "batch", *read) if name not in self.names
+            )
+            self.edges = self.edges or "edge_index"
+        self.names_edges = self.edges is not None
+        if is_users and self.edges is None:
+            self.edges = next(iter(self.names[1:2]), None)
+        self.names += self.fields
         others = [name for name in self.names if name != self.edges]
         self.nodes = "x" if "x" in others else next(iter(others), None)
+
+    def bind_layer(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+        """Also finds the edges in a Data, or as a list of two rows."""
+        call = self.bind(args, kwargs)
+        given, edges = call.arguments, call.arguments.get(self.edges or "")
+        if (
+            isinstance(edges, (list, tuple))
+            and len(edges) == 2
+            and all(is_index(own, 1) for own in edges)
+        ):
+            return Call(
+                {**given, self.edges: torch.stack(list(edges))}, call.positional, rows=self.edges
+            )  # type: ignore[arg-type, dict-item]
+        if not self.fields or any(map(lists_edges, given.values())):
+            return call
+        for holder, data in given.items():
+            if _holds_edges(data):
+                found = {
+                    name: getattr(data, name, None) for name in self.fields if name not in given
+                }
+                found = {name: own for name, own in found.items() if own is not None}
+                return Call({**given, **found}, call.positional, holder, tuple(found))
+        return call
 
     def edges_in(self, call: Call) -> str:
         """Names the argument that holds the edges. A call shows it better than the names do."""

@@ -9,7 +9,7 @@ from torch import Tensor
 from oversquash_ext._compat.tracing import record
 from oversquash_ext._convert.arguments import Call, LayerSignature
 from oversquash_ext._convert.planner import PlanCache
-from oversquash_ext._convert.plans import CallSpec, Plan, Unsupported
+from oversquash_ext._convert.plans import CallSpec, Plan, Route, Unsupported
 from oversquash_ext._layers.neighbours import Graph
 from oversquash_ext.ops._rows import FLOAT_TYPES
 
@@ -51,10 +51,10 @@ class LayerRunner(ABC):
         self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any], graph: Any = None
     ) -> Any:
         """Runs the layer on `graph`, or by default on the one that the call implies."""
-        bound = self.bind(layer, self.signature.bind(args, kwargs), graph)
+        bound = self.bind(layer, self.signature.bind_layer(args, kwargs), graph)
         plan = self.plan(layer, bound)
         if isinstance(plan, Unsupported):
-            out = self.run_own_forward(layer, bound, plan)
+            out, plan = self.run_own_forward(layer, bound, plan)
         else:
             assert plan.run is not None
             x, graph = bound.x, self.graph(layer, bound, plan)
@@ -91,7 +91,8 @@ class LayerRunner(ABC):
     def graph(self, layer: Any, bound: Bound, plan: Plan) -> Graph: ...
 
     @abstractmethod
-    def run_own_forward(self, layer: Any, bound: Bound, why: Unsupported) -> Any: ...
+    def run_own_forward(self, layer: Any, bound: Bound, why: Unsupported) -> tuple[Any, Route]:
+        """Returns the layer's result, and what became of its code."""
 
 
 def is_features(x: Any) -> bool:

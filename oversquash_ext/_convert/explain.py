@@ -15,6 +15,10 @@ from oversquash_ext._convert.on_edges import plans_on_edges
 from oversquash_ext._convert.on_pairs import FullyAdjacentForward
 from oversquash_ext._convert.patch import runner_of
 from oversquash_ext._convert.plans import Plan, Unsupported
+from oversquash_ext._layers.layer import GraphLayer
+
+_ON_LAZY_EDGES = "its own code, on lazy edges"
+_SYMBOLIC = Plan(None, _ON_LAZY_EDGES, "known after a call", _ON_LAZY_EDGES)
 
 
 def explain(model: torch.nn.Module) -> str:
@@ -45,7 +49,7 @@ def explain(model: torch.nn.Module) -> str:
 
 
 def _of_changed(layer: Any, runner: LayerRunner) -> Iterator[str]:
-    ran, expected = [runner.last_plan(mode) for mode in (False, True)], runner.static_plans(layer)
+    ran, expected = [runner.last_plan(mode) for mode in (False, True)], _expected(layer, runner)
     plans = [
         ran[mode] or _expectation(expected[mode], expected[not mode], ran[not mode])
         for mode in (True, False)
@@ -70,6 +74,13 @@ def _of_changed(layer: Any, runner: LayerRunner) -> Iterator[str]:
         )
 
 
+def _expected(layer: Any, runner: LayerRunner) -> list[Plan | Unsupported]:
+    is_dense = isinstance(runner, FullyAdjacentForward) and runner.is_dense
+    as_it_is = is_dense or isinstance(runner, gps.AcceleratedGPS) or isinstance(layer, GraphLayer)
+    plans = runner.static_plans(layer)
+    return [own if as_it_is or isinstance(own, Plan) else _SYMBOLIC for own in plans]
+
+
 def _expectation(
     plan: Plan | Unsupported, other: Plan | Unsupported, other_ran: Plan | Unsupported | None
 ) -> Plan | Unsupported:
@@ -91,6 +102,8 @@ def _on_pairs(runner: FullyAdjacentForward, plan: Plan | Unsupported) -> str:
     if isinstance(plan, Unsupported):
         limit = runner.values.max_pairs
         return f"explicit edges, at most {limit:,} ({plan.reason}); cost n² d time and memory"
+    if runner.keep_edges and plan.method == plan.on_edges:
+        return f"{plan.method}; cost {'' if plan is _SYMBOLIC else 'E d + '}{plan.cost}"
     if runner.keep_edges:
         return f"{plan.method}, and {plan.on_edges} over the edges; cost E d + {plan.cost}"
     return f"{plan.method}; cost {plan.cost}"
@@ -99,6 +112,6 @@ def _on_pairs(runner: FullyAdjacentForward, plan: Plan | Unsupported) -> str:
 def _on_edges(runner: LayerRunner, plan: Plan | Unsupported) -> str:
     if isinstance(plan, Unsupported):
         return f"its own forward ({plan.reason})"
-    if isinstance(runner, gps.AcceleratedGPS):
+    if isinstance(runner, gps.AcceleratedGPS) or plan is _SYMBOLIC:
         return f"{plan.method}; cost {plan.cost}"
     return f"{plan.on_edges}; cost E d"

@@ -6,9 +6,14 @@ from typing import Any
 import torch
 
 from oversquash_ext._convert.adapters import dense
-from oversquash_ext._convert.arguments import model_signature
+from oversquash_ext._convert.arguments import LayerSignature, model_signature
 from oversquash_ext._convert.batches import without_added
+from oversquash_ext._convert.bytecode import names_used
 from oversquash_ext._convert.copying import trial_copy
+from oversquash_ext._convert.on_edges import AcceleratedForward
+from oversquash_ext._convert.on_pairs import FullyAdjacentForward
+from oversquash_ext._convert.patch import runner_of
+from oversquash_ext._convert.state.attributes import is_users_code
 from oversquash_ext._layers.layer import GraphLayer
 from oversquash_ext._layers.row_maps import qualified_name
 
@@ -19,6 +24,18 @@ _GRAPH_LAYERS = (
     f"{_CONV}message_passing.MessagePassing",
     f"{_CONV}wl_conv.WLConv",
     *dense.ADAPTERS,
+)
+_META_LAYER = "torch_geometric.nn.models.meta.MetaLayer"
+_CONTAINERS = (torch.nn.ModuleList, torch.nn.ModuleDict, torch.nn.Sequential)
+_REDUCING_WORDS = (
+    "scatter",
+    "segment",
+    "index_add",
+    "index_reduce",
+    "index_put",
+    "sparse",
+    "spmm",
+    "to_dense_adj",
 )
 
 
@@ -31,24 +48,67 @@ def _is_one_of(module: torch.nn.Module, *names: str) -> bool:
     return any(qualified_name(kind) in names for kind in type(module).__mro__)
 
 
-def find_graph_layers(model: torch.nn.Module) -> Layers:
-    """Returns the graph layers by name, in the order of registration, but not those within one."""
+def _is_known_layer(module: torch.nn.Module) -> bool:
+    return isinstance(module, GraphLayer) or _is_one_of(module, *_GRAPH_LAYERS)
+
+
+def _passes_messages(module: torch.nn.Module) -> bool:
+    """Whether a plain module is handed edges, and its code reduces something."""
+    is_users = (
+        is_users_code(type(module).__module__) and "pool" not in type(module).__name__.lower()
+    )
+    if not (is_users or _is_one_of(module, _META_LAYER)) or not LayerSignature(module).names_edges:
+        return False
+    return any(word in name for name in names_used(module) for word in _REDUCING_WORDS)
+
+
+def _is_plain_layer(module: torch.nn.Module) -> bool:
+    """Tells a layer, with perhaps a block for its edges and one for its nodes, from a stack."""
+    if not _passes_messages(module) or any(map(_is_known_layer, module.modules())):
+        return False
+    inner = [
+        (name.rpartition(".")[0], type(own))
+        for name, own in module.named_modules()
+        if name and _passes_messages(own)
+    ]
+    return len(set(inner)) == len(inner) and not any(
+        isinstance(module.get_submodule(owner), _CONTAINERS) for owner, _ in inner
+    )
+
+
+def find_graph_layers(model: torch.nn.Module, named: Sequence[str] = ()) -> Layers:
+    """Returns the graph layers by name, in the order of registration, but not those within one.
+
+    A module in `named` counts as a layer unless it holds some.
+    """
     layers: Layers = {}
     for name, module in model.named_modules():
-        is_layer = isinstance(module, GraphLayer) or _is_one_of(module, *_GRAPH_LAYERS)
-        if is_layer and not any(is_within(name, outer) for outer in layers):
+        if any(is_within(name, outer) for outer in layers):
+            continue
+        is_layer = _is_known_layer(module) or isinstance(
+            runner_of(module), (AcceleratedForward, FullyAdjacentForward)
+        )
+        if not is_layer and _is_plain_layer(module):
+            is_whole = name == "" or any(own != name and is_within(own, name) for own in named)
+            is_layer = not (is_whole and any(map(_passes_messages, list(module.modules())[1:])))
+        if not is_layer and name and name in named and is_users_code(type(module).__module__):
+            is_layer = not any(
+                _is_known_layer(own) or _is_plain_layer(own) for own in module.modules()
+            )
+        if is_layer:
             layers[name] = module
     return layers
 
 
-def graph_layers(model: torch.nn.Module) -> Layers:
+def graph_layers(model: torch.nn.Module, named: Sequence[str] = ()) -> Layers:
     """Like `find_graph_layers`, but raises if there are none."""
     check_model(model)
-    layers = find_graph_layers(model)
+    layers = find_graph_layers(model, named)
     if not layers:
         raise ValueError(
-            f"{type(model).__name__} holds no PyG or oversquash_ext.nn graph layer. Add "
-            "oversquash_ext.nn.FullyAdjacent to it instead, as in examples/padded_model.py."
+            f"{type(model).__name__} holds no graph layer: no module takes an edge_index, alone or "
+            "in a Data, and reduces over it. To fully_adjacent, name the module with layer=... Or "
+            "add oversquash_ext.nn.FullyAdjacent to the model, as in examples/padded_model.py."
         )
     return layers
 
@@ -57,10 +117,10 @@ def is_within(name: str, outer: str) -> bool:
     return outer in ("", name) or name.startswith(f"{outer}.")
 
 
-def named_layers(layers: Layers, wanted: str | Sequence[str]) -> list[str]:
+def named_layers(layers: Layers, wanted: Sequence[str]) -> list[str]:
     """Resolves the user's names. That of a block, such as a GPSConv, stands for its layers."""
     names = []
-    for outer in [wanted] if isinstance(wanted, str) else wanted:
+    for outer in wanted:
         found = [name for name in layers if outer and is_within(name, outer)]
         if not found:
             raise ValueError(f"The model has no graph layer {outer!r}. It has {', '.join(layers)}.")

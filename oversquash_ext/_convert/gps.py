@@ -19,7 +19,7 @@ from oversquash_ext._convert.call import (
 )
 from oversquash_ext._convert.context import ModelContext
 from oversquash_ext._convert.patch import has_own_forward, unchanged_type
-from oversquash_ext._convert.plans import CallSpec, Plan, Unsupported
+from oversquash_ext._convert.plans import CallSpec, Plan, Route, Unsupported
 from oversquash_ext._layers.gps import gps
 from oversquash_ext._layers.row_maps import qualified_name
 from oversquash_ext.graph import Complete
@@ -87,5 +87,5 @@ class AcceleratedGPS(LayerRunner):
         graphs.start_pairs(bound.source)
         return partial(graphs.pairs, x.size(0), x.device, bound.source, self_pairs=True)
 
-    def run_own_forward(self, layer: Any, bound: Bound, why: Unsupported) -> Tensor:
-        return bound.call.run(layer)
+    def run_own_forward(self, layer: Any, bound: Bound, why: Unsupported) -> tuple[Tensor, Route]:
+        return bound.call.run(layer), why

@@ -1,13 +1,14 @@
 """`FullyAdjacent`, the module that runs one layer on all pairs."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor
 
 from oversquash_ext._compat import modules
 from oversquash_ext._convert.arguments import EDGE_ARGUMENTS, Call
+from oversquash_ext._convert.lazy_call import can_be_lazy
 from oversquash_ext._convert.lazy_edges.tensor import is_unread
 from oversquash_ext._convert.on_pairs import FullyAdjacentForward
 from oversquash_ext._convert.padding import Padding
@@ -50,7 +51,7 @@ class FullyAdjacent(torch.nn.Module):
         *,
         self_pairs: bool = True,
         single_graph: bool = False,
-        edge_weight: float | None = None,
+        edge_weight: float | Literal["mean"] | None = None,
         edge_attr: float | Sequence[float] | Tensor | None = None,
         edge_type: int | None = None,
         max_pairs: int = DEFAULT_MAX_PAIRS,
@@ -62,7 +63,6 @@ class FullyAdjacent(torch.nn.Module):
         label = f"The fully-adjacent {type(conv).__name__}"
         self._runner = FullyAdjacentForward(conv, values, label, self_pairs=self_pairs)
         _check_arguments(conv, self._runner)
-        self._runner.warn_if_explicit(self._runner.static_plans(conv)[1])
         self.self_pairs = self_pairs
         self.single_graph = single_graph
         self.training = conv.training
@@ -153,13 +153,14 @@ class FullyAdjacent(torch.nn.Module):
     def _run_with_hooks(self, conv: torch.nn.Module, call: Call, pairs: Pairs) -> Any:
         """Shows the layer's hooks all pairs, and keeps its fast form unless they use them."""
         runner, signature = self._runner, self._runner.signature
-        listed = signature.in_order(
-            runner.arguments.on_lazy_edges(conv, runner.bind(conv, call, pairs)).arguments
+        listed, scope = runner.arguments.with_pairs(
+            conv, runner.bind(conv, call, pairs), can_be_lazy()
         )
+        listed = signature.in_order(listed.arguments)
         if modules.has_backward_hooks(conv) or has_own_forward(conv):
             why = Unsupported("it has a backward hook, or its forward was replaced")
-            out = runner.run_listed(conv, listed, pairs, why, _call_with_hooks)
-            return runner.noted(conv, why, out)
+            out, route = runner.run_listed(conv, listed, scope, pairs, why, _call_with_hooks)
+            return runner.noted(conv, route, out)
         args, kwargs = modules.run_pre_hooks(conv, *listed.unbind())
         hooked = signature.bind(args, kwargs)
         lazy = {name: own for name, own in listed.arguments.items() if name not in call.arguments}
@@ -171,7 +172,8 @@ class FullyAdjacent(torch.nn.Module):
             out = runner.run(conv, (), others, pairs)
         else:
             why = Unsupported("a pre-hook uses its edges")
-            out = runner.noted(conv, why, runner.run_listed(conv, hooked, pairs, why, Call.run))
+            out, route = runner.run_listed(conv, hooked, scope, pairs, why, Call.run)
+            out = runner.noted(conv, route, out)
         return modules.run_forward_hooks(conv, args, kwargs, out)
 
 

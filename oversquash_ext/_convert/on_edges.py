@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from oversquash_ext._compat.dispatch import watch
 from oversquash_ext._compat.pyg import cached_graph
 from oversquash_ext._compat.tracing import is_jit_tracing
 from oversquash_ext._convert.adapters import adapter_of
@@ -18,12 +19,29 @@ from oversquash_ext._convert.call import (
     is_features,
 )
 from oversquash_ext._convert.context import ModelContext
+from oversquash_ext._convert.lazy_call import can_be_lazy, route_of, run_lazily
+from oversquash_ext._convert.lazy_edges.scope import Scope
+from oversquash_ext._convert.lazy_edges.tensor import LazyTensor
+from oversquash_ext._convert.pass_graphs import PassGraphs
 from oversquash_ext._convert.patch import has_own_forward
 from oversquash_ext._convert.planner import static_plans
-from oversquash_ext._convert.plans import CallSpec, Plan, Unsupported
+from oversquash_ext._convert.plans import (
+    NO_ADAPTER,
+    UNKNOWN_CLASS,
+    CallSpec,
+    Plan,
+    Route,
+    Unsupported,
+)
+from oversquash_ext._convert.rules import RULES
 from oversquash_ext._layers.layer import GraphLayer, is_reversed
 from oversquash_ext.graph import Adjacency
 from oversquash_ext.graph._cache import GraphCache
+
+# With fewer values in all messages, intercepting a layer's ops takes longer than fusing them saves.
+LEAST_VALUES = {"cpu": 2**18, "other": 2**22}
+_ON_EDGES = CallSpec(edges=True)
+SMALL_GRAPH = Unsupported("the graph has too few edges to gain")
 
 
 def plans_on_edges(layer: Any) -> list[Plan | Unsupported]:
@@ -35,7 +53,7 @@ def plans_on_edges(layer: Any) -> list[Plan | Unsupported]:
 
 
 class AcceleratedForward(LayerRunner):
-    """Runs a layer on the fused kernels. Any call that they do not cover gets its own `forward`."""
+    """Runs a layer by its fast form, or else runs its own `forward` on lazy edges."""
 
     title = "Accelerated"
 
@@ -49,6 +67,8 @@ class AcceleratedForward(LayerRunner):
 
     def bind(self, layer: Any, call: Call, graph: None) -> Bound:
         given = call.arguments
+        if adapter_of(layer) is NO_ADAPTER:
+            return Bound(call, _ON_EDGES, None, given, UNKNOWN_CLASS)
         x = given.get("x")
         spec = CallSpec(
             edges=True,
@@ -103,8 +123,63 @@ class AcceleratedForward(LayerRunner):
         edges, types = bound.inputs["edge_index"], bound.inputs.get("edge_type")
         return self.context.graphs().adjacency(edges, types, sizes, reverse, id(self))
 
-    def run_own_forward(self, layer: Any, bound: Bound, why: Unsupported) -> Any:
-        return with_tensors(layer, self.signature, bound.call, self.context).run(layer)
+    def run_own_forward(self, layer: Any, bound: Bound, why: Unsupported) -> tuple[Any, Route]:
+        call = with_tensors(layer, self.signature, bound.call, self.context)
+        if not can_be_lazy() or not can_be_lowered(layer):
+            return call.run(layer), why
+        name = self.signature.edges_in(call)
+        edges: Any = call.arguments.get(name)
+        edges = edges.materialize() if isinstance(edges, LazyTensor) else edges
+        if type(edges) is not Tensor or not is_edge_index(edges) or is_jit_tracing():
+            return call.run(layer), why
+        if not _is_worth_lowering(edges, call.arguments):
+            return call.run(layer), SMALL_GRAPH
+        scope = Scope(RULES, edges.device, f"The accelerated {type(layer).__name__}")
+        finder = _GraphFinder(self.context.graphs(), edges, id(self))
+        changes = {name: scope.listed(edges, finder)}
+        for own, value in call.arguments.items():
+            if type(value) is Tensor and "edge" in own and own != name:
+                changes[own] = scope.watched(value)
+        try:
+            return run_lazily(scope, Call.run, call.changed(changes), layer), route_of(scope)
+        finally:
+            finder.graphs = None
+
+
+def can_be_lowered(layer: Any) -> bool:
+    """Our own layers are fused as they are, and one that caches would keep lazy tensors."""
+    return not (isinstance(layer, GraphLayer) or getattr(layer, "cached", False) is True)
+
+
+def _is_worth_lowering(edges: Tensor, given: dict[str, Any]) -> bool:
+    count, least = edges.size(1), LEAST_VALUES["cpu" if edges.is_cpu else "other"]
+    values = [
+        own for value in given.values() for own in (value if type(value) is tuple else [value])
+    ]
+    shapes = [
+        own.shape
+        for own in values
+        if isinstance(own, Tensor) and own.dim() > 1 and own.is_floating_point()
+    ]
+    width = max((shape[-1] for shape in shapes), default=1)
+    nodes = min((shape[0] for shape in shapes), default=0)
+    return (
+        count > 0 and count * width >= least and (count >= nodes or least == 0) and not edges.is_mps
+    )
+
+
+class _GraphFinder:
+    """Shares the pass's `Adjacency` while the call runs, and the layer leaves its edges alone."""
+
+    def __init__(self, graphs: PassGraphs, edges: Tensor, user: int) -> None:
+        self.graphs: PassGraphs | None = graphs
+        self.edges, self.user, self.is_changed = edges, user, watch(edges)
+
+    def __call__(self, sizes: tuple[int, int]) -> Adjacency | None:
+        if self.graphs is None or self.is_changed is None or self.is_changed():
+            return None
+        found = self.graphs.adjacency(self.edges, None, sizes, False, self.user)
+        return found if (found.num_sources, found.num_targets) == sizes else None
 
 
 def _are_matrices(source: Tensor, target: Any) -> bool:

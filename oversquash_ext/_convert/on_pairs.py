@@ -7,19 +7,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from oversquash_ext._compat.tensors import tree_map_only
+from oversquash_ext._compat.tracing import may_break_graph
 from oversquash_ext._convert.adapters import adapter_of
+from oversquash_ext._convert.adapters.aggregations import refuse_unweighable
 from oversquash_ext._convert.arguments import Call
 from oversquash_ext._convert.call import NOT_FLOATS, Bound, LayerRunner, is_features
+from oversquash_ext._convert.lazy_call import can_be_lazy, route_of, run_lazily
+from oversquash_ext._convert.lazy_edges.forms import leaves_of
+from oversquash_ext._convert.lazy_edges.scope import Scope
 from oversquash_ext._convert.pair_arguments import PairArguments, Pairs
 from oversquash_ext._convert.pair_values import PairValues
 from oversquash_ext._convert.planner import static_plans
-from oversquash_ext._convert.plans import CallSpec, Plan, Unsupported
+from oversquash_ext._convert.plans import CallSpec, Plan, Route, Unsupported
 from oversquash_ext._convert.state.memory import Forward, GraphMemory
 from oversquash_ext._layers.layer import is_reversed, keep_in_backward
 from oversquash_ext._layers.relations import pair_relation
 from oversquash_ext._layers.row_maps import qualified_name
 from oversquash_ext.graph import Complete, EdgesAndPairs
+from oversquash_ext.graph._checks import holds_for_certain
+
+TRACED = Unsupported("tracers and transforms of torch do not see through lazy edges")
 
 
 class FullyAdjacentForward(LayerRunner):
@@ -49,6 +56,8 @@ class FullyAdjacentForward(LayerRunner):
         self.has_warned = False
         if "edge_type" in self.signature.names:
             pair_relation(layer, values.edge_type, beside_edges=False)
+        if values.is_mean and "edge_weight" not in self.signature.names:
+            refuse_unweighable(layer)
         self.static_plans(layer)  # It raises any other refusal.
 
     def static_plans(self, layer: Any) -> list[Plan | Unsupported]:
@@ -111,7 +120,7 @@ class FullyAdjacentForward(LayerRunner):
     def _dropped(self, bound: Bound) -> list[Tensor]:
         """Lists the arguments of the real edges that the pairs replace."""
         names: Any = () if bound.spec.edges else (self.signature.edges, "edge_weight", "edge_attr")
-        return [own for own in map(bound.call.arguments.get, names) if isinstance(own, Tensor)]
+        return [own for name in names for own in leaves_of(bound.call.arguments.get(name))]
 
     def _spec(
         self, layer: Any, given: dict[str, Any], self_pairs: bool, keep_edges: bool, x: Any = None
@@ -140,24 +149,46 @@ class FullyAdjacentForward(LayerRunner):
             return None
         return Unsupported("it reads the real edges in reverse") if is_reversed(layer) else None
 
-    def run_own_forward(self, layer: Any, bound: Bound, why: Unsupported) -> Any:
-        out = self.run_listed(
-            layer, self.arguments.on_lazy_edges(layer, bound), bound.source, why, Call.run
-        )
+    def run_own_forward(self, layer: Any, bound: Bound, why: Unsupported) -> tuple[Any, Route]:
+        if not self.is_dense and self._prefers_graph_break(bound):
+            return torch.compiler.disable(self.run_own_forward)(layer, bound, why)
+        call, scope = self.arguments.with_pairs(layer, bound, can_be_lazy())
+        out, route = self.run_listed(layer, call, scope, bound.source, why, Call.run)
         if bound.source.padding is not None:
             out = bound.source.padding.zeroed(out)
-        if not any(own.requires_grad for own in self._dropped(bound)):
-            return out
-        keep = partial(keep_in_backward, unused=self._dropped(bound))
-        return tree_map_only(Tensor, lambda own: keep(own) if own.is_floating_point() else own, out)
+        edges = bound.call.arguments.get(self.signature.edges or "")
+        if isinstance(edges, Tensor) and edges.requires_grad:  # a dense layer's matrix
+            out = keep_in_backward(out, [edges])
+        return out, route
+
+    def _prefers_graph_break(self, bound: Bound) -> bool:
+        """Compiled code lists the pairs. Where that may not do, the layer runs outside it."""
+        if not torch.compiler.is_dynamo_compiling() or not may_break_graph():
+            return False
+        nodes, given = bound.source.complete.num_nodes, bound.call.arguments
+        return self.arguments.weighs_sums(given) or not holds_for_certain(
+            nodes * nodes <= self.values.max_pairs
+        )
 
     def run_listed(
-        self, layer: Any, call: Call, pairs: Pairs, why: Unsupported, forward: Forward
-    ) -> Any:
+        self,
+        layer: Any,
+        call: Call,
+        scope: Scope | None,
+        pairs: Pairs,
+        why: Unsupported,
+        forward: Forward,
+    ) -> tuple[Any, Route]:
         """Runs `forward` on a call with edges, and hides what the layer remembers of any graph."""
-        self.warn_if_explicit(why)
         if self.is_dense:
             out = forward(call, layer)
-            return out.squeeze(0) if pairs.padding is None else out
-        edges_name = self.signature.edges_in(call)
-        return self.memory.run(layer, call, edges_name, pairs.complete.num_nodes, forward)
+            self.warn_if_explicit(why)
+            return out.squeeze(0) if pairs.padding is None else out, why
+        run = forward if scope is None else partial(run_lazily, scope, forward)
+        out = self.memory.run(
+            layer, call, self.signature.edges_in(call), pairs.complete.num_nodes, run
+        )
+        route = TRACED if scope is None else route_of(scope)
+        if scope is not None:
+            self.warn_if_explicit(route)
+        return out, route

@@ -14,12 +14,15 @@ from oversquash_ext._convert.arguments import (
     lists_edges,
 )
 from oversquash_ext._convert.call import Bound
-from oversquash_ext._convert.lazy_edges.pairs import LazyEdges
-from oversquash_ext._convert.lazy_edges.tensor import lazy_tensor
+from oversquash_ext._convert.lazy_edges.forms import leaves_of
+from oversquash_ext._convert.lazy_edges.scope import Scope
+from oversquash_ext._convert.lazy_edges.tensor import LazyTensor, Storage
 from oversquash_ext._convert.padding import Padding
+from oversquash_ext._convert.pair_edges import LazyPairs, ListedPairs
 from oversquash_ext._convert.pair_values import PairValues
 from oversquash_ext._convert.plans import NO_ADAPTER
 from oversquash_ext._convert.rules import RULES
+from oversquash_ext._layers.layer import is_reversed, keep_in_backward
 from oversquash_ext._layers.relations import pair_relation
 from oversquash_ext.graph import Adjacency, Complete, EdgesAndPairs
 
@@ -55,6 +58,8 @@ class PairArguments:
     def takes(self, name: str, given: dict[str, Any]) -> bool:
         """Whether the model hands this argument over, or the user chose it for the pairs."""
         chosen = getattr(self.values, name) is not None and name in self.signature.names
+        if chosen and given and name in self.signature.fields and name not in given:
+            raise ValueError(f"{name} was set, but the Data that {self.label} got has none")
         return chosen or given.get(name) is not None
 
     def gets_attr(self, layer: Any, given: dict[str, Any]) -> bool:
@@ -81,28 +86,61 @@ class PairArguments:
         like = self._floats(given, pairs)
         return self.values.attr_row(layer, pairs.edge_attr, given.get("edge_attr"), like)
 
-    def on_lazy_edges(self, layer: Any, bound: Bound) -> Call:
-        """Returns the call with all pairs for its edges, and their values for the edges' own."""
-        if adapter_of(layer).is_dense:
-            return self._on_matrix(bound)
-        given, graph = bound.call.arguments, bound.source.graph
-        edges_name = self.signature.edges_in(bound.call)
-        self._check_arguments(given, edges_name, bound.source.complete.num_nodes)
-        edges = LazyEdges(layer, graph, self.values.max_pairs, self.label, RULES)
-        changes = {edges_name: edges.edge_index()}
-        for name, row in self._rows(layer, bound, edges_name).items():
-            real = given.get(name) if bound.spec.edges else None
-            if real is None and bound.spec.edges:
-                real = self._of_real_edges(name, row, graph)
-            changes[name] = edges.per_edge(row, real)
-        return bound.call.changed(changes)
+    def with_pairs(self, layer: Any, bound: Bound, is_lazy: bool) -> tuple[Call, Scope | None]:
+        """Returns the call with all pairs for its edges, and their values for the edges' own.
+
+        If they are lazy, it returns their scope too.
+        """
+        given, graph, complete = bound.call.arguments, bound.source.graph, bound.source.complete
+        is_dense, scope = adapter_of(layer).is_dense, None
+        if is_lazy:
+            rules = {} if is_dense else RULES
+            scope = Scope(
+                rules, graph.device, self.label, self.values.max_pairs, complete.num_nodes
+            )
+        if is_dense:
+            return self._on_matrix(bound, scope), scope
+        name = self.signature.edges_in(bound.call)
+        self._check_arguments(given, name, complete.num_nodes)
+        weighs_sums = self.weighs_sums(given)
+        if scope is not None and complete._count_pairs() > 0:
+            edges: Any = LazyPairs(scope, graph, is_reversed(layer), weighs_sums)
+        elif weighs_sums and scope is None:
+            raise ValueError(
+                f"{self.label} takes no edge_weight, so edge_weight='mean' cannot reach it under "
+                "torch.func, torch.export, forward-mode derivatives or fullgraph=True. Give the "
+                "layer an edge_weight argument."
+            )
+        else:
+            edges = ListedPairs(layer, graph, self.values.max_pairs, self.label)
+        changes = {name: edges.edge_index()}
+        for own, row in self._rows(layer, bound, name).items():
+            real = given.get(own)
+            if bound.spec.edges and real is None:
+                real = self._of_real_edges(own, row, graph)
+            elif not bound.spec.edges:
+                row, real = keep_in_backward(row, leaves_of(real)), None
+            is_mean = own == "edge_weight" and self.values.is_mean
+            changes[own] = edges.per_edge(row, real, is_mean)
+        return bound.call.changed(changes), scope
+
+    def weighs_sums(self, given: dict[str, Any]) -> bool:
+        """Whether the layer's reductions must weigh the pairs, since no argument can."""
+        is_held = "edge_weight" in self.signature.fields
+        takes_weights = "edge_weight" in (given if is_held else self.signature.names)
+        return self.values.is_mean and not takes_weights
 
     def _rows(self, layer: Any, bound: Bound, edges_name: str) -> dict[str, Tensor]:
         """Returns the one row that all pairs get, for each per-edge argument."""
         given, pairs, rows = bound.call.arguments, bound.source, {}
         if bound.spec.has_pair_attr:
             rows["edge_attr"] = self.attr_row(layer, given, pairs)
-        if self.takes("edge_weight", given) or "edge_weight" in self.signature.required:
+        is_weighed = self.values.is_mean and not self.weighs_sums(given)
+        if (
+            is_weighed
+            or self.takes("edge_weight", given)
+            or "edge_weight" in self.signature.required
+        ):
             like = self._floats(given, pairs)
             rows["edge_weight"] = self.values.weight_row(given.get("edge_weight"), like)
         # Without an edge_index in the call, nothing shows that the layer can do without types.
@@ -147,15 +185,19 @@ class PairArguments:
                     "new pairs is unknown. Name that argument edge_weight, edge_attr or edge_type."
                 )
 
-    def _on_matrix(self, bound: Bound) -> Call:
+    def _on_matrix(self, bound: Bound, scope: Scope | None) -> Call:
         """Returns a dense layer's call with a matrix of ones among each graph's nodes."""
         x, pairs = bound.x, bound.source
         padding = pairs.padding or Padding(x.unsqueeze(0), None)
-        adj = lazy_tensor(
-            lambda: padding.matrix(pairs.complete, self.values.max_pairs, self.label).to(x.dtype),
-            lambda: (padding.graphs, padding.length, padding.length),
-            [x.detach()],
-            RULES,
+
+        def matrix() -> Tensor:
+            return padding.matrix(pairs.complete, self.values.max_pairs, self.label).to(x.dtype)
+
+        shape = padding.graphs, padding.length, padding.length
+        adj = (
+            matrix()
+            if scope is None
+            else LazyTensor.of(scope, Storage(matrix), None, shape, x.dtype)
         )
         return bound.call.changed(
             {"x": x if pairs.padding is None else padding.unpack(x), "adj": adj}

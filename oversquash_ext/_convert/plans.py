@@ -54,6 +54,10 @@ class Unsupported(NamedTuple):
     reason: str
 
 
+# What a call ran: a fast form, the layer's code as it was lowered, or that code as it is.
+Route = Plan | Unsupported
+
+
 def stated_edge_width(layer: Any, node_width: int) -> int | None:
     return getattr(layer, "edge_dim", None)
 

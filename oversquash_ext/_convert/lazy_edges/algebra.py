@@ -8,7 +8,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from oversquash_ext._convert.lazy_edges.expression import Apply, Constant, Expr, Gather, apply, is_autocasting
+from oversquash_ext._convert.lazy_edges.expression import (
+    Apply,
+    Constant,
+    Expr,
+    Gather,
+    apply,
+    is_autocasting,
+)
 from oversquash_ext._convert.lazy_edges.parts import AllPairs
 from oversquash_ext._layers.differences import keeps_digits
 from oversquash_ext.ops import aggregate

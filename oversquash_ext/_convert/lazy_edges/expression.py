@@ -179,7 +179,9 @@ def apply(op: str, function: Callable[..., Any], *operands: Any, option: Any = N
     if op != "detach" and not torch.is_grad_enabled():
         given = [detached(own) if isinstance(own, Expr) else own for own in given]
     # The op runs later, and by then an optimiser may have changed the weights.
-    return Apply(op, function, [own.clone() if isinstance(own, Tensor) else own for own in given], option)
+    return Apply(
+        op, function, [own.clone() if isinstance(own, Tensor) else own for own in given], option
+    )
 
 
 def detached(expr: Expr) -> Expr:
@@ -193,7 +195,9 @@ def _rows(operand: Any, count: int) -> Any:
 
 
 def compute(
-    expr: Expr, rows_of: Callable[[Any], Tensor | None], done: Callable[[Apply, Tensor], None] | None = None
+    expr: Expr,
+    rows_of: Callable[[Any], Tensor | None],
+    done: Callable[[Apply, Tensor], None] | None = None,
 ) -> Tensor:
     """Evaluates `expr`. `rows_of` gives each leaf or plain tensor, and may answer for an `Apply`."""
     return _computed(expr, rows_of, done, {})

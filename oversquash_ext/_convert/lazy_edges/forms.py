@@ -33,7 +33,9 @@ class Ends(NamedTuple):
     order: tuple[int, int] = (0, 1)
 
 
-def lazy_edge_index(scope: Any, ends: Ends, dtype: torch.dtype, real: Tensor | None = None) -> LazyTensor:
+def lazy_edge_index(
+    scope: Any, ends: Ends, dtype: torch.dtype, real: Tensor | None = None
+) -> LazyTensor:
     def listed() -> Tensor:
         scope.check_reading_index(ends.parts)
         joined = torch.cat([part.edge_index().to(dtype) for part in ends.parts], 1)
@@ -47,7 +49,10 @@ def lazy_edge_index(scope: Any, ends: Ends, dtype: torch.dtype, real: Tensor | N
 
 
 def lazy_rows(
-    scope: Any, pieces: Pieces, base: LazyTensor | None = None, view: Callable[[Tensor], Tensor] | None = None
+    scope: Any,
+    pieces: Pieces,
+    base: LazyTensor | None = None,
+    view: Callable[[Tensor], Tensor] | None = None,
 ) -> LazyTensor:
     """Stands for the rows of `pieces`. With a `base`, they are `view(base)` and share its values."""
     first, count = pieces[0], sum(own.part.count for own in pieces)
@@ -89,7 +94,9 @@ def _real_rows(scope: Any, pieces: Pieces) -> Tensor:
     for own in pieces:
         if isinstance(own, Index):
             scope.check_reading_index([own.part])
-        elif isinstance(own.part, AllPairs) or (not own.has_data and scope.counts_pairs(own.part.count)):
+        elif isinstance(own.part, AllPairs) or (
+            not own.has_data and scope.counts_pairs(own.part.count)
+        ):
             scope.check_count(own.part.count)
         elif own.width > methods.SCALARS and scope.is_open:
             scope.note_computed()
@@ -127,3 +134,10 @@ def _from_leaves(pieces: Pieces, keys: list[int], *leaves: Tensor) -> Tensor:
 
 def constant_rows(scope: Any, row: Tensor, count: int) -> LazyTensor:
     return lazy_rows(scope, [Constant(Part(count, row.device), row)])
+
+
+def leaves_of(value: Any) -> list[Tensor]:
+    """Lists the tensors through which `value` gets a gradient, without computing it."""
+    if isinstance(value, LazyTensor) and isinstance(value.form, list):
+        return [leaf for own in value.form for leaf in own.leaves.values()]
+    return [value] if isinstance(value, Tensor) else []

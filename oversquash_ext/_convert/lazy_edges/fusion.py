@@ -71,7 +71,11 @@ def _rows_of(expr: Any) -> Tensor | None:
     given = [*varying, *([product(others)] if others else [])]
     value, *gate = (message_term(own, whole.part, 1, whole.tail, whole.dtype) for own in given)
     out = edge_messages(value, whole.part.graph(1), gate=gate[0] if gate else None, heads=heads)
-    return as_dtype(out, expr.dtype).view(-1, *expr.tail) if expr.tail != out.shape[1:] else as_dtype(out, expr.dtype)
+    return (
+        as_dtype(out, expr.dtype).view(-1, *expr.tail)
+        if expr.tail != out.shape[1:]
+        else as_dtype(out, expr.dtype)
+    )
 
 
 def fits_kernel(part: Any, tail: Sequence[int], dtype: torch.dtype) -> bool:
@@ -108,7 +112,8 @@ def _is_projection(term: Any) -> bool:
 
 def gains_by_kernel(expr: Expr) -> bool:
     return any(
-        isinstance(term, Gather) or _is_projection(term) for term, _ in _flat_terms(_inside(expr)[1])
+        isinstance(term, Gather) or _is_projection(term)
+        for term, _ in _flat_terms(_inside(expr)[1])
     )
 
 
@@ -141,7 +146,9 @@ def message_term(
     source, target, edge_map = (
         None if own is None else as_dtype(own, dtype) for own in (source, target, edge_map)
     )
-    if edge is not None and (edge_map is None or edge.is_floating_point() or not _are_lookups(of_edges)):
+    if edge is not None and (
+        edge_map is None or edge.is_floating_point() or not _are_lookups(of_edges)
+    ):
         edge = as_dtype(edge, dtype)
     return MessageTerm(source, target, edge, edge_map, *activation)
 
@@ -161,14 +168,18 @@ def _edge_term(terms: list[tuple[Any, Any]]) -> tuple[Tensor | None, Tensor | No
         if all(term.op == "linear" for term in exprs):
             return _joined_maps(exprs)
     flat = [
-        reshaped(_expanded(term, shape), (math.prod(shape),)) if len(terms) > 1 else _expanded(term, shape)
+        reshaped(_expanded(term, shape), (math.prod(shape),))
+        if len(terms) > 1
+        else _expanded(term, shape)
         for term, shape in terms
     ]
     return as_matrix(evaluate(reduce(plus, flat))), None, []
 
 
 def _expanded(term: Expr, tail: tuple[int, ...]) -> Expr:
-    return term if term.tail == tail else Apply("expand", lambda rows: rows.expand(-1, *tail), [term])
+    return (
+        term if term.tail == tail else Apply("expand", lambda rows: rows.expand(-1, *tail), [term])
+    )
 
 
 def _joined_maps(terms: list[Apply]) -> tuple[Tensor, Tensor, list[Tensor]]:

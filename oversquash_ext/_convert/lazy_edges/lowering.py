@@ -139,7 +139,12 @@ class Lowering:
         weight = product(weights) if weights else None
         if weight is not None and not _is_by_head(weight.tail, tail):
             return self._outer_product(factors, tail) if reduce == "sum" else None
-        if len(full) == 1 and isinstance(full[0], Gather) and weight is not None and weight.width == 1:
+        if (
+            len(full) == 1
+            and isinstance(full[0], Gather)
+            and weight is not None
+            and weight.width == 1
+        ):
             return self._aggregate(full[0], reduce, self._rows(weight).reshape(-1))
         if not fits_kernel(self.part, tail, self.dtype):
             return None
@@ -170,7 +175,8 @@ class Lowering:
 
     def _on_pairs(self, factors: list[Any]) -> Tensor | None:
         far, inner = (
-            [own for own in factors if isinstance(own, Gather) is is_far] for is_far in (True, False)
+            [own for own in factors if isinstance(own, Gather) is is_far]
+            for is_far in (True, False)
         )
         activated = unshaped(inner[0])
         if len(inner) > 1 or op_of(activated) != "activation":
@@ -194,7 +200,11 @@ class Lowering:
         terms = terms_of(expr)
         own = [term for term in terms if self._is_same_for_each_edge(term)]
         far = [term for term in terms if isinstance(term, Gather) and term.end != self.end]
-        if len(own) + len(far) < len(terms) or not far or not any(isinstance(one, Gather) for one in own):
+        if (
+            len(own) + len(far) < len(terms)
+            or not far
+            or not any(isinstance(one, Gather) for one in own)
+        ):
             return None
         target, source = (fold(operator.add, map(self._at_nodes, one)) for one in (own, far))
         return self._whole(target, expr), self._whole(source, expr)

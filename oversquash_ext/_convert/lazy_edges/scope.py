@@ -34,7 +34,12 @@ class Scope:
     """`label` names the layer in messages. `max_pairs` is None if all edges are listed."""
 
     def __init__(
-        self, rules: Mapping[Any, Rule], device: torch.device, label: str, max_pairs: int | None = None, nodes: int = 0
+        self,
+        rules: Mapping[Any, Rule],
+        device: torch.device,
+        label: str,
+        max_pairs: int | None = None,
+        nodes: int = 0,
     ) -> None:
         self.rules, self.device, self.label, self.max_pairs = rules, device, label, max_pairs
         self.has_pairs, self.is_open, self.nodes = max_pairs is not None, True, nodes
@@ -73,7 +78,9 @@ class Scope:
             raise NoRule
         if symbolic and len(symbolic) < len(found):
             kept = set(map(id, symbolic))
-            args, kwargs = replaced((args, kwargs), lambda own: own if id(own) in kept else self.read(own, func))
+            args, kwargs = replaced(
+                (args, kwargs), lambda own: own if id(own) in kept else self.read(own, func)
+            )
         storages, self._reader = [own.storage_of for own in symbolic], func
         try:
             out = rule.run(self, func, *args, **kwargs)
@@ -108,7 +115,9 @@ class Scope:
         if any(out is real for real in reals.values()):
             return next(own for own in found if reals[id(own)] is out) if were_real else out
         if has_ends and not self.has_pairs and is_edge_list(out):
-            return self.listed(out) if out.size(1) >= max(self.counts) * _FEWEST_OF_ALL_EDGES else out
+            return (
+                self.listed(out) if out.size(1) >= max(self.counts) * _FEWEST_OF_ALL_EDGES else out
+            )
         return self.watched(out) if were_real else out
 
     def listed(self, edge_index: Tensor, find_graph: Any = None) -> LazyTensor:
@@ -117,7 +126,11 @@ class Scope:
 
     def watched(self, tensor: Tensor) -> Tensor:
         """Lets the rules see the ops on narrow features of the edges, and returns others as is."""
-        if tensor.layout != torch.strided or not 1 <= tensor.dim() <= 2 or tensor.device != self.device:
+        if (
+            tensor.layout != torch.strided
+            or not 1 <= tensor.dim() <= 2
+            or tensor.device != self.device
+        ):
             return tensor
         if tensor.size(0) not in self.counts or tensor.numel() > NARROW * tensor.size(0):
             return tensor
@@ -131,7 +144,11 @@ class Scope:
     def copy_of(self, tensor: Tensor) -> Data:
         """Copies real rows, once while they stay the same."""
         kept = self._copies.get(id(tensor))
-        if kept is not None and not kept[1]() and bool(kept[2].leaves) == (tensor.requires_grad and torch.is_grad_enabled()):
+        if (
+            kept is not None
+            and not kept[1]()
+            and bool(kept[2].leaves) == (tensor.requires_grad and torch.is_grad_enabled())
+        ):
             return kept[2]
         data = Data(Part(tensor.size(0), tensor.device), tensor.clone())
         if self.is_open and (is_changed := watch(tensor)) is not None:
@@ -177,7 +194,7 @@ def is_edge_list(tensor: Tensor) -> bool:
 
 def _describe(func: Any) -> str:
     """Names an op, and the innermost line that called it, in the user's own code if there is one."""
-    name = getattr(func, "__name__", str(func))
+    name = getattr(func, "__name__", str(func)).partition(".")[0]
     if name == "__get__":
         name = func.__self__.__name__
     frame: Any = sys._getframe()

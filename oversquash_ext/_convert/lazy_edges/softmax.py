@@ -163,9 +163,14 @@ def _by_head(given: list[tuple[Lowering, Expr, Expr]], heads: int) -> Tensor | N
     return merge_attention(states)
 
 
-def _listed_state(lowering: Lowering, score: Expr, value: Expr, heads: int) -> tuple[Tensor, Tensor]:
+def _listed_state(
+    lowering: Lowering, score: Expr, value: Expr, heads: int
+) -> tuple[Tensor, Tensor]:
     part, end = lowering.part, lowering.end
-    scores, segments = as_dtype(evaluate(score), lowering.dtype).reshape(-1, heads), part.segments(end)
+    scores, segments = (
+        as_dtype(evaluate(score), lowering.dtype).reshape(-1, heads),
+        part.segments(end),
+    )
     highest = reduce_sources(scores.detach(), segments, "max")
     highest = highest.where(highest.isfinite(), 0)
     terms = (scores - part.gather(highest, end)).exp()
@@ -183,7 +188,11 @@ def _pair_form(lowering: Lowering, score: Expr, value: Expr, heads: int) -> tupl
         return None
     values = as_dtype(value.tensor, lowering.dtype).reshape(-1, heads, value.tail[-1])
     factors = factors_of(unshaped(score))
-    scales = [own for own in factors if isinstance(own.operand if isinstance(own, Divisor) else own, (int, float))]
+    scales = [
+        own
+        for own in factors
+        if isinstance(own.operand if isinstance(own, Divisor) else own, (int, float))
+    ]
     if len(factors) != len(scales) + 1:
         return None
     core = unshaped(next(own for own in factors if not any(own is one for one in scales)))
@@ -195,16 +204,27 @@ def _pair_form(lowering: Lowering, score: Expr, value: Expr, heads: int) -> tupl
     if op_of(core) != "sum" or not core.option or core.operands[0].width != value.width:
         return None
     inner = core.operands[0]
-    by_kind: dict[Any, list[Any]] = {"uniform": [], "other": [], lowering.end: [], 1 - lowering.end: []}
+    by_kind: dict[Any, list[Any]] = {
+        "uniform": [],
+        "other": [],
+        lowering.end: [],
+        1 - lowering.end: [],
+    }
     for own in factors_of(inner):
         operand = own.operand if isinstance(own, Divisor) else own
         is_gather = isinstance(operand, Gather)
-        by_kind["uniform" if is_uniform(operand) else operand.end if is_gather else "other"].append(own)
+        by_kind["uniform" if is_uniform(operand) else operand.end if is_gather else "other"].append(
+            own
+        )
 
     def rows(tensor: Tensor) -> Tensor:
-        return as_dtype(tensor, lowering.dtype).expand(-1, *inner.tail).reshape(-1, *values.shape[1:])
+        return (
+            as_dtype(tensor, lowering.dtype).expand(-1, *inner.tail).reshape(-1, *values.shape[1:])
+        )
 
-    own, far, other, uniform = (by_kind[key] for key in (lowering.end, 1 - lowering.end, "other", "uniform"))
+    own, far, other, uniform = (
+        by_kind[key] for key in (lowering.end, 1 - lowering.end, "other", "uniform")
+    )
     if own and far and not other:
         query, key = product([*own, *uniform]), product(far)
         return "dot", rows(query.tensor), rows(key.tensor), values, {"scale": scale}
@@ -216,5 +236,8 @@ def _pair_form(lowering: Lowering, score: Expr, value: Expr, heads: int) -> tupl
     ends = lowering.both_ends(activated.operands[0])
     if ends is None or not isinstance(weight, Tensor) or activated.width != value.width:
         return None
-    options = {"weight": rows(weight.expand(1, *inner.tail) * scale)[0], "slope": activated.option[1]}
+    options = {
+        "weight": rows(weight.expand(1, *inner.tail) * scale)[0],
+        "slope": activated.option[1],
+    }
     return "gatv2", *(own.reshape(values.shape) for own in ends), values, options

@@ -74,7 +74,9 @@ class LazyTensor(Tensor):
             tensor = tensors.with_storage_of(LazyTensor, storage.real)
         else:
             tensor = tensors.without_storage(LazyTensor, shape, dtype, scope.device)
-        vars(tensor).update(scope=scope, storage_of=storage, form=form, as_view=as_view, computed=None, node=None)
+        vars(tensor).update(
+            scope=scope, storage_of=storage, form=form, as_view=as_view, computed=None, node=None
+        )
         storage.members.append(weakref.ref(tensor))
         return tensor
 

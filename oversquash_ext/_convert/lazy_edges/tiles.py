@@ -109,7 +109,9 @@ def vjp(
     return torch.autograd.grad(outs, leaves, grads, create_graph=create_graph, allow_unused=True)
 
 
-def reduce_in_tiles(expr: Expr, part: AllPairs, end: int, reduce: str, dtype: torch.dtype) -> Tensor:
+def reduce_in_tiles(
+    expr: Expr, part: AllPairs, end: int, reduce: str, dtype: torch.dtype
+) -> Tensor:
     """Reduces `expr` into the nodes at `end`, in `dtype`."""
     pairs, found = part.pairs, dict[tuple[int, int], Tensor]()
     _find_inputs(expr, end, found, set())

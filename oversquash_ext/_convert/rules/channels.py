@@ -33,8 +33,22 @@ from oversquash_ext.reference import accumulator
 # Where each op has its `dim`, and its default.
 _DIM_AT = {
     **dict.fromkeys(
-        "amax amin prod logsumexp nansum any all softmax log_softmax softmin cumsum cumprod "
-        "argmax argmin".split(),
+        [
+            "amax",
+            "amin",
+            "prod",
+            "logsumexp",
+            "nansum",
+            "any",
+            "all",
+            "softmax",
+            "log_softmax",
+            "softmin",
+            "cumsum",
+            "cumprod",
+            "argmax",
+            "argmin",
+        ],
         (1, None),
     ),
     **dict.fromkeys(["norm", "vector_norm", "repeat_interleave"], (2, None)),
@@ -89,7 +103,11 @@ def spread(scope: Scope, func: Any, tensor: LazyTensor, dim: Any, **kwargs: Any)
     dims = _channel_dims(dim, tensor)
 
     def function(rows: Tensor) -> Tensor:  # Torch warns of no rows.
-        return func(rows, dims, **kwargs) if len(rows) else rows.sum(dims, kwargs.get("keepdim", False))
+        return (
+            func(rows, dims, **kwargs)
+            if len(rows)
+            else rows.sum(dims, kwargs.get("keepdim", False))
+        )
 
     return row_wise(scope, "channels", function, tensor)
 
@@ -108,7 +126,9 @@ def max_or_min(scope: Scope, func: Any, tensor: Any, *args: Any, **kwargs: Any) 
     return getattr(torch.return_types, func.__name__)(both)
 
 
-def over_edges(scope: Scope, func: Any, tensor: LazyTensor, dim: Any = None, keepdim: bool = False) -> Tensor:
+def over_edges(
+    scope: Scope, func: Any, tensor: LazyTensor, dim: Any = None, keepdim: bool = False
+) -> Tensor:
     if not scope.has_pairs:
         raise NoRule
     name, ends = func.__name__.removeprefix("a"), tensor.form
@@ -137,20 +157,30 @@ def reduce_all(scope: Scope, pieces: Sequence[Expr], reduce: str) -> Tensor:
             expr = expr if torch.is_grad_enabled() else detached(expr)
             if isinstance(expr.part, AllPairs):
                 targets = Targets([expr.part], 1, scope.log)
-                rows = targets.sum([expr], False) if reduce == "sum" else targets.extreme([expr], reduce)
+                rows = (
+                    targets.sum([expr], False)
+                    if reduce == "sum"
+                    else targets.extreme([expr], reduce)
+                )
                 rows = rows if reduce == "sum" else expr.part.snapshot(rows, 1)
             else:
                 rows = evaluate(expr)
-                rows = rows.to(accumulator(rows.dtype) if rows.is_floating_point() else torch.float64)
+                rows = rows.to(
+                    accumulator(rows.dtype) if rows.is_floating_point() else torch.float64
+                )
             outs.append(rows.sum(0) if reduce == "sum" else getattr(rows, f"a{reduce}")(0))
     return fold({"sum": torch.add, "max": torch.maximum, "min": torch.minimum}[reduce], outs)
 
 
 @rule("layer_norm rms_norm")
-def normalise(scope: Scope, func: Any, tensor: Tensor, normalized_shape: Any, *args: Any, **kwargs: Any) -> Tensor:
+def normalise(
+    scope: Scope, func: Any, tensor: Tensor, normalized_shape: Any, *args: Any, **kwargs: Any
+) -> Tensor:
     if len(normalized_shape) >= tensor.dim():
         raise NoRule
-    return call_on_rows(scope, "channels", func, (tensor, normalized_shape, *args), kwargs, mark=only_the_first)
+    return call_on_rows(
+        scope, "channels", func, (tensor, normalized_shape, *args), kwargs, mark=only_the_first
+    )
 
 
 @rule("group_norm prelu")
@@ -159,7 +189,9 @@ def with_channel_weights(scope: Scope, func: Any, *args: Any, **kwargs: Any) -> 
 
 
 @rule("pad")
-def pad(scope: Scope, func: Any, tensor: LazyTensor, pad: Any, mode: str = "constant", value: Any = None) -> Tensor:
+def pad(
+    scope: Scope, func: Any, tensor: LazyTensor, pad: Any, mode: str = "constant", value: Any = None
+) -> Tensor:
     if len(pad) >= 2 * tensor.dim() or mode != "constant":
         raise NoRule
     return row_wise(scope, "channels", lambda rows: func(rows, pad, mode, value), tensor)

@@ -139,7 +139,12 @@ def for_each_part(scope: Scope, build: Callable[..., Expr], operands: Sequence[A
     counts = [own.part.count for own in max(by_place.values(), key=len)]
     columns = {place: split_like(pieces, counts) for place, pieces in by_place.items()}
     return [
-        build(*(columns[place][part] if place in columns else own for place, own in enumerate(operands)))
+        build(
+            *(
+                columns[place][part] if place in columns else own
+                for place, own in enumerate(operands)
+            )
+        )
         for part in range(len(counts))
     ]
 
@@ -165,7 +170,15 @@ def broadcast_operands(values: Sequence[Any]) -> list[Any]:
     return marked
 
 
-def call_on_rows(scope: Scope, op: str, func: Any, args: Any, kwargs: Any, option: Any = None, mark: Any = broadcast_operands) -> LazyTensor:
+def call_on_rows(
+    scope: Scope,
+    op: str,
+    func: Any,
+    args: Any,
+    kwargs: Any,
+    option: Any = None,
+    mark: Any = broadcast_operands,
+) -> LazyTensor:
     """Records `func(*args, **kwargs)`. `mark` tells which of its tensors have a row for each edge."""
     values = [*args, *kwargs.values()]
     places = [place for place, own in enumerate(values) if isinstance(own, Tensor)]

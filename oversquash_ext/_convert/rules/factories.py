@@ -15,7 +15,14 @@ from oversquash_ext._convert.rules.common import is_lazy, pieces_of, rule, stand
 _FILLED = {torch.ones: 0, torch.zeros: 0, torch.full: 0}
 _FILLED |= {Tensor.new_ones: 1, Tensor.new_zeros: 1, Tensor.new_full: 1, Tensor.repeat: 1}  # type: ignore[dict-item]
 _UNIQUE = {torch.rand, torch.randn, torch.empty}
-_CLAMPS = {torch.clamp, torch.clamp_min, Tensor.clamp, Tensor.clamp_, Tensor.clamp_min, Tensor.clamp_min_}
+_CLAMPS = {
+    torch.clamp,
+    torch.clamp_min,
+    Tensor.clamp,
+    Tensor.clamp_,
+    Tensor.clamp_min,
+    Tensor.clamp_min_,
+}
 
 
 @rule("ones_like zeros_like full_like", reads_values=False)
@@ -77,4 +84,10 @@ class WatchingFactories(TorchFunctionMode):
         """`count.clamp(min=1)` is meant for nodes without edges, and not for a weight under 1."""
         bounds = [*args[1:], *kwargs.values()]
         is_count = any(args[0] is own for own in self.scope.weighted_counts)
-        return is_count and "max" not in kwargs and len(bounds) == 1 and type(bounds[0]) in (int, float) and bounds[0] == 1
+        return (
+            is_count
+            and "max" not in kwargs
+            and len(bounds) == 1
+            and type(bounds[0]) in (int, float)
+            and bounds[0] == 1
+        )

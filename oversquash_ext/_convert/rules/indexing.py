@@ -8,22 +8,16 @@ from torch import Tensor
 from torch.nn import functional
 
 from oversquash_ext._convert.lazy_edges.expression import (
-    Apply,
-    Constant,
     Data,
     Expr,
     Gather,
     Index,
     NoRule,
     apply,
-    compute,
     detached,
-    leaf_rows,
 )
 from oversquash_ext._convert.lazy_edges.forms import Ends, lazy_edge_index, lazy_rows
-from oversquash_ext._convert.lazy_edges.fusion import evaluate
-from oversquash_ext._convert.lazy_edges.modes import without_autocast
-from oversquash_ext._convert.lazy_edges.parts import AllPairs, Edges, Listed, Part
+from oversquash_ext._convert.lazy_edges.parts import Edges, Listed
 from oversquash_ext._convert.lazy_edges.scope import Scope, is_edge_list
 from oversquash_ext._convert.lazy_edges.tensor import LazyTensor
 from oversquash_ext._convert.rules.channels import join_channels
@@ -36,7 +30,6 @@ from oversquash_ext._convert.rules.common import (
     row_wise,
     rule,
     shape_of,
-    split_like,
 )
 from oversquash_ext._convert.rules.masks import masked_ends, masked_rows
 from oversquash_ext._convert.rules.views import index_channels, select_channel
@@ -82,7 +75,9 @@ def getitem(scope: Scope, func: Any, tensor: Any, index: Any) -> Tensor:
         return index_channels(scope, tensor, items)
     if not is_lazy(first) or first.dtype not in (torch.int64, torch.int32):
         raise NoRule
-    if rest and all(is_lazy(own) and own.dtype == first.dtype and own.shape == first.shape for own in rest):
+    if rest and all(
+        is_lazy(own) and own.dtype == first.dtype and own.shape == first.shape for own in rest
+    ):
         return row_wise(scope, "lookup", lambda table, *rows: table[rows], tensor, *items)
     if not all(own is None or own is ... or type(own) in (int, slice) for own in rest):
         raise NoRule
@@ -103,10 +98,23 @@ def index_select(scope: Scope, func: Any, tensor: Any, dim: int, index: Any) -> 
 
 @rule("embedding", widens=True)
 def embedding(
-    scope: Scope, func: Any, index: Any, weight: Tensor, padding_idx: Any = None, max_norm: Any = None,
-    norm_type: Any = 2.0, scale_grad_by_freq: bool = False, sparse: bool = False,
+    scope: Scope,
+    func: Any,
+    index: Any,
+    weight: Tensor,
+    padding_idx: Any = None,
+    max_norm: Any = None,
+    norm_type: Any = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
 ) -> Tensor:
-    if func is not functional.embedding or is_lazy(weight) or max_norm is not None or scale_grad_by_freq or sparse:
+    if (
+        func is not functional.embedding
+        or is_lazy(weight)
+        or max_norm is not None
+        or scale_grad_by_freq
+        or sparse
+    ):
         raise NoRule
     if padding_idx is not None:  # That row gets no gradient.
         is_padding = torch.arange(len(weight), device=weight.device) == padding_idx % len(weight)
@@ -125,7 +133,12 @@ def gather(scope: Scope, func: Any, tensor: Any, dim: int, index: Any) -> Tensor
 
 
 def _gather(scope: Scope, table: Tensor, index: LazyTensor, look_up: Any) -> Tensor:
-    if table.dim() == 0 or table.layout != torch.strided or table.device != scope.device or table.numel() == 0:
+    if (
+        table.dim() == 0
+        or table.layout != torch.strided
+        or table.device != scope.device
+        or table.numel() == 0
+    ):
         raise NoRule
     is_small = table.dim() == 2 and len(table) <= _MOST_TABLE_ROWS and table.is_floating_point()
     if index.form is None and not (is_small and index.dtype in (torch.int64, torch.int32)):
@@ -141,7 +154,13 @@ def _gather(scope: Scope, table: Tensor, index: LazyTensor, look_up: Any) -> Ten
                 raise NoRule
         elif look_up is Tensor.__getitem__:  # It counts a negative number from the end.
             fits_kernel = False
-        return apply("lookup", lambda numbers, own: look_up(own, numbers), rows, table, option=fits_kernel or None)
+        return apply(
+            "lookup",
+            lambda numbers, own: look_up(own, numbers),
+            rows,
+            table,
+            option=fits_kernel or None,
+        )
 
     return lazy_rows(scope, [of_piece(own) for own in pieces_of(scope, index)])
 
@@ -157,7 +176,11 @@ def _at_end(nodes: Tensor, index: Index) -> Gather:
 
 @rule("select")
 def select(scope: Scope, func: Any, tensor: LazyTensor, dim: int, index: int) -> Tensor:
-    return _row(scope, tensor, index) if _ends(tensor) and dim == 0 else select_channel(scope, tensor, dim, index)
+    return (
+        _row(scope, tensor, index)
+        if _ends(tensor) and dim == 0
+        else select_channel(scope, tensor, dim, index)
+    )
 
 
 @rule("unbind")
@@ -181,17 +204,27 @@ def stack(scope: Scope, func: Any, tensors: Sequence[Any], dim: int = 0) -> Tens
     if dim != 0:
         return join_channels(scope, tensors, dim, stacks=True)
     rows: Any = [pieces_of(scope, own) for own in tensors if is_lazy(own)]
-    if len(rows) != 2 or len(tensors) != 2 or not all(isinstance(own, Index) and not own.tail for row in rows for own in row):
+    if (
+        len(rows) != 2
+        or len(tensors) != 2
+        or not all(isinstance(own, Index) and not own.tail for row in rows for own in row)
+    ):
         raise NoRule
     parts, order = [own.part for own in rows[0]], (rows[0][0].end, rows[1][0].end)
     for row, end in zip(rows, order, strict=True):
-        if order[0] == order[1] or [(own.part, own.end) for own in row] != [(part, end) for part in parts]:
+        if order[0] == order[1] or [(own.part, own.end) for own in row] != [
+            (part, end) for part in parts
+        ]:
             raise NoRule
-    return lazy_edge_index(scope, Ends(parts, order), torch.result_type(*(own.new_empty(0) for own in tensors)))
+    return lazy_edge_index(
+        scope, Ends(parts, order), torch.result_type(*(own.new_empty(0) for own in tensors))
+    )
 
 
 @rule("cat concat concatenate hstack")
-def cat(scope: Scope, func: Any, tensors: Sequence[Any], dim: int = 0, axis: int | None = None) -> Tensor:
+def cat(
+    scope: Scope, func: Any, tensors: Sequence[Any], dim: int = 0, axis: int | None = None
+) -> Tensor:
     dims = len(shape_of(tensors[0]))
     dim = min(dims - 1, 1) if func is torch.hstack else dim if axis is None else axis
     if any(map(_ends, tensors)):

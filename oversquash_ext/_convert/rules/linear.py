@@ -37,13 +37,17 @@ from oversquash_ext._convert.rules.common import (
 
 
 @rule("linear", widens=True)
-def linear(scope: Scope, func: Any, input: Any, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def linear(
+    scope: Scope, func: Any, input: Any, weight: Tensor, bias: Tensor | None = None
+) -> Tensor:
     if not is_lazy(input) or is_lazy(weight) or is_lazy(bias) or weight.dim() != 2:
         raise NoRule
     shape = shape_of(input)
     if len(shape) < 2 or shape[-1] != weight.size(1) or weight.layout != torch.strided:
         raise NoRule
-    if (bias is not None and bias.shape != weight.shape[:1]) or (input.form is None and shape[-1] >= len(weight)):
+    if (bias is not None and bias.shape != weight.shape[:1]) or (
+        input.form is None and shape[-1] >= len(weight)
+    ):
         raise NoRule
     return lazy_rows(scope, [_mapped(own, weight, bias) for own in pieces_of(scope, input)])
 
@@ -65,7 +69,11 @@ def _mapped(expr: Expr, weight: Tensor, bias: Tensor | None) -> Expr:
         return apply("linear", functional.linear, expr, weight, bias)
     if rest:
         dim, parts = len(expr.tail), [cast(own, expr.dtype) for own, _ in rest]
-        joined = apply("cat", lambda *rows: torch.cat(rows, dim), *parts, option=dim) if parts[1:] else parts[0]
+        joined = (
+            apply("cat", lambda *rows: torch.cat(rows, dim), *parts, option=dim)
+            if parts[1:]
+            else parts[0]
+        )
         block = torch.cat([own for _, own in rest], 1) if parts[1:] else rest[0][1]
         terms.append(apply("linear", functional.linear, joined, block, None))
     return _sum(terms, bias)
@@ -102,7 +110,9 @@ def _mapped_term(term: Any, weight: Tensor, dtype: torch.dtype) -> Expr:
         return apply("linear", functional.linear, cast(term, dtype), weight, None)
     if term.op == "lookup":
         numbers, table = term.operands
-        return apply("lookup", term.function, numbers, functional.linear(table, weight), option=term.option)
+        return apply(
+            "lookup", term.function, numbers, functional.linear(table, weight), option=term.option
+        )
     rows, first, bias = term.operands
     bias = None if bias is None else functional.linear(bias, weight)
     return apply("linear", functional.linear, rows, weight @ first, bias)
@@ -121,7 +131,11 @@ def _sum(terms: list[Expr], bias: Tensor | None) -> Expr:
 @rule("matmul mm bmm __matmul__", widens=True)
 def matmul(scope: Scope, func: Any, left: Tensor, right: Tensor) -> Tensor:
     dims, is_general = (left.dim(), right.dim()), "matmul" in func.__name__
-    if not is_lazy(right) and dims[1] == 2 and (is_general or (dims[0] == 2 and func.__name__ == "mm")):
+    if (
+        not is_lazy(right)
+        and dims[1] == 2
+        and (is_general or (dims[0] == 2 and func.__name__ == "mm"))
+    ):
         return linear(scope, func, left, right.T)
     if any(is_lazy(own) and own.form is None for own in (left, right)):  # type: ignore[attr-defined]
         raise NoRule
@@ -133,7 +147,9 @@ def matmul(scope: Scope, func: Any, left: Tensor, right: Tensor) -> Tensor:
 
 
 @rule("bilinear")
-def bilinear(scope: Scope, func: Any, left: Tensor, right: Tensor, weight: Tensor, bias: Any = None) -> Tensor:
+def bilinear(
+    scope: Scope, func: Any, left: Tensor, right: Tensor, weight: Tensor, bias: Any = None
+) -> Tensor:
     if is_lazy(weight) or is_lazy(bias) or left.dim() < 2:
         raise NoRule
     rows = [own if is_lazy(own) else PerEdge(own) for own in (left, right)]
@@ -149,7 +165,11 @@ def einsum(scope: Scope, func: Any, equation: str, *tensors: Any) -> Tensor:
     if not output or len(subscripts := inputs.split(",")) != len(tensors):
         raise NoRule
     edges, operands = "..." if output.startswith(".") else output[0], []
-    spans = {own.dim() - len(letters.replace("...", "")) for own, letters in zip(tensors, subscripts, strict=True) if edges in letters}
+    spans = {
+        own.dim() - len(letters.replace("...", ""))
+        for own, letters in zip(tensors, subscripts, strict=True)
+        if edges in letters
+    }
     if edges == "..." and (len(spans) != 1 or min(spans) < 1):
         raise NoRule
     for tensor, letters in zip(tensors, subscripts, strict=True):

@@ -6,7 +6,16 @@ import torch
 from torch import Tensor
 
 from oversquash_ext._convert.lazy_edges.expression import (
-    Apply, Constant, Data, Expr, Gather, Index, NoRule, compute, detached, leaf_rows,
+    Apply,
+    Constant,
+    Data,
+    Expr,
+    Gather,
+    Index,
+    NoRule,
+    compute,
+    detached,
+    leaf_rows,
 )
 from oversquash_ext._convert.lazy_edges.forms import Ends, lazy_edge_index, lazy_rows
 from oversquash_ext._convert.lazy_edges.fusion import evaluate
@@ -38,7 +47,9 @@ def _selections(scope: Scope, mask: Any) -> list[tuple[Any, Any]]:
         elif piece.op == "is_no_loop":
             found.append((part, part.without_loops()))
         elif piece.op == "is_loop" and not part.weighs_mean:
-            found.append((part, _Loops(scope.nodes, part.device) if part.pairs.self_pairs else None))
+            found.append(
+                (part, _Loops(scope.nodes, part.device) if part.pairs.self_pairs else None)
+            )
         else:
             raise NoRule
     return found
@@ -46,7 +57,9 @@ def _selections(scope: Scope, mask: Any) -> list[tuple[Any, Any]]:
 
 def _listed_subset(part: Any, mask: Tensor, nodes: int) -> Listed:
     """The same mask gives the same part, so that tensors which it filters go together."""
-    return part.kept(("subset", id(mask)), lambda: (Listed(part.edge_index()[:, mask], nodes), mask))[0]
+    return part.kept(
+        ("subset", id(mask)), lambda: (Listed(part.edge_index()[:, mask], nodes), mask)
+    )[0]
 
 
 def masked_ends(scope: Scope, ends: Ends, mask: Any, dtype: torch.dtype) -> Tensor:
@@ -58,7 +71,13 @@ def masked_ends(scope: Scope, ends: Ends, mask: Any, dtype: torch.dtype) -> Tens
         if isinstance(kept, Tensor):
             parts.append(_listed_subset(part, kept, scope.nodes))
         elif kept is not None:
-            parts.append(part if kept is of_mask else Listed(kept.edge_index(), scope.nodes) if isinstance(kept, _Loops) else kept)
+            parts.append(
+                part
+                if kept is of_mask
+                else Listed(kept.edge_index(), scope.nodes)
+                if isinstance(kept, _Loops)
+                else kept
+            )
     parts = [own for own in parts if own.count]
     if not parts:
         return torch.empty(2, 0, dtype=dtype, device=scope.device)
@@ -87,7 +106,9 @@ def masked_rows(scope: Scope, tensor: LazyTensor, mask: LazyTensor) -> Tensor:
             elif kept is not None:
                 pieces.append(_moved(piece, kept))
         pieces = [own for own in pieces if own.part.count]
-        if any(isinstance(own.part, AllPairs) or scope.counts_pairs(own.part.count) for own in pieces):
+        if any(
+            isinstance(own.part, AllPairs) or scope.counts_pairs(own.part.count) for own in pieces
+        ):
             return lazy_rows(scope, pieces)
         nothing = torch.empty(0, *given[0].tail, dtype=given[0].dtype, device=scope.device)
         return torch.cat([nothing, *map(evaluate, pieces)])

@@ -27,7 +27,9 @@ _ARITHMETIC = {
     **dict.fromkeys(["add", "__radd__"], ("add", operator.add)),
     **dict.fromkeys(["sub", "subtract", "__rsub__"], ("sub", operator.sub)),
     **dict.fromkeys(["mul", "multiply", "__rmul__"], ("mul", operator.mul)),
-    **dict.fromkeys(["div", "divide", "true_divide", "__rdiv__", "__rtruediv__"], ("div", operator.truediv)),
+    **dict.fromkeys(
+        ["div", "divide", "true_divide", "__rdiv__", "__rtruediv__"], ("div", operator.truediv)
+    ),
 }
 # The options with which the kernels have each activation.
 _ACTIVATIONS: dict[str, dict[str, Any]] = {
@@ -71,7 +73,13 @@ def activation(scope: Scope, func: Any, tensor: Tensor, *args: Any, **kwargs: An
 @rule("leaky_relu", in_place=True)
 def leaky_relu(scope: Scope, func: Any, tensor: Tensor, negative_slope: float = 0.01) -> Tensor:
     slope = float(negative_slope)
-    return row_wise(scope, "activation", lambda rows: functional.leaky_relu(rows, slope), tensor, option=("leaky_relu", slope))
+    return row_wise(
+        scope,
+        "activation",
+        lambda rows: functional.leaky_relu(rows, slope),
+        tensor,
+        option=("leaky_relu", slope),
+    )
 
 
 @rule(
@@ -146,7 +154,9 @@ def convert(scope: Scope, func: Any, tensor: Any, *args: Any, **kwargs: Any) -> 
     return lazy_rows(
         scope,
         [
-            Index(own.part, own.end, out.dtype, own.tail) if is_index and isinstance(own, Index) else cast(own, out.dtype)
+            Index(own.part, own.end, out.dtype, own.tail)
+            if is_index and isinstance(own, Index)
+            else cast(own, out.dtype)
             for own in pieces_of(scope, tensor)
         ],
     )

@@ -33,7 +33,15 @@ def scatter_add(scope: Scope, func: Any, out: Any, dim: int, index: Any, src: An
 
 @rule("scatter_reduce scatter_reduce_")
 def scatter_reduce(
-    scope: Scope, func: Any, out: Any, dim: int, index: Any, src: Any, reduce: str, *, include_self: bool = True
+    scope: Scope,
+    func: Any,
+    out: Any,
+    dim: int,
+    index: Any,
+    src: Any,
+    reduce: str,
+    *,
+    include_self: bool = True,
 ) -> Tensor:
     if shape_of(index) != shape_of(src) or index.dtype != torch.int64:
         raise NoRule
@@ -41,13 +49,25 @@ def scatter_reduce(
 
 
 @rule("index_add index_add_")
-def index_add(scope: Scope, func: Any, out: Any, dim: int, index: Any, source: Any, *, alpha: Any = 1) -> Tensor:
-    return index_reduce(scope, func, out, dim, index, source if alpha == 1 else source * alpha, "sum")
+def index_add(
+    scope: Scope, func: Any, out: Any, dim: int, index: Any, source: Any, *, alpha: Any = 1
+) -> Tensor:
+    return index_reduce(
+        scope, func, out, dim, index, source if alpha == 1 else source * alpha, "sum"
+    )
 
 
 @rule("index_reduce index_reduce_")
 def index_reduce(
-    scope: Scope, func: Any, out: Any, dim: int, index: Any, source: Any, reduce: str, *, include_self: bool = True
+    scope: Scope,
+    func: Any,
+    out: Any,
+    dim: int,
+    index: Any,
+    source: Any,
+    reduce: str,
+    *,
+    include_self: bool = True,
 ) -> Tensor:
     if shape_of(index) != shape_of(source)[:1]:
         raise NoRule
@@ -55,21 +75,32 @@ def index_reduce(
 
 
 @rule("index_put index_put_")
-def index_put(scope: Scope, func: Any, out: Any, indices: Any, values: Any, accumulate: bool = False) -> Tensor:
+def index_put(
+    scope: Scope, func: Any, out: Any, indices: Any, values: Any, accumulate: bool = False
+) -> Tensor:
     if not accumulate or len(indices) != 1:
         raise NoRule
     return index_add(scope, func, out, 0, indices[0], values)
 
 
 @rule("bincount")
-def bincount(scope: Scope, func: Any, index: Any, weights: Any = None, minlength: int = 0) -> Tensor:
+def bincount(
+    scope: Scope, func: Any, index: Any, weights: Any = None, minlength: int = 0
+) -> Tensor:
     if not scope.has_pairs or not is_lazy(index) or len(shape_of(index)) != 1:
         raise NoRule
     size = minlength if minlength >= scope.nodes else max(minlength, int(index.max()) + 1)
     if weights is not None and not weights.is_floating_point():
         raise NoRule
     counted = torch.ones_like(index) if weights is None else weights
-    return index_add(scope, Tensor.index_add_, torch.zeros(size, dtype=counted.dtype, device=scope.device), 0, index, counted)
+    return index_add(
+        scope,
+        Tensor.index_add_,
+        torch.zeros(size, dtype=counted.dtype, device=scope.device),
+        0,
+        index,
+        counted,
+    )
 
 
 def targets_of(scope: Scope, index: Any, size: int) -> Targets:
@@ -105,14 +136,23 @@ def messages_for(scope: Scope, src: Any, parts: Any) -> list[Expr]:
             piece = Data(part, piece.tensor)
         elif isinstance(piece, Constant):
             piece = Constant(part, piece.tensor)
-        elif piece.part is not part and (isinstance(piece.part, Edges) or isinstance(part, AllPairs)):
+        elif piece.part is not part and (
+            isinstance(piece.part, Edges) or isinstance(part, AllPairs)
+        ):
             raise NoRule
         pieces[place] = piece if torch.is_grad_enabled() else detached(piece)
     return pieces
 
 
 def _reduce_into(
-    scope: Scope, func: Any, out: Any, dim: int, index: Any, src: Any, reduce: str, include_self: bool
+    scope: Scope,
+    func: Any,
+    out: Any,
+    dim: int,
+    index: Any,
+    src: Any,
+    reduce: str,
+    include_self: bool,
 ) -> Tensor:
     shape, in_place = shape_of(src), func.__name__.endswith("_")
     if is_lazy(out):  # As many nodes as pairs, by chance.
@@ -152,12 +192,18 @@ def _with_rows(rows: Tensor, count: int) -> Tensor:
     return torch.cat([rows, rows.new_zeros(count - len(rows), *rows.shape[1:])])
 
 
-def _joined(initial: Tensor, found: Tensor, targets: Targets, reduce: str, include_self: bool) -> Tensor:
+def _joined(
+    initial: Tensor, found: Tensor, targets: Targets, reduce: str, include_self: bool
+) -> Tensor:
     """A node without edges keeps its initial value."""
     counts = per_row(_with_rows(targets.total_weights(), len(initial)), found)
     if include_self:
         initial_wide = as_dtype(initial, found.dtype)
-        found = initial_wide + found if reduce == "mean" else getattr(torch, f"{reduce}imum")(initial_wide, found)
+        found = (
+            initial_wide + found
+            if reduce == "mean"
+            else getattr(torch, f"{reduce}imum")(initial_wide, found)
+        )
     if reduce == "mean":
         found = found / (counts + include_self).where(counts > 0, 1).to(found.dtype)
         found = found if initial.is_floating_point() else found.floor()

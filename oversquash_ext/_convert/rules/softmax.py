@@ -8,7 +8,6 @@ import sys
 from functools import cache
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from oversquash_ext._compat.pyg import is_softmax
@@ -18,7 +17,7 @@ from oversquash_ext._convert.lazy_edges.scope import Rule, Scope
 from oversquash_ext._convert.lazy_edges.softmax import Softmax, Weights
 from oversquash_ext._convert.lazy_edges.tensor import LazyTensor, Storage, lazy_tensors_in, replaced
 from oversquash_ext._convert.rules import factories, indexing, pointwise, scatter  # noqa: F401
-from oversquash_ext._convert.rules.common import RULES, pieces_of, rule, shape_of
+from oversquash_ext._convert.rules.common import RULES, rule, shape_of
 from oversquash_ext._convert.rules.scatter import messages_for, targets_of
 from oversquash_ext._convert.rules.views import view_of
 
@@ -77,7 +76,9 @@ def _stepping(usual: Rule) -> Rule:
         trace = forms[0].trace
 
         def replay() -> Any:
-            settled = replaced(args, lambda own: own.form.settled() if isinstance(own.form, _Postponed) else own)
+            settled = replaced(
+                args, lambda own: own.form.settled() if isinstance(own.form, _Postponed) else own
+            )
             return func(*settled, **kwargs)
 
         if trace.is_abandoned or func is not _STEPS[len(trace.calls)]:
@@ -85,7 +86,13 @@ def _stepping(usual: Rule) -> Rule:
         trace.calls.append(args)
         if len(trace.calls) < len(_STEPS):
             has_edges = func in (Tensor.index_select, Tensor.sub, Tensor.exp)
-            shape = shape_of(trace.scores) if has_edges else args[1] if func is Tensor.new_zeros else args[0].shape
+            shape = (
+                shape_of(trace.scores)
+                if has_edges
+                else args[1]
+                if func is Tensor.new_zeros
+                else args[0].shape
+            )
             return _postponed(scope, trace, replay, shape)
         try:
             return _weights(scope, trace)

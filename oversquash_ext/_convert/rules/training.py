@@ -21,14 +21,18 @@ from oversquash_ext.reference import accumulator
 
 
 @rule("dropout", in_place=True)
-def dropout(scope: Scope, func: Any, tensor: LazyTensor, p: float = 0.5, training: bool = True) -> Tensor:
+def dropout(
+    scope: Scope, func: Any, tensor: LazyTensor, p: float = 0.5, training: bool = True
+) -> Tensor:
     if not 0 <= p < 1:
         raise NoRule
     if p == 0 or not training:
         return tensor
     if not scope.has_pairs or not tensor.is_floating_point():
         raise NoRule
-    return lazy_rows(scope, [times(own, _dropout_factors(scope, own, p)) for own in pieces_of(scope, tensor)])
+    return lazy_rows(
+        scope, [times(own, _dropout_factors(scope, own, p)) for own in pieces_of(scope, tensor)]
+    )
 
 
 def _dropout_factors(scope: Scope, expr: Expr, rate: float) -> Expr:
@@ -39,7 +43,9 @@ def _dropout_factors(scope: Scope, expr: Expr, rate: float) -> Expr:
             raise NoRule
         ones = torch.ones(part.count, *expr.tail, dtype=dtype, device=part.device)
         return Data(part, functional.dropout(ones, rate))
-    keys = torch.randint(-(2**31), 2**31, (2, scope.nodes, *expr.tail), dtype=torch.int32, device=part.device)
+    keys = torch.randint(
+        -(2**31), 2**31, (2, scope.nodes, *expr.tail), dtype=torch.int32, device=part.device
+    )
     lowest_kept = min(round(rate * 2**32), 2**32 - 1) - 2**31
 
     def factors(source_key: Tensor, target_key: Tensor) -> Tensor:
@@ -53,14 +59,25 @@ def _dropout_factors(scope: Scope, expr: Expr, rate: float) -> Expr:
 
 @rule("batch_norm")
 def batch_norm(
-    scope: Scope, func: Any, tensor: LazyTensor, running_mean: Any, running_var: Any, weight: Any = None,
-    bias: Any = None, training: bool = False, momentum: float = 0.1, eps: float = 1e-5,
+    scope: Scope,
+    func: Any,
+    tensor: LazyTensor,
+    running_mean: Any,
+    running_var: Any,
+    weight: Any = None,
+    bias: Any = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
 ) -> Tensor:
     given = [running_mean, running_var, weight, bias]
     if func is not functional.batch_norm or lazy_tensors_in(given) or tensor.dim() < 2:
         raise NoRule
     channels, rows, dtype = tensor.size(1), tensor.numel() // tensor.size(1), tensor.dtype
-    if any(own is not None and own.shape != (channels,) for own in given) or not dtype.is_floating_point:
+    if (
+        any(own is not None and own.shape != (channels,) for own in given)
+        or not dtype.is_floating_point
+    ):
         raise NoRule
     if (not scope.has_pairs or rows < 2) if training else running_mean is None:
         raise NoRule
@@ -72,7 +89,11 @@ def batch_norm(
 
     mean = mean_of(pieces) if training else running_mean.to(wide)
     centred = [plus(own, -mean.view(shape)) for own in pieces]
-    variance = mean_of([apply("pointwise", torch.square, own) for own in centred]) if training else running_var.to(wide)
+    variance = (
+        mean_of([apply("pointwise", torch.square, own) for own in centred])
+        if training
+        else running_var.to(wide)
+    )
     scale = (variance + eps).rsqrt() * (1 if weight is None else weight.to(wide))
     outs = [times(own, scale.view(shape)) for own in centred]
     outs = outs if bias is None else [plus(own, bias.to(wide).view(shape)) for own in outs]

@@ -25,7 +25,10 @@ with torch.inference_mode(False):
 
 
 def view_of(
-    scope: Scope, base: LazyTensor, view: Callable[[Tensor], Tensor], change: Callable[[Any], Expr] | None = None
+    scope: Scope,
+    base: LazyTensor,
+    view: Callable[[Tensor], Tensor],
+    change: Callable[[Any], Expr] | None = None,
 ) -> LazyTensor:
     """Records `view(base)`. Without `change`, it must hold for any number of rows."""
     pieces = pieces_of(scope, base)
@@ -49,7 +52,11 @@ def _result_shape(func: Any, tensor: LazyTensor, args: Any, kwargs: Any) -> tupl
 
 
 def _with_tail(expr: Expr, tail: tuple[int, ...]) -> Expr:
-    return Index(expr.part, expr.end, expr.dtype, tail) if isinstance(expr, Index) else reshaped(expr, tail)
+    return (
+        Index(expr.part, expr.end, expr.dtype, tail)
+        if isinstance(expr, Index)
+        else reshaped(expr, tail)
+    )
 
 
 @rule("view reshape view_as reshape_as flatten unflatten squeeze unsqueeze", reads_values=False)
@@ -57,7 +64,9 @@ def reshape(scope: Scope, func: Any, tensor: Any, *args: Any, **kwargs: Any) -> 
     if not is_lazy(tensor):
         return func(tensor, *map(stand_in, args), **kwargs)
     shape = _result_shape(func, tensor, args, kwargs)
-    return view_of(scope, tensor, lambda base: base.reshape(shape), lambda own: _with_tail(own, shape[1:]))
+    return view_of(
+        scope, tensor, lambda base: base.reshape(shape), lambda own: _with_tail(own, shape[1:])
+    )
 
 
 @rule("expand expand_as broadcast_to", reads_values=False)
@@ -87,7 +96,9 @@ def repeat(scope: Scope, func: Any, tensor: LazyTensor, *repeats: Any) -> Tensor
     return lazy_rows(
         scope,
         [
-            _with_tail(own, wider) if isinstance(own, Index) else apply("repeat", lambda rows: rows.repeat(1, *others), own)
+            _with_tail(own, wider)
+            if isinstance(own, Index)
+            else apply("repeat", lambda rows: rows.repeat(1, *others), own)
             for own in pieces_of(scope, tensor)
         ],
     )
@@ -108,12 +119,19 @@ def permute(scope: Scope, func: Any, tensor: LazyTensor, *dims: Any) -> Tensor:
 
 
 @rule("narrow")
-def narrow(scope: Scope, func: Any, tensor: LazyTensor, dim: int, start: int, length: int) -> Tensor:
+def narrow(
+    scope: Scope, func: Any, tensor: LazyTensor, dim: int, start: int, length: int
+) -> Tensor:
     shape = shape_of(tensor)
     dim = channel_dim(dim, len(shape))
     if not (type(start) is type(length) is int and 0 <= start < start + length <= shape[dim]):
         raise NoRule
-    return view_of(scope, tensor, lambda base: base.narrow(dim, start, length), lambda own: narrowed(own, dim, start, length))
+    return view_of(
+        scope,
+        tensor,
+        lambda base: base.narrow(dim, start, length),
+        lambda own: narrowed(own, dim, start, length),
+    )
 
 
 @rule("split chunk split_with_sizes tensor_split")
@@ -123,7 +141,10 @@ def split(scope: Scope, func: Any, tensor: LazyTensor, *args: Any, **kwargs: Any
     sizes = [own.size(dim) for own in func(_ONE_VALUE.expand(shape), *args, **kwargs)]
     if sum(sizes) != shape[dim]:
         raise NoRule
-    return tuple(narrow(scope, func, tensor, dim, sum(sizes[:place]), size) for place, size in enumerate(sizes))
+    return tuple(
+        narrow(scope, func, tensor, dim, sum(sizes[:place]), size)
+        for place, size in enumerate(sizes)
+    )
 
 
 def select_channel(scope: Scope, tensor: LazyTensor, dim: int, place: int) -> Tensor:
@@ -132,7 +153,12 @@ def select_channel(scope: Scope, tensor: LazyTensor, dim: int, place: int) -> Te
     if not -shape[dim] <= place < shape[dim]:
         raise NoRule
     start, tail = place % shape[dim], (*shape[1:dim], *shape[dim + 1 :])
-    return view_of(scope, tensor, lambda base: base.select(dim, start), lambda own: reshaped(narrowed(own, dim, start, 1), tail))
+    return view_of(
+        scope,
+        tensor,
+        lambda base: base.select(dim, start),
+        lambda own: reshaped(narrowed(own, dim, start, 1), tail),
+    )
 
 
 def index_channels(scope: Scope, tensor: LazyTensor, items: tuple[Any, ...]) -> Tensor:
@@ -140,7 +166,9 @@ def index_channels(scope: Scope, tensor: LazyTensor, items: tuple[Any, ...]) -> 
     shape, whole = shape_of(tensor), slice(None)
     is_basic = [own is None or own is ... or type(own) in (int, slice) for own in items]
     named = sum(own is not None and own is not ... for own in items)
-    keeps_rows = items and ((type(items[0]) is slice and items[0] == whole) or (items[0] is ... and named < len(shape)))
+    keeps_rows = items and (
+        (type(items[0]) is slice and items[0] == whole) or (items[0] is ... and named < len(shape))
+    )
     if not keeps_rows or any(map(is_lazy, items)):
         raise NoRule
     if not all(is_basic):  # One list of channels stays in its place, and gives a copy.
@@ -152,8 +180,12 @@ def index_channels(scope: Scope, tensor: LazyTensor, items: tuple[Any, ...]) -> 
         def take(rows: Tensor, chosen: Tensor) -> Tensor:
             return rows[(*items[:place], chosen, *items[place + 1 :])]
 
-        return lazy_rows(scope, [apply("take", take, own, chosen) for own in pieces_of(scope, tensor)])
-    chosen_items = [(place, own) for place, own in enumerate(items) if own not in (None, ..., whole)]
+        return lazy_rows(
+            scope, [apply("take", take, own, chosen) for own in pieces_of(scope, tensor)]
+        )
+    chosen_items = [
+        (place, own) for place, own in enumerate(items) if own not in (None, ..., whole)
+    ]
     if not chosen_items:
         return reshape(scope, Tensor.__getitem__, tensor, items)
     if len(chosen_items) == 1 and None not in items:

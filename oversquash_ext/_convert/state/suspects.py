@@ -1,17 +1,14 @@
 """Reads a layer's bytecode for the attributes that one call may write, and a later one read."""
 
-import contextlib
 import dis
 import inspect
-from collections.abc import Iterator
-from types import CodeType
-from typing import Any
+from itertools import pairwise
 
 from torch import Tensor, nn
 
+from oversquash_ext._convert.bytecode import reachable
 from oversquash_ext._convert.state.attributes import Attribute, is_users_code, owners
 
-_ENTRIES = ("forward", "__call__", "message", "aggregate", "update", "edge_update", "propagate")
 _BY_NAME = {"setattr", "register_buffer", "__dict__", "vars"}
 _IN_PLACE = {"setdefault", "update", "append", "extend", "insert", "add", "copy_", "fill_", "add_"}
 
@@ -21,13 +18,16 @@ def find_suspects(layer: nn.Module) -> list[Attribute]:
     holders, found = list(owners(layer)), []
     classes = {kind for _, owner in holders for kind in type(owner).__mro__}
     written, read, mutates = set[str](), set[str](), False
-    for code in _reachable([kind for kind in classes if is_users_code(kind.__module__)]):
+    for code in reachable([kind for kind in classes if is_users_code(kind.__module__)]):
         texts = {
             value for value in code.co_consts if isinstance(value, str) and value.isidentifier()
         }
-        for step in dis.get_instructions(code):
+        # What `forward` stores in an argument, such as a Data, is no state of the layer.
+        arguments = code.co_varnames[1 : code.co_argcount] if code.co_name == "forward" else ()
+        for before, step in pairwise(dis.get_instructions(code)):
             if step.opname == "STORE_ATTR":
-                written.add(step.argval)
+                if not (before.opname == "LOAD_FAST" and before.argval in arguments):
+                    written.add(step.argval)
             elif step.opname == "LOAD_ATTR":
                 read.add(step.argval)
             mutates |= step.opname in ("STORE_SUBSCR", "STORE_SLICE")
@@ -45,37 +45,3 @@ def find_suspects(layer: nn.Module) -> list[Attribute]:
             if not (is_weight or name == "__dict__") and (may_be_set or (mutates and is_mutable)):
                 found.append(Attribute(path, name))
     return found
-
-
-def _reachable(classes: list[type]) -> Iterator[CodeType]:
-    """Yields the code of the entry points, and of the user's functions that it names in turn."""
-    waiting = [vars(kind).get(name) for kind in classes for name in _ENTRIES]
-    seen = set()
-    while waiting:
-        function: Any = waiting.pop()
-        function = getattr(function, "fget", None) or getattr(function, "func", function)
-        function = getattr(function, "__func__", function)
-        function = inspect.unwrap(function) if inspect.isfunction(function) else None
-        if not inspect.isfunction(function) or function in seen:
-            continue
-        seen.add(function)
-        for code in _nested(function.__code__) if is_users_code(function.__module__) else ():
-            yield code
-            named = [function.__globals__.get(name) for name in code.co_names]
-            for kind in [*classes, *filter(inspect.isclass, named)]:
-                waiting += [vars(kind)[name] for name in code.co_names if name in vars(kind)]
-            waiting += filter(inspect.isfunction, named)
-        waiting += filter(inspect.isfunction, _closure(function))
-
-
-def _nested(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for value in code.co_consts:
-        if isinstance(value, CodeType):
-            yield from _nested(value)
-
-
-def _closure(function: Any) -> Iterator[Any]:
-    for cell in function.__closure__ or ():
-        with contextlib.suppress(ValueError):  # The variable is not assigned yet.
-            yield cell.cell_contents

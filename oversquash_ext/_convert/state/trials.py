@@ -133,7 +133,7 @@ class Trials:
             for attribute, blank in (blanks or {}).items():
                 attribute.write(layer, trial_copy(blank))
             with torch.random.fork_rng(devices=cards):  # So each trial draws the same numbers.
-                Call(given, self.call.positional).run(layer)
+                self.call._replace(arguments=given).run(layer)
         except Exception as error:
             self.error = error
             return None
