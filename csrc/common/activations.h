@@ -27,17 +27,22 @@ OX_INLINE Activated<U> sigmoid(U z, U exp_of_minus_magnitude) {
 template <class S, class U>
 OX_INLINE U log_of_one_plus(U x) {
   const U ratio = x / (2 + x), square = ratio * ratio;
-  U sum{};
+  // Two chains of half the length, which the processor runs side by side.
+  constexpr int kLast = sizeof(S) == 4 ? 13 : 29;
+  const U fourth = square * square;
+  U even = U{} + S{2} / kLast, odd = U{} + S{2} / (kLast + 2);
   OX_UNROLL
-  for (int power = sizeof(S) == 4 ? 13 : 31; power > 0; power -= 2)
-    sum = sum * square + S{2} / power;
-  return sum * ratio;
+  for (int power = kLast - 4; power > 0; power -= 4) {
+    even = even * fourth + S{2} / power;
+    odd = odd * fourth + S{2} / (power + 2);
+  }
+  return (even + odd * square) * ratio;
 }
 
 // Like torch's, it is the identity above 20.
-template <class Math, class U, class S>
-OX_INLINE Activated<U> softplus(U z) {
-  const U small = z > 20 ? U{} : Math::exp(-magnitude(z));
+template <class S, class U>
+OX_INLINE Activated<U> softplus(U z, U exp_of_minus_magnitude) {
+  const U small = z > 20 ? U{} : exp_of_minus_magnitude;
   return {(z > 0 ? z : U{}) + log_of_one_plus<S>(small), sigmoid(z, small).value};
 }
 

@@ -14,7 +14,7 @@ OX_INLINE Activated<U> activated_term(U z, S slope) {
   if constexpr (Kind == Activation::kIdentity) {
     return {z, U{} + 1};
   } else if constexpr (Kind == Activation::kSoftplus) {
-    return softplus<Math, U, S>(z);
+    return softplus<S>(z, Math::exp(-magnitude(z)));
   } else {
     return activated<Kind, Math>(z, slope);
   }

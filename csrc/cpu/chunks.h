@@ -5,6 +5,10 @@
 #include "cpu/simd.h"
 #include "cpu/tile.h"
 
+// Marks a loop over chunks. Its lambda is inlined, or each store would force it to read its
+// captures again.
+#define OX_STEP [[maybe_unused]] __attribute__((noinline, flatten))
+
 namespace ox::cpu::OX_ISA {
 
 template <class S>
@@ -128,8 +132,8 @@ struct Strided {
 // Sets `to` [rows, width] to a [rows, depth] times b [depth, width], or with `Adds` adds that.
 // Each element is summed in the order of the depth, wherever it lies.
 template <bool Adds, class S>
-__attribute__((noinline)) void multiply(Padded<S> to, Strided<S> a, Padded<S> b, int64_t rows,
-                                        int64_t depth, int64_t width) {
+OX_STEP void multiply(Padded<S> to, Strided<S> a, Padded<S> b, int64_t rows, int64_t depth,
+                      int64_t width) {
   for_each_chunk<S>(width, [=](auto chunk) {
     constexpr int kUnits = chunk.kUnits, kRows = kUnits == 1 ? kProductRows : kProductRows / 2;
     for (int64_t first = 0; first < rows; first += kRows) {

@@ -10,10 +10,7 @@
 namespace ox::cpu::OX_ISA {
 namespace {
 
-#ifndef OX_BLOCK
-#define OX_BLOCK 16
-#endif
-constexpr int kBlockEdges = OX_BLOCK;
+constexpr int kBlockEdges = 2 * kProductRows;
 
 struct BlockEdges {
   int count = 0;
@@ -32,8 +29,8 @@ template <class S>
 struct EdgeRows {
   static constexpr int kLanes = kLanesOf<S>;
 
-  OX_COMPILED_ONCE static void gather(const BlockEdges& edges, Padded<S> to, Matrix from,
-                                      Dtype dtype, int64_t width) {
+  OX_STEP static void gather(const BlockEdges& edges, Padded<S> to, Matrix from, Dtype dtype,
+                             int64_t width) {
     const int count = edges.count;
     if (size_of(dtype) > 2) {
       return for_each_chunk<S>(width, [&](auto chunk) {
@@ -53,8 +50,8 @@ struct EdgeRows {
     }
   }
 
-  OX_COMPILED_ONCE static void scatter(const BlockEdges& edges, Matrix to, Dtype dtype,
-                                       Padded<S> from, int64_t width) {
+  OX_STEP static void scatter(const BlockEdges& edges, Matrix to, Dtype dtype, Padded<S> from,
+                              int64_t width) {
     const int count = edges.count;
     if (size_of(dtype) > 2) {
       return for_each_chunk<S>(width, [&](auto chunk) {
@@ -75,8 +72,8 @@ struct EdgeRows {
   }
 
   // Copies each head's value to its channels. It writes up to a vector past the last row.
-  OX_COMPILED_ONCE static void spread(const BlockEdges& edges, Padded<S> to, Matrix from,
-                                      int64_t heads, int64_t width) {
+  OX_STEP static void spread(const BlockEdges& edges, Padded<S> to, Matrix from, int64_t heads,
+                             int64_t width) {
     const int64_t channels = width / heads;
     for (int i = 0, count = edges.count; i < count; ++i) {
       const S* const values = from.row<S>(edges.edge[i]);
@@ -89,8 +86,8 @@ struct EdgeRows {
     }
   }
 
-  OX_COMPILED_ONCE static void sum_heads(const BlockEdges& edges, Matrix to, Padded<S> from,
-                                         int64_t heads, int64_t width) {
+  OX_STEP static void sum_heads(const BlockEdges& edges, Matrix to, Padded<S> from, int64_t heads,
+                                int64_t width) {
     const int64_t channels = width / heads, whole = (channels - 1) / kLanes * kLanes;
     for (int i = 0, count = edges.count; i < count; ++i) {
       S* const sums = to.row<S>(edges.edge[i]);
@@ -165,7 +162,7 @@ struct BlockTerm {
   }
 
   // Adds the block's part of the gradient of the map.
-  OX_COMPILED_ONCE void add_map_gradient(const BlockEdges& edges, Padded<S> to) const {
+  OX_STEP void add_map_gradient(const BlockEdges& edges, Padded<S> to) const {
     const TermArgs term = *args;
     if (term.edge_kind == EdgeKind::kMapped) {
       return multiply<true, S>(to, {features.data, 1, features.stride}, values, term.features,
@@ -202,7 +199,7 @@ struct BlockTerm {
   }
 
  private:
-  OX_COMPILED_ONCE void look_up(const BlockEdges& edges) const {
+  OX_STEP void look_up(const BlockEdges& edges) const {
     const TermArgs term = *args;
     for_each_chunk<S>(width, [&, to = values, count = edges.count](auto chunk) {
       for (int i = 0; i < count; ++i) {
@@ -216,7 +213,7 @@ struct BlockTerm {
   }
 
   template <Activation Kind>
-  __attribute__((noinline)) void add_ends(const BlockEdges& edges) const {
+  OX_STEP void add_ends(const BlockEdges& edges) const {
     const Matrix source = args->in.source, target = args->in.target;
     const bool has_edge = args->edge_kind != EdgeKind::kAbsent;
     const Padded<S> to = values, slopes = derivatives;
@@ -239,11 +236,20 @@ struct BlockTerm {
 
   // Every pass runs this one copy, and so rounds alike.
   template <Activation Kind>
-  __attribute__((noinline)) void activate(int count) const {
+  OX_STEP void activate(int count) const {
     const S slope = static_cast<S>(args->slope);
     S *const to = values.data, *const slopes = derivatives.data;
-    for (int64_t i = 0, size = count * values.stride; i < size; i += kLanes) {
-      const auto both = activated_term<Kind, Math>(read<Register<S>>(to + i), slope);
+    const int64_t size = count * values.stride;
+    // The exponential has a loop of its own, since short chains of arithmetic overlap better.
+    constexpr bool kIsStaged = Kind == Activation::kSigmoid || Kind == Activation::kSoftplus;
+    for (int64_t i = 0; kIsStaged && i < size; i += kLanes) {
+      write(slopes + i, exp_of(-magnitude(read<Register<S>>(to + i))));
+    }
+    for (int64_t i = 0; i < size; i += kLanes) {
+      const Register<S> z = read<Register<S>>(to + i), small = read<Register<S>>(slopes + i);
+      const auto both = Kind == Activation::kSigmoid    ? sigmoid(z, small)
+                        : Kind == Activation::kSoftplus ? softplus<S>(z, small)
+                                                        : activated_term<Kind, Math>(z, slope);
       write(to + i, both.value);
       write(slopes + i, both.derivative);
     }

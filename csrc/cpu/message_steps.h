@@ -28,7 +28,7 @@ OX_INLINE typename Chunk::Values times(typename Chunk::Values values, Chunk chun
 }
 
 template <class S>
-__attribute__((noinline)) void multiply_by_gate(Factors<S> factors, int count) {
+OX_STEP void multiply_by_gate(Factors<S> factors, int count) {
   for (int64_t i = 0; i < count * factors.value.stride; i += kLanesOf<S>) {
     S* const value = factors.value.data + i;
     write(value, read<Register<S>>(value) * read<Register<S>>(factors.gate.data + i));
@@ -47,8 +47,7 @@ struct Reduction {
 
   // Adds each edge's message to its slot of `to`. It stores after every edge, since a branch at the
   // end of each row would cost more.
-  static __attribute__((noinline)) void add(const BlockEdges& edges, Factors<S> factors, Matrix to,
-                                            int64_t width) {
+  OX_STEP static void add(const BlockEdges& edges, Factors<S> factors, Matrix to, int64_t width) {
     for_each_chunk<S>(width, [&edges, factors, to, width, count = edges.count](auto chunk) {
       States<decltype(chunk)> states{};
       if (edges.resumes[0]) states = load(chunk, to.row<S>(edges.slot[0]), width);
@@ -71,7 +70,7 @@ struct Reduction {
     });
   }
 
-  static __attribute__((noinline)) void merge(S* to, const S* from, int64_t width) {
+  OX_STEP static void merge(S* to, const S* from, int64_t width) {
     for (int64_t c = 0; c < width; c += kLanesOf<S>) {
       const Chunk<S, 1> chunk = vector_at(c, width);
       const auto both = Rule::merged(load(chunk, to, width).at[0], load(chunk, from, width).at[0]);
@@ -79,7 +78,7 @@ struct Reduction {
     }
   }
 
-  static __attribute__((noinline)) void finish(S* out, S* state, int64_t width, S divisor, S eps) {
+  OX_STEP static void finish(S* out, S* state, int64_t width, S divisor, S eps) {
     for (int64_t c = 0; c < width; c += kLanesOf<S>) {
       const Chunk<S, 1> chunk = vector_at(c, width);
       const Combined<V> all = Rule::finished(load(chunk, state, width).at[0], divisor, eps);
@@ -90,9 +89,9 @@ struct Reduction {
 
   // Replaces each factor by its gradient, times the `derivatives`. The weight is replaced only if
   // its gradient is wanted. Without a `grad`, that is the weight.
-  static __attribute__((noinline)) void differentiate(const BlockEdges& edges, Factors<S> factors,
-                                                      Factors<S> derivatives, const S* shares,
-                                                      const MessagesArgs& args, bool of_weight) {
+  OX_STEP static void differentiate(const BlockEdges& edges, Factors<S> factors,
+                                    Factors<S> derivatives, const S* shares,
+                                    const MessagesArgs& args, bool of_weight) {
     const Matrix grad = args.combine == Combine::kNone ? Matrix{} : args.out, stats = args.stats;
     const bool is_own_score = factors.gate.data == factors.value.data;
     const int64_t width = args.width;

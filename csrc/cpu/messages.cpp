@@ -3,6 +3,7 @@
 // depends on the thread that took it. Heavy rows are split as common/splits.h describes.
 #include "common/splits.h"
 #include "cpu/kernels.h"
+#include "cpu/message_prefetch.h"
 #include "cpu/message_steps.h"
 #include "cpu/parallel.h"
 #include "cpu/validate.h"
@@ -11,7 +12,6 @@ namespace ox::cpu::OX_ISA {
 namespace {
 
 constexpr int64_t kPartWork = 1 << 16, kMostParts = 256;
-constexpr Index kEdgesAhead = 2 * kBlockEdges;
 
 inline int64_t rounded_up(int64_t count, int64_t step) { return ceil_div(count, step) * step; }
 
@@ -42,14 +42,14 @@ class MessagePass {
         of_edges_(of_edges),
         width_(args.width),
         stride_(rounded_up(args.width, kLanesOf<S>)),
-        fields_(args.backward ? 1 : fields_of(args.combine)) {
+        fields_(args.backward ? 1 : fields_of(args.combine)),
+        ahead_(args, pass, of_edges) {
     for (int t = 0; t < term_count_ && args.backward; ++t) {
       sums_[t] = by_source_ ? terms_[t]->grad.source : terms_[t]->grad.target;
     }
     if (!args.backward && args.combine != Combine::kNone) {
       sums_[0] = fields_ > 1 ? args.stats : args.out;
     }
-    plan_prefetches();
   }
 
   void run(Context& context) {
@@ -91,13 +91,6 @@ class MessagePass {
     const Matrix* sums;
   };
 
-  // Rows that an entry will read or write, of which its neighbour or its edge picks one.
-  struct Gathered {
-    const char* data;
-    int64_t stride, bytes;
-    const Index* index;
-  };
-
   bool is_mapped(int t) const { return terms_[t]->edge_kind == EdgeKind::kMapped; }
   bool sums_map(int t) const { return of_edges_ && terms_[t]->grad.map.data; }
   int64_t map_rows(int t) const { return rounded_up(terms_[t]->map_rows, kProductRows); }
@@ -108,28 +101,6 @@ class MessagePass {
 
   bool maps_back(int t) const {
     return of_edges_ && is_mapped(t) && terms_[args_.shares_edge ? 0 : t]->grad.edge.data;
-  }
-
-  void plan_prefetches() {
-    const auto add = [&](Matrix rows, int64_t width, int64_t size, const Index* index) {
-      if (!rows.data) return;
-      const int64_t bytes = min<int64_t>(width * size, 512);
-      gathered_[gathered_count_++] = {rows.row<char>(0), rows.stride * size, bytes, index};
-    };
-    for (int t = 0; t < term_count_; ++t) {
-      const TermArgs& term = *terms_[t];
-      add(by_source_ ? term.in.target : term.in.source, width_, sizeof(S), csr_.index);
-      if (t == 1 && args_.shares_edge) continue;
-      add(term.in.edge, term.features, size_of(term.edge_dtype), csr_.edge);
-      if (of_edges_) add(term.grad.edge, term.features, size_of(term.edge_dtype), csr_.edge);
-    }
-    add(args_.weight, args_.heads, sizeof(S), csr_.edge);
-    if (of_edges_) add(args_.grad_weight, args_.heads, sizeof(S), csr_.edge);
-    if (args_.combine == Combine::kNone) {
-      add(args_.out, args_.heads ? args_.heads : width_, size_of(args_.out_dtype), csr_.edge);
-    } else if (by_source_) {
-      add(args_.out, width_, sizeof(S), csr_.index);
-    }
   }
 
   void lay_out_shared(Arena<S>& arena) {
@@ -198,6 +169,7 @@ class MessagePass {
     }
     block.sums = sums_;
     for (Index row = rows.begin; row < rows.end; ++row) {
+      ahead_.of_row(row);
       const Span all = csr_.span(row), entries = is_heavy(all) ? remainder_of(all) : all;
       entries.size() > 0 ? push(block, row, entries, row) : clear_row(row);
     }
@@ -236,24 +208,12 @@ class MessagePass {
       edges.resumes[count] = -(entry != entries.begin);
       if (++count == kBlockEdges) {
         edges.count = count;
-        prefetch(entry + 1 + kEdgesAhead - kBlockEdges);
+        ahead_.of_block(entry + 1 + kBlockEdges);
         flush(block);
         count = 0;
       }
     }
     edges.count = count;
-  }
-
-  // Prefetches for a block that starts at entry `first`.
-  OX_COMPILED_ONCE void prefetch(Index first) const {
-    if (first + kBlockEdges > csr_.entries) return;
-    for (int g = 0; g < gathered_count_; ++g) {
-      const Gathered rows = gathered_[g];
-      for (int i = 0; i < kBlockEdges; ++i) {
-        const char* const row = rows.data + rows.index[first + i] * rows.stride;
-        for (int64_t byte = 0; byte < rows.bytes; byte += 64) __builtin_prefetch(row + byte);
-      }
-    }
   }
 
   OX_COMPILED_ONCE void flush(Block& block) const {
@@ -367,11 +327,10 @@ class MessagePass {
   const int term_count_;
   const bool by_source_, of_edges_;
   const int64_t width_, stride_, fields_;
+  const MessagePrefetcher ahead_;
   // For each term, where a row's sum goes, and where a split's does. Going forward there is one.
   Matrix sums_[2] = {}, split_sums_[2] = {};
   Padded<S> maps_[2] = {}, transposed_maps_[2] = {}, map_partials_[2] = {};
-  Gathered gathered_[9];
-  int gathered_count_ = 0;
   Index splits_ = 0;
   int64_t parts_ = 0, block_size_ = 0;
   S* blocks_ = nullptr;
