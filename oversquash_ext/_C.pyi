@@ -57,6 +57,7 @@ def attend_edges(
     by_target: _Csr,
     by_source: _Csr,
     loops: int,
+    vectors: _Tensors,
     /,
 ) -> None: ...
 def attend_pairs(

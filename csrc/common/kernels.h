@@ -153,6 +153,23 @@ enum class Score { kGat, kGatv2, kDot };
 // Python pads each head to a multiple of this many channels, so no load is partial.
 constexpr int kHeadMultiple = 8;
 
+// A vector for each edge and loop, which the edge adds to its source's key, and with the dot score
+// to its value too. A row of `features` gives it:
+//   kGiven      as it is, in the dtype of the values
+//   kMapped     as `columns` accumulators, times `map`
+//   kLookedUp   as `columns` numbers of rows of `map`, which are summed
+struct EdgeVectors {
+  enum class Kind { kNone, kGiven, kMapped, kLookedUp };
+
+  Kind kind;
+  Index columns, map_rows;
+  Matrix features, map;
+  Matrix grad_features, grad_map;  // either may be null
+
+  // How many partial sums of grad_map take at most an eighth of the memory that the vectors would.
+  OX_INLINE Index most_partial_maps(Index edges) const { return edges / map_rows / 8 + 1; }
+};
+
 // out[i] = sum over the sources j of i of softmax_j(score(query[i], key[j])) * value[j], by head.
 // Rows hold `heads` runs of `width` channels. Anything with one value a head, such as GAT's queries
 // and keys, has the accumulator type.
@@ -164,8 +181,9 @@ struct AttentionArgs {
   double scale, slope, dropout;
   const Index* seed;  // [2]; null without dropout
   Matrix query, key, value;
-  const void* weight;  // GATv2's [heads, width], accumulator type
-  Matrix bias;         // [edges + loops, heads]; may be null
+  const void* weight;   // GATv2's [heads, width], accumulator type
+  Matrix bias;          // [edges + loops, heads]; may be null
+  EdgeVectors vectors;  // over edges only
   // A row of `stats` holds each head's row_max, then each head's inv_sum. See common/softmax.h.
   Matrix out, stats;
 
