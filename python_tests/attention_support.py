@@ -29,7 +29,7 @@ def make_inputs(score, sources, targets, heads, width, dtype=torch.float64):
     return [tensor.to(dtype) for tensor in inputs]
 
 
-def attention_by_loop(score, a, b, c, edge_index, option=None, bias=0, keep=None):
+def attention_by_loop(score, a, b, c, edge_index, option=None, bias=0, keep=None, vectors=0):
     """torch.softmax on one target at a time, in 32 bits or more. `option` is the slope or scale."""
     source, target = edge_index
     slope, dtype = 0.2 if option is None else option, a.dtype
@@ -38,19 +38,35 @@ def attention_by_loop(score, a, b, c, edge_index, option=None, bias=0, keep=None
     if score == "gat":
         scores, targets = leaky_relu(b[source] + c[target] + bias, slope), len(c)
     elif score == "gatv2":
-        scores, targets = (leaky_relu(a[source] + b[target], slope) * c).sum(2) + bias, len(b)
+        scores, targets = (
+            (leaky_relu(a[source] + vectors + b[target], slope) * c).sum(2) + bias,
+            len(b),
+        )
     else:
         scale = a.size(2) ** -0.5 if option is None else option
-        scores, targets = (a[target] * b[source]).sum(2) * scale + bias, len(a)
+        scores, targets = (a[target] * (b[source] + vectors)).sum(2) * scale + bias, len(a)
     order, counts = target.argsort(), target.bincount(minlength=targets).tolist()
-    scores, source, target = scores[order], source[order], target[order]
+    messages = (values[source] + (vectors if score == "dot" else 0))[order]
+    scores, target = scores[order], target[order]
     weights = torch.cat([scores[:0], *(row.softmax(0) for row in scores.split(counts))])
     kept = weights if keep is None else weights * keep[order].to(wide)
-    messages = kept.unsqueeze(2) * values[source]
+    messages = kept.unsqueeze(2) * messages
     out = values.new_zeros(targets, *values.shape[1:]).index_add(0, target, messages)
     if dtype == wide:
         return out
     return (out + misreading(out.to(dtype) - out, scores, weights, target)).to(dtype)
+
+
+def attention_with_vectors(score, edge_index, a, b, c, edge_attr, edge_map=None, **options):
+    wide = torch.promote_types(a.dtype, torch.float32)
+    if edge_map is None:
+        vectors = edge_attr.to(wide)
+    elif edge_attr.is_floating_point():
+        vectors = (edge_attr.to(wide).unsqueeze(2) * edge_map.to(wide)).sum(1)
+    else:
+        vectors = edge_map.to(wide)[edge_attr].sum(1)
+    vectors = vectors.view(len(vectors), *a.shape[1:])
+    return attention_by_loop(score, a, b, c, edge_index, vectors=vectors, **options)
 
 
 def misreading(error, scores, weights, target):

@@ -69,6 +69,42 @@ class AttentionCall {
       args.grad_bias = packed(grads_[5], "grad_bias", edges, args.heads);
   }
 
+  // Reads (features, map or None, grad_features or None, grad_map or None).
+  void read_vectors(const py::tuple& tensors, Index edges) {
+    require(args.score != Score::kGat, "edge_attr", "cannot be used with GAT's score");
+    EdgeVectors& vectors = args.vectors;
+    const py::object features = tensors[0], map = tensors[1];
+    const bool needs_features = args.backward && !tensors[2].is_none();
+    if (map.is_none()) {
+      vectors.kind = EdgeVectors::Kind::kGiven;
+      vectors.features = heads(features, "edge_attr", edges, false);
+      if (needs_features) vectors.grad_features = heads(tensors[2], "grad_edge_attr", edges, true);
+      return;
+    }
+    vectors.map_rows = static_cast<Index>(py::len(map));
+    vectors.map = packed(map, "edge_map", vectors.map_rows, call.width());
+    require(vectors.map_rows > 0 && reinterpret_cast<uintptr_t>(vectors.map.data) % 16 == 0,
+            "edge_map", "must have rows, and start on 16 bytes");
+    if (args.backward && !tensors[3].is_none()) {
+      vectors.grad_map = {packed(tensors[3], "grad_edge_map", vectors.map_rows, call.width()).data,
+                          call.width()};
+    }
+    if (features.attr("is_floating_point")().cast<bool>()) {
+      vectors.kind = EdgeVectors::Kind::kMapped;
+      vectors.columns = vectors.map_rows;
+      vectors.features = call.accumulators(features, "edge_attr", edges, vectors.columns);
+      if (needs_features)
+        vectors.grad_features = packed(tensors[2], "grad_edge_attr", edges, vectors.columns);
+      return;
+    }
+    const IntegerRows rows = call.integer_rows(features, "edge_attr");
+    require(rows.dtype == Dtype::kInt32 && rows.rows == edges, "edge_attr",
+            "must have a row of int32 for each edge");
+    vectors.kind = EdgeVectors::Kind::kLookedUp;
+    vectors.columns = rows.size;
+    vectors.features = {rows.data, rows.stride};
+  }
+
   Matrix packed(py::handle tensor, const char* name, Index rows, int64_t width) const {
     const Matrix matrix = call.accumulators(tensor, name, rows, width);
     require(rows <= 1 || matrix.stride == width, name, "must be contiguous");
@@ -99,7 +135,7 @@ class AttentionCall {
 
 void attend_edges(const py::tuple& settings, const py::tuple& inputs, const py::tuple& results,
                   const py::tuple& grads, const py::tuple& by_target, const py::tuple& by_source,
-                  Index loops) {
+                  Index loops, const py::tuple& vectors) {
   AttentionCall shared(settings, inputs, results, grads);
   const Index targets = shared.args.targets, sources = shared.args.sources;
   Csr rows = shared.call.csr(by_target, sources), columns = shared.call.csr(by_source, targets);
@@ -109,7 +145,10 @@ void attend_edges(const py::tuple& settings, const py::tuple& inputs, const py::
   require(loops <= min(targets, sources), "loops", "exceeds the number of nodes");
   shared.read_stats(2);
   shared.read_bias(rows.entries + loops);
-  const bool needs_edges = shared.args.bias.data || shared.args.seed || shared.args.backward;
+  if (!vectors.empty() && rows.entries + loops > 0)
+    shared.read_vectors(vectors, rows.entries + loops);
+  const bool needs_edges =
+      shared.args.bias.data || shared.args.seed || shared.args.backward || !vectors.empty();
   if (!needs_edges) rows.edge = columns.edge = nullptr;
   if (targets == 0 || sources == 0) return;
   shared.call.run(&Kernels::attend_edges, AttendEdgesArgs{shared.args, rows, columns, loops});

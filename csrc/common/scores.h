@@ -24,6 +24,8 @@ OX_INLINE U leaky_factor(U z, S slope) {
 struct PlainScore {
   static constexpr bool kOneChannel = false;  // queries and keys have one value for each head
   static constexpr bool kWeighted = false;
+  static constexpr bool kVectorInValue = false;   // an edge's vector goes into the value too
+  static constexpr bool kHasEdgeVectors = false;  // see cuda/edge_vectors.cuh
 
   template <class U, class S>
   static OX_INLINE U activate(U raw, S) {
@@ -37,6 +39,8 @@ struct PlainScore {
 };
 
 struct DotScore : PlainScore {
+  static constexpr bool kVectorInValue = true;
+
   template <class U, class S>
   static OX_INLINE U term(U q, U k, U, S) {
     return q * k;

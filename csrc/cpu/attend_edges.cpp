@@ -84,19 +84,27 @@ void run_pass(const AttendEdgesArgs& args, Backward backward, Context& context) 
   }
   const int64_t work = int64_t{csr.entries + csr.rows} * args.heads * (args.width + 16);
   const int threads = threads_for(work, context.threads);
-  // Each task has a partial sum of grad_weight, so their number must not depend on the threads.
+  // Each task has a partial sum of grad_weight or grad_map, so their number must not depend on the
+  // threads.
   constexpr bool kSumsWeight = Score::kWeighted && kPass == Pass::kByTarget;
-  const int64_t tasks =
-      kSumsWeight ? min<int64_t>(ceil_div(work, kParallelWork), csr.rows) : tasks_for(threads);
+  const EdgeVectors& vectors = args.vectors;
+  const bool sums_map = kPass == Pass::kBySource && vectors.grad_map.data;
+  int64_t tasks = kSumsWeight || sums_map ? min<int64_t>(ceil_div(work, kParallelWork), csr.rows)
+                                          : tasks_for(threads);
+  if (sums_map) tasks = min<int64_t>(tasks, vectors.most_partial_maps(csr.entries + args.loops));
   const int64_t channels = args.heads * args.width;
   const Matrix grad_weight_partials{
       kSumsWeight ? context.scratch(tasks * channels * sizeof(T)) : nullptr, channels};
+  const EdgeVectorPass<T> shared(args, kPass, threads, sums_map ? tasks : 0, context);
   parallel_for(tasks, threads, [&](int64_t task) {
     Backward own = backward;
     if (kSumsWeight)
       own.grad_weight =
           __builtin_memset(grad_weight_partials.row<T>(task), 0, channels * sizeof(T));
-    EdgeBatch<Score, T, L, kPass> batch(args, csr, own);
+    const SourceCopies<T> copies(shared, task);
+    const bool is_copied = vectors.kind != EdgeVectors::Kind::kNone;
+    EdgeBatch<Score, T, L, kPass> batch(is_copied ? copies.args() : args, csr, own,
+                                        is_copied ? &copies : nullptr);
     const Span rows = share_of_rows(csr, task, tasks);
     for (Index row = rows.begin; row < rows.end; ++row) {
       const Span entries = csr.span(row);
@@ -112,6 +120,8 @@ void run_pass(const AttendEdgesArgs& args, Backward backward, Context& context) 
   if (splits > 0) merge_splits(args, csr, kPass, partials, threads);
   if (kSumsWeight)
     sum_rows(static_cast<T*>(args.grad_weight), channels, grad_weight_partials, tasks);
+  if (sums_map)
+    sum_rows(vectors.grad_map.row<T>(0), vectors.map_rows * channels, shared.partial_maps, tasks);
 }
 
 template <class Score, class T, int L>

@@ -5,6 +5,7 @@
 #include "common/scores.h"
 #include "common/softmax.h"
 #include "cpu/edge_list.h"
+#include "cpu/edge_vectors.h"
 #include "cpu/exp.h"
 
 namespace ox::cpu::OX_ISA {
@@ -20,17 +21,22 @@ struct Backward {
 template <class Score, class T, int L, Pass kPass>
 class EdgeBatch : public EdgeList<T> {
  public:
-  EdgeBatch(const AttendEdgesArgs& args, const Csr& csr, const Backward& backward)
-      : EdgeList<T>(args, csr), backward_(backward) {}
+  // `copies` is null without edge vectors.
+  EdgeBatch(const AttendEdgesArgs& args, const Csr& csr, const Backward& backward,
+            const SourceCopies<T>* copies)
+      : EdgeList<T>(args, csr), backward_(backward), copies_(copies) {}
 
   // Writes the results of all rows, and empties the list.
   __attribute__((noinline)) void run() {
     this->look_ahead();
+    if (copies_) copies_->gather(edges_, edge_count_);
     for_each_run_of_heads<T>(args_.heads, [&](auto run, int64_t head) {
       if constexpr (kPass == Pass::kForward) forward<run>(head);
       if constexpr (kPass == Pass::kBySource) by_source<run>(head);
       if constexpr (kPass == Pass::kByTarget) by_target<run>(head);
     });
+    if (!kRowIsTarget && copies_ && copies_->needs_gradients())
+      copies_->scatter(edges_, edge_count_);
     edge_count_ = this->row_count_ = 0;
   }
 
@@ -212,8 +218,33 @@ class EdgeBatch : public EdgeList<T> {
     for_each_row([&](Index, const Row& row, Span edges) OX_LAMBDA_INLINE {
       this->template sum_edges<Run, L>(edges, weights.at, head, nullptr, neighbour_rows(grad),
                                        into(row.results.second));
+      if (Score::kWeighted && copies_)
+        return sum_gradients<Run, Score::kWeighted>(scorer, row, edges, grads.at, head);
       sum_gradients<Run>(scorer, row, edges, grads.at, head);
     });
+    if constexpr (!Score::kOneChannel) {
+      if (copies_ && copies_->needs_gradients()) vector_gradients(head, Run, weights.at, grads.at);
+    }
+  }
+
+  // Writes the gradient of each edge's vector over its copy of the value.
+  __attribute__((noinline)) void vector_gradients(int64_t first_head, int run, const T* weights,
+                                                  const T* grads) const {
+    const Scorer scorer(args_);
+    const Matrix grad = args_.grad, copies = args_.value;
+    for (size_t i = 0, count = edge_count_; i < count; ++i) {
+      const Edge edge = edges_[i];
+      int64_t at = first_head * scorer.width;
+      for (int head = 0; head < run; ++head) {
+        const T grad_raw = *grads++, weight = *weights++;
+        for (const int64_t end = at + scorer.width; at < end; at += L) {
+          Unit sum = grad_raw * scorer.template gradient<L>(edge, at).key;
+          if constexpr (Score::kVectorInValue)
+            sum += weight * load<L>(grad.row<T>(edge.column) + at);
+          write(copies.row<T>(i) + at, sum);
+        }
+      }
+    }
   }
 
   template <int Run>
@@ -238,13 +269,13 @@ class EdgeBatch : public EdgeList<T> {
     }
   }
 
-  // Writes the gradient of the row's own query or key.
-  template <int Run>
+  // Writes the gradient of the row's own query or key, of which each edge may have a copy.
+  template <int Run, bool IsCopied = false>
   OX_INLINE void sum_gradients(const Scorer& scorer, const Row& row, Span edges, const T* grads,
                                int64_t head) const {
     const auto term = [&](const Edge& edge, int64_t at) OX_LAMBDA_INLINE {
-      const auto all =
-          scorer.template gradient<Score::kOneChannel ? Run : L>({row.node, edge.column, 0, 0}, at);
+      const Edge ends{IsCopied ? edge.row : row.node, edge.column, 0, 0};
+      const auto all = scorer.template gradient<Score::kOneChannel ? Run : L>(ends, at);
       return kRowIsTarget ? all.query : all.key;
     };
     if constexpr (Score::kOneChannel) {
@@ -259,6 +290,7 @@ class EdgeBatch : public EdgeList<T> {
   }
 
   const Backward backward_;
+  const SourceCopies<T>* const copies_;
 };
 
 }  // namespace ox::cpu::OX_ISA

@@ -113,7 +113,7 @@ class PerThread {
   PerThread(int threads, int64_t count, Context& context)
       : threads_(threads),
         stride_(ceil_div<int64_t>(count * sizeof(T), 128) * 128),
-        data_(static_cast<char*>(context.scratch(threads * stride_))) {}
+        data_(count > 0 ? static_cast<char*>(context.scratch(threads * stride_)) : nullptr) {}
 
   T* mine() const { return reinterpret_cast<T*>(data_ + thread_number(threads_) * stride_); }
 

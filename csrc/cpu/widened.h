@@ -8,14 +8,16 @@
 namespace ox::cpu::OX_ISA {
 
 template <class From, class To>
+OX_INLINE void convert_row(To* to, const From* from, int64_t width) {
+  for (int64_t at = 0; at < width; at += kHeadMultiple)
+    Codec<To, kHeadMultiple>::store(to + at, Codec<From, kHeadMultiple>::load(from + at));
+}
+
+template <class From, class To>
 void convert_rows(Matrix to, Matrix from, Index rows, int64_t width, const Context& context) {
   parallel_spans(rows, width, context.threads, [=](Span some) {
-    for (Index row = some.begin; row < some.end; ++row) {
-      for (int64_t channel = 0; channel < width; channel += kHeadMultiple) {
-        const auto values = Codec<From, kHeadMultiple>::load(from.row<From>(row) + channel);
-        Codec<To, kHeadMultiple>::store(to.row<To>(row) + channel, values);
-      }
-    }
+    for (Index row = some.begin; row < some.end; ++row)
+      convert_row(to.row<To>(row), from.row<From>(row), width);
   });
 }
 

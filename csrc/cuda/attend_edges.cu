@@ -1,6 +1,7 @@
 // Attention over edges. A lane group takes each head of a row, and longer rows get more of them.
 // See cuda/for_each_row.cuh.
 #include "common/neighbours.h"
+#include "cuda/edge_vector_gradients.cuh"
 #include "cuda/for_each_row.cuh"
 #include "cuda/kernels.h"
 #include "cuda/row_worker.cuh"
@@ -71,7 +72,7 @@ class AttendRowOp {
         const bool active = first + i * row_group_size < end && !neighbour.is_replaced;
         pairs.at[i] = {pass.neighbour(neighbour.node, head),
                        active && bias.data ? bias.row<S>(neighbour.edge)[head] : 0,
-                       pass.keep(neighbour.edge, 0, head), active};
+                       pass.keep(neighbour.edge, 0, head), active, neighbour.edge};
       }
       const auto grads = worker_.visit(state, pairs);
       if (AttentionPass::kPass == Pass::kByTarget && grad_bias.data && worker_.is_first_lane()) {
@@ -99,10 +100,39 @@ void run(const AttentionPass& pass, const AttendEdgesArgs& args, Context& contex
   launch_for_each_row<AttendRowOp<AttentionPass>>({pass, csr, args.loops}, plan, context);
 }
 
+template <class Score, class T>
+void run_with_vectors(AttendEdgesArgs args, Context& context) {
+  const size_t edges = size_t{args.by_target.entries} + args.loops;
+  const auto per_edge = [&] {
+    return Matrix{context.scratch(edges * args.heads * sizeof(Accumulator<T>)), args.heads};
+  };
+  const bool needs_gradients = args.vectors.grad_features.data || args.vectors.grad_map.data;
+  if (needs_gradients && !args.grad_bias.data) args.grad_bias = per_edge();
+  const Matrix weights = needs_gradients && Score::kVectorInValue ? per_edge() : Matrix{};
+  const auto body = [&](auto pass) {
+    pass.weights = weights;
+    run(pass, args, context);
+  };
+  // In double, the striped kernels serve every width, which shortens the build.
+  if (args.width > kStripe) {
+    for_each_typed_pass<WithEdgeVectors<Score>, T, true>(args, context, body);
+  } else {
+    for_each_typed_pass<WithEdgeVectors<Score>, T, sizeof(T) == 8>(args, context, body);
+  }
+  if (needs_gradients) launch_edge_vector_gradients<Score, T>(args, weights, context);
+}
+
 }  // namespace
 
 void attend_edges(const AttendEdgesArgs& args, Context& context) {
-  for_each_pass(args, context, [&](const auto& pass) { run(pass, args, context); });
+  if (args.vectors.kind == EdgeVectors::Kind::kNone) {
+    return for_each_pass(args, context, [&](const auto& pass) { run(pass, args, context); });
+  }
+  with_float_type(args.dtype, [&](auto stored) {
+    if (args.score == Score::kDot)
+      return run_with_vectors<DotScore, decltype(stored)>(args, context);
+    run_with_vectors<Gatv2Score, decltype(stored)>(args, context);
+  });
 }
 
 }  // namespace ox::cuda

@@ -71,7 +71,7 @@ struct AttentionPass {
   static constexpr bool kForward = kPass == Pass::kForward, kRowIsTarget = kPass != Pass::kBySource;
   static constexpr bool kStriped = Striped;
   // Heads of one stripe, summed in float32: the kernels that are tuned for occupancy.
-  static constexpr bool kHighOccupancy = !Striped && sizeof(S) == 4;
+  static constexpr bool kHighOccupancy = !Striped && sizeof(S) == 4 && !Score::kHasEdgeVectors;
   using State =
       std::conditional_t<kForward, SoftmaxState<T>,
                          GradientSums<S, Score::kOneChannel ? 1 : kHeadMultiple,
@@ -83,6 +83,7 @@ struct AttentionPass {
   S scale, slope;
   S* deltas;  // [targets, heads]: the pass by target writes it, and the pass by source reads it
   Matrix grad_weight_partials;  // each target's part of grad_weight
+  Matrix weights{};  // prob * keep of each edge: the pass by target writes it, if it is not null
 
   AttentionPass(const AttentionArgs& given, S* scratch = nullptr, Matrix partials = {})
       : args(given),

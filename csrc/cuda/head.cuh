@@ -59,7 +59,7 @@ struct HeadLayout {
     });
   }
 
-  // These two move accumulators, in the channel order of a head of T. What is loaded is the
+  // These three move accumulators, in the channel order of a head of T. What the first loads is the
   // caller's, and need not start on 16 bytes.
   template <class T>
   __device__ __forceinline__ Slice<T> load_accumulators(const Accumulator<T>* head,
@@ -68,6 +68,22 @@ struct HeadLayout {
     for_each_tile<T>(stripe, [&](int reg, Index channel) {
       OX_UNROLL
       for (int i = 0; i < Tile<T, true>::kWidth; ++i) slice.at[reg + i] = head[channel + i];
+    });
+    return slice;
+  }
+
+  template <class T>
+  __device__ __forceinline__ Slice<T> load_aligned_accumulators(const Accumulator<T>* head,
+                                                                Index stripe) const {
+    using Part = Tile<Accumulator<T>, true>;
+    Slice<T> slice{};
+    for_each_tile<T>(stripe, [&](int reg, Index channel) {
+      OX_UNROLL
+      for (int first = 0; first < Tile<T, true>::kWidth; first += Part::kWidth) {
+        const auto part = Part::load(head + channel + first);
+        OX_UNROLL
+        for (int i = 0; i < Part::kWidth; ++i) slice.at[reg + first + i] = part.at[i];
+      }
     });
     return slice;
   }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cuda/attention_pass.cuh"
+#include "cuda/edge_vectors.cuh"
 
 namespace ox::cuda {
 
@@ -13,6 +14,7 @@ struct Pair {
   Endpoint<T> neighbour;
   Accumulator<T> bias, keep;
   bool active;
+  Index edge = 0;  // for its vector
 };
 
 // Adds a row's pairs to a State, and writes the row's results. The whole warp must construct it and
@@ -38,8 +40,9 @@ class RowWorker {
     weight_ = weight(stripe_);
     if constexpr (AttentionPass::kPass == Pass::kByTarget) {
       const T* const out = pass.head_of(pass.args.out, node, head_);
-      own_.delta = lane_group_sum(partial_dot(out, load(out, stripe_)), pass.layout.lanes()) -
-                   grad_lse_of<S>(pass.args, node, head_);
+      own_.delta =
+          lane_group_sum(partial_dot(out, load(out, stripe_), NoVector{}), pass.layout.lanes()) -
+          grad_lse_of<S>(pass.args, node, head_);
     }
   }
 
@@ -51,19 +54,23 @@ class RowWorker {
   template <int N>
   __device__ __forceinline__ Pack<S, N> visit(State& state, const Pack<Pair<T>, N>& pairs) const {
     Slice<T> neighbour_query_or_key[N], neighbour_value_or_grad[N];
+    KeyVector vectors[N];
     OX_UNROLL
     for (int i = 0; i < N; ++i) {
       if constexpr (!Score::kOneChannel)
         neighbour_query_or_key[i] = load(pairs.at[i].neighbour.query_or_key, stripe_);
       neighbour_value_or_grad[i] = load(pairs.at[i].neighbour.value_or_grad, stripe_);
+      if constexpr (Score::kHasEdgeVectors)
+        vectors[i] = {pairs.at[i].edge, load_vector(pairs.at[i].edge, stripe_)};
     }
     Pack<S, N> raw, grad_prob, grads{};
     OX_UNROLL
     for (int i = 0; i < N; ++i) {
       const Endpoint<T>& neighbour = pairs.at[i].neighbour;
-      raw.at[i] = partial_score(neighbour, neighbour_query_or_key[i]);
+      raw.at[i] = partial_score(neighbour, neighbour_query_or_key[i], vectors[i]);
       if constexpr (!kForward)
-        grad_prob.at[i] = partial_dot(neighbour.value_or_grad, neighbour_value_or_grad[i]);
+        grad_prob.at[i] =
+            partial_dot(neighbour.value_or_grad, neighbour_value_or_grad[i], in_value(vectors[i]));
     }
     if constexpr (!Score::kOneChannel) raw = lane_group_sums(raw, pass_.layout.lanes());
     if constexpr (!kForward) grad_prob = lane_group_sums(grad_prob, pass_.layout.lanes());
@@ -85,7 +92,8 @@ class RowWorker {
       if constexpr (kForward) {
         const S weight = exp(scores[i] - shift_for(state.row_max));
         state.row_sum += weight;
-        add_scaled(state.acc, weight * pair.keep, neighbour_value_or_grad[i]);
+        add_scaled(state.acc, weight * pair.keep,
+                   plus(neighbour_value_or_grad[i], in_value(vectors[i]), stripe_));
       } else {
         const Endpoint<T>& target = kRowIsTarget ? own_ : pair.neighbour;
         const S prob = exp(scores[i] - shift_for(target.row_max)) * target.inv_sum;
@@ -93,7 +101,12 @@ class RowWorker {
                                           pass_.slope);
         if constexpr (!kRowIsTarget)
           add_scaled(state.second, prob * pair.keep, neighbour_value_or_grad[i]);
-        add_gradients(state, grads.at[i] * pass_.scale, pair.neighbour, neighbour_query_or_key[i]);
+        add_gradients(state, grads.at[i] * pass_.scale, pair.neighbour, neighbour_query_or_key[i],
+                      vectors[i]);
+        if constexpr (Score::kHasEdgeVectors && kRowIsTarget) {
+          if (pass_.weights.data && is_first_lane())
+            pass_.weights.template row<S>(pair.edge)[head_] = prob * pair.keep;
+        }
       }
     }
     return grads;
@@ -128,6 +141,39 @@ class RowWorker {
   }
 
  private:
+  struct NoVector {};
+  struct EdgeVector {
+    Index edge;
+    Slice<T> held;  // this lane's own stripe
+  };
+  using KeyVector = std::conditional_t<Score::kHasEdgeVectors, EdgeVector, NoVector>;
+
+  __device__ __forceinline__ Slice<T> load_vector(Index edge, Index stripe) const {
+    return edge_vector<T>(pass_.args.vectors, pass_.layout, edge, head_ * pass_.args.width, stripe);
+  }
+
+  static __device__ __forceinline__ auto in_value(const KeyVector& vector) {
+    if constexpr (Score::kVectorInValue) {
+      return vector;
+    } else {
+      return NoVector{};
+    }
+  }
+
+  // Adds one stripe of an edge's vector to a slice, if that is the source's.
+  template <bool IsSource = true, class Added>
+  __device__ __forceinline__ Slice<T> plus(Slice<T> slice, const Added& vector,
+                                           Index stripe) const {
+    if constexpr (IsSource && std::is_same_v<Added, EdgeVector>) {
+      if (stripe == stripe_) {
+        add_scaled(slice, S{1}, vector.held);
+      } else {
+        add_scaled(slice, S{1}, load_vector(vector.edge, stripe));
+      }
+    }
+    return slice;
+  }
+
   __device__ __forceinline__ Slice<T> load(const T* head, Index stripe) const {
     return pass_.layout.load(head, stripe);
   }
@@ -159,10 +205,13 @@ class RowWorker {
   }
 
   // Returns this lane's part of value_or_grad . head. `held` is its own slice of `head`.
-  __device__ __forceinline__ S partial_dot(const T* head, const Slice<T>& held) const {
+  template <class Added>
+  __device__ __forceinline__ S partial_dot(const T* head, const Slice<T>& held,
+                                           const Added& vector) const {
     return partial_sum([&](Index stripe) {
-      return dot(held_or_loaded(value_or_grad_, own_.value_or_grad, stripe),
-                 held_or_loaded(held, head, stripe));
+      return dot(plus<!kRowIsTarget>(held_or_loaded(value_or_grad_, own_.value_or_grad, stripe),
+                                     vector, stripe),
+                 plus<kRowIsTarget>(held_or_loaded(held, head, stripe), vector, stripe));
     });
   }
 
@@ -172,14 +221,16 @@ class RowWorker {
   }
 
   __device__ __forceinline__ S partial_score(const Endpoint<T>& neighbour,
-                                             const Slice<T>& neighbour_query_or_key) const {
+                                             const Slice<T>& neighbour_query_or_key,
+                                             const KeyVector& vector) const {
     if constexpr (Score::kOneChannel) {
       return term(own_.score, neighbour.score, 0);
     } else {
       return partial_sum([&](Index stripe) {
-        const Slice<T> own = held_or_loaded(query_or_key_, own_.query_or_key, stripe);
-        const Slice<T> other =
-            held_or_loaded(neighbour_query_or_key, neighbour.query_or_key, stripe);
+        const Slice<T> own = plus<!kRowIsTarget>(
+            held_or_loaded(query_or_key_, own_.query_or_key, stripe), vector, stripe);
+        const Slice<T> other = plus<kRowIsTarget>(
+            held_or_loaded(neighbour_query_or_key, neighbour.query_or_key, stripe), vector, stripe);
         Slice<T> weights = weight_;
         if (stripe != stripe_) weights = weight(stripe);
         S sum = 0;
@@ -199,13 +250,16 @@ class RowWorker {
   }
 
   __device__ __forceinline__ void add_gradients(State& state, S grad, const Endpoint<T>& neighbour,
-                                                const Slice<T>& neighbour_query_or_key) const {
+                                                const Slice<T>& neighbour_query_or_key,
+                                                const KeyVector& vector) const {
     if constexpr (Score::kOneChannel) {
       add_gradient(state, 0, grad, own_.score, neighbour.score);
     } else {
+      const Slice<T> own = plus<!kRowIsTarget>(query_or_key_, vector, stripe_);
+      const Slice<T> other = plus<kRowIsTarget>(neighbour_query_or_key, vector, stripe_);
       OX_UNROLL
       for (int i = 0; i < kHeadMultiple; ++i) {
-        add_gradient(state, i, grad, query_or_key_.at[i], neighbour_query_or_key.at[i]);
+        add_gradient(state, i, grad, own.at[i], other.at[i]);
       }
     }
   }

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -11,7 +11,9 @@ from torch.nn.functional import pad
 from oversquash_ext import _library, _native, reference
 from oversquash_ext._library import Grads, Needs, plain
 from oversquash_ext.graph import Adjacency, Complete
+from oversquash_ext.graph._csr import CsrCsc
 from oversquash_ext.ops import _attend_kernels as kernels
+from oversquash_ext.ops._attend_vectors import attend_vectors
 from oversquash_ext.ops._rows import as_dtype
 from oversquash_ext.reference import Settings, accumulator
 
@@ -26,9 +28,10 @@ def attend(
 ) -> Tensor:
     """Computes any attention, and trusts its arguments. The result may be changed in place.
 
-    The `options` are those of `_attend`. See `reference.Settings` for `score` and `loops`.
+    The `options` are those of `_prepared`. See `reference.Settings` for `score` and `loops`.
     """
-    return _attend(False, score, query, key, value, graph, **options)[0]
+    out, *_ = _prepared(_forward_op, score, query, key, value, graph, **options)()
+    return _unpadded(out, value)
 
 
 def attend_with_lse(
@@ -43,7 +46,8 @@ def attend_with_lse(
 
     That lse ignores dropout, and is minus infinity for a target without sources.
     """
-    return _attend(True, score, query, key, value, graph, **options)
+    out, lse, *_ = _prepared(_forward_with_lse_op, score, query, key, value, graph, **options)()
+    return _unpadded(out, value), lse
 
 
 def merge_attention(parts: Sequence[tuple[Tensor, Tensor]]) -> Tensor:
@@ -63,8 +67,8 @@ def merge_attention(parts: Sequence[tuple[Tensor, Tensor]]) -> Tensor:
     return as_dtype(merged, outs[0].dtype)
 
 
-def _attend(
-    with_lse: bool,
+def _prepared(
+    op: Callable[..., tuple[Tensor, ...]],
     score: str,
     query: Tensor,
     key: Tensor,
@@ -77,8 +81,13 @@ def _attend(
     slope: float = 0.0,
     dropout: float = 0.0,
     loops: int = 0,
-) -> tuple[Tensor, Tensor]:
-    """Returns the output, and then the lse if that is wanted."""
+    edge_attr: Tensor | None = None,
+    edge_map: Tensor | None = None,
+) -> Callable[[], tuple[Tensor, ...]]:
+    """Returns the call of `op`, or of what must stand in for it, on cast and padded inputs.
+
+    `edge_attr` has a row for each edge and loop: [H, C], or with `edge_map` [K, H, C] a vector.
+    """
     over = "edges" if isinstance(graph, Adjacency) else "pairs" if graph.self_pairs else "others"
     settings = Settings(score, over, float(scale), float(slope), float(dropout), loops)
     dtype, width = accumulator(value.dtype), value.shape[2]
@@ -86,13 +95,17 @@ def _attend(
         query, key = as_dtype(query, dtype), as_dtype(key, dtype)
     weight = None if weight is None else as_dtype(weight, dtype)
     bias = None if bias is None else as_dtype(bias, dtype)
+    edge_map = None if edge_map is None else as_dtype(edge_map, dtype)
+    if edge_attr is not None and edge_attr.is_floating_point():
+        edge_attr = as_dtype(edge_attr, value.dtype if edge_map is None else dtype)
     seed = None
     if dropout > 0:
         seed = torch.randint(-(2**31), 2**31, (2,), dtype=torch.int32, device=value.device)
 
     listed = graph._csr if isinstance(graph, Adjacency) else graph._graphs
     if _native.needs_reference(value.device):
-        return reference.attention_with_lse(query, key, value, weight, bias, seed, settings, listed)
+        args = query, key, value, weight, bias, seed, settings, listed
+        return partial(reference.attention_with_lse, *args, edge_attr, edge_map)
 
     padding = -width % _native.HEAD_MULTIPLE
     if padding > 0:
@@ -100,16 +113,18 @@ def _attend(
         weight = None if weight is None else pad(weight, (0, padding))
         if score != "gat":
             query, key = pad(query, (0, padding)), pad(key, (0, padding))
-    extents = None if isinstance(graph, Adjacency) else graph._extents
-    op = _forward_with_lse_op if with_lse else _forward_op
-    out, lse, *_ = op(query, key, value, weight, bias, seed, settings, listed, extents)
-    return out[:, :, :width].contiguous() if padding > 0 else out, lse
+        if edge_map is not None:
+            edge_map = pad(edge_map, (0, padding))
+        elif edge_attr is not None:
+            edge_attr = pad(edge_attr, (0, padding))
+    inputs = query, key, value, weight, bias, seed, settings
+    if edge_attr is not None:
+        return partial(attend_vectors, *inputs, cast(CsrCsc, listed), edge_attr, edge_map)
+    return partial(op, *inputs, listed, None if isinstance(graph, Adjacency) else graph._extents)
 
 
-def _save(results: tuple[Tensor, ...], *args: object) -> tuple[object, ...]:
-    out, *_, stats, events = results
-    kept, is_changed = _library.keep(out)
-    return kernels.Results(kept, stats.detach(), events), is_changed, *args
+def _unpadded(out: Tensor, value: Tensor) -> Tensor:
+    return out if out.size(2) == value.size(2) else out[:, :, : value.size(2)].contiguous()
 
 
 def _gradients(
@@ -125,7 +140,8 @@ def _gradients(
     if is_changed():
         results = results._replace(out=_forward_op(*args)[0].detach())
     _, _, _, needs_weight, needs_bias, *_ = needs
-    *grad_heads, grad_weight, grad_bias = _backward_op(grad, results, needs_bias, *args, grad_lse)
+    args = *args, grad_lse
+    *grad_heads, grad_weight, grad_bias = _backward_op(grad, results, needs_bias, *args)
     return *grad_heads, grad_weight if needs_weight else None, grad_bias if needs_bias else None
 
 
@@ -157,7 +173,13 @@ def _plain_backward(grad: Tensor, results: kernels.Results, needs_bias: bool, *a
 
 
 _forward_op = _library.define_differentiable(
-    "attend", kernels.forward, kernels.empty_results, _gradients, _jvp, save=_save, has_aux=True
+    "attend",
+    kernels.forward,
+    kernels.empty_results,
+    _gradients,
+    _jvp,
+    save=kernels.save,
+    has_aux=True,
 )
 _forward_with_lse_op = _library.define_differentiable(
     "attend_with_lse",
@@ -165,7 +187,7 @@ _forward_with_lse_op = _library.define_differentiable(
     kernels.empty_results_with_lse,
     _gradients,
     _jvp_with_lse,
-    save=_save,
+    save=kernels.save,
 )
 _backward_op = _library.define_differentiable(
     "attend_backward",

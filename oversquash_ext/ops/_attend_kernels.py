@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from oversquash_ext import _native
+from oversquash_ext import _library, _native
 from oversquash_ext.graph._csr import CsrCsc, Segments
 from oversquash_ext.ops import _flash
 from oversquash_ext.ops._arrays import by_graph_and_node, by_source, by_target
@@ -43,7 +43,17 @@ def forward(
     extents: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Returns the fields of `Results`."""
-    return _forward(query, key, value, weight, bias, seed, settings, graph, extents)
+    if flash := _flash.plan(value, settings, graph, extents):
+        return _flash.forward(_aligned(query), _aligned(key), _aligned(value), flash)
+    results = out, stats, events = empty_results(query, key, value, weight, bias, seed, settings)
+    if value.size(0) == 0:
+        out.zero_()
+        stats.zero_()
+    elif _can_sort(settings) and not _sorts(settings, extents):  # Tiles leave part of these unused.
+        stats.zero_()
+        events.zero_()
+    launch(results, (), query, key, value, weight, bias, seed, settings, graph, extents)
+    return results
 
 
 def forward_with_lse(
@@ -60,43 +70,19 @@ def forward_with_lse(
     """Returns the fields of `Results`, with each target's lse in second place."""
     args = query, key, value, weight, bias, seed, settings, graph, extents
     if not _sorts(settings, extents):
-        out, stats, events = _forward(*args)
+        out, stats, events = forward(*args)
         return out, lse_of(*stats.split(value.size(1), 1)[:2]), stats, events
     max_scores = empty_like(query)
-    out, stats, events = _forward(*args, max_scores)
+    results = out, stats, events = empty_results(*args)
+    launch(results, (), *args, max_scores)
     target_high = stats.view(value.size(1), query.size(0), 4)[:, :, 2].T  # See `PairFactors`.
     return out, lse_of(max_scores, target_high), stats, events
 
 
 def lse_of(row_max: Tensor, inv_sum: Tensor) -> Tensor:
     """See csrc/common/softmax.h."""
-    return (row_max - inv_sum.log()).masked_fill_(inv_sum == 0, -torch.inf).contiguous()
-
-
-def _forward(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    seed: Tensor | None,
-    settings: Settings,
-    graph: CsrCsc | Segments,
-    extents: Tensor | None,
-    max_scores: Tensor | None = None,
-) -> tuple[Tensor, Tensor, Tensor]:
-    if flash := _flash.plan(value, settings, graph, extents):
-        return _flash.forward(_aligned(query), _aligned(key), _aligned(value), flash)
-    results = out, stats, events = empty_results(query, key, value, weight, bias, seed, settings)
-    if value.size(0) == 0:
-        out.zero_()
-        stats.zero_()
-    elif _can_sort(settings) and not _sorts(settings, extents):  # Tiles leave part of these unused.
-        stats.zero_()
-        events.zero_()
-    args = query, key, value, weight, bias, seed, settings, graph, extents
-    _launch(results, (), *args, max_scores)
-    return results
+    logs = inv_sum.clone(memory_format=torch.contiguous_format).log_()  # Strided, it is slow.
+    return logs.neg_().add_(row_max).masked_fill_(inv_sum == 0, -torch.inf)
 
 
 def backward(
@@ -115,6 +101,19 @@ def backward(
     grad_lse: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """Returns the gradients of the query, key, value, weight and bias. An absent one is empty."""
+    args = query, key, value, weight, bias, seed, settings, graph, extents
+    return run_backward(grad, results, needs_bias, *args, grad_lse)
+
+
+def run_backward(
+    grad: Tensor,
+    results: Results,
+    needs_bias: bool,
+    *args: Any,
+    vectors: tuple[Tensor | None, ...] = (),
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """`backward`, with the arrays of any edge vectors and of their gradients."""
+    query, key, value, weight, bias, seed, settings, graph, extents, grad_lse = args
     grads = empty_grads(grad, results, needs_bias, query, key, value, weight, bias)
     grad_query, grad_key, grad_value, grad_weight, grad_bias = grads
     flash = _flash.plan(value, settings, graph, extents)
@@ -132,8 +131,16 @@ def backward(
         grad_bias.zero_() if needs_bias else None,  # Kernels skip the loops that they replace.
         None if grad_lse is None else dense_rows(grad_lse),
     )
-    _launch(results, matrices, query, key, value, weight, bias, seed, settings, graph, extents)
+    inputs = query, key, value, weight, bias, seed, settings, graph, extents
+    launch(results, matrices, *inputs, None, vectors)
     return grads
+
+
+def save(results: tuple[Tensor, ...], *args: object) -> tuple[object, ...]:
+    """Returns the `Results`, a test of whether the caller has changed them, and the arguments."""
+    out, *_, stats, events = results
+    kept, is_changed = _library.keep(out)
+    return Results(kept, stats.detach(), events), is_changed, *args
 
 
 def empty_results(
@@ -175,7 +182,7 @@ def empty_grads(
     return empty_like(query), empty_like(key), empty_like(value), grad_weight, grad_bias
 
 
-def _launch(
+def launch(
     results: tuple[Tensor, Tensor, Tensor],
     grads: tuple[Tensor | None, ...],
     query: Tensor,
@@ -188,6 +195,7 @@ def _launch(
     graph: CsrCsc | Segments,
     extents: Tensor | None,
     max_scores: Tensor | None = None,
+    vectors: tuple[Tensor | None, ...] = (),
 ) -> None:
     """Runs the forward pass, or given `grads` the backward pass."""
     out, stats, events = results
@@ -200,7 +208,8 @@ def _launch(
         grads,
     )
     if isinstance(graph, CsrCsc):
-        _native.binary.attend_edges(*shared, by_target(graph), by_source(graph), settings.loops)
+        rows = by_target(graph), by_source(graph)
+        _native.binary.attend_edges(*shared, *rows, settings.loops, vectors)
     elif _sorts(settings, extents):
         sort = partial(_sort_events, events, key, query, graph.segment_of, graph.size)
         _native.binary.attend_sorted(*shared, *by_graph_and_node(graph), events, sort, max_scores)

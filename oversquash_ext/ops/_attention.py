@@ -3,11 +3,13 @@
 from torch import Tensor
 
 from oversquash_ext.graph import Adjacency, Complete
+from oversquash_ext.graph._checks import check_dense, check_index_type, check_same_device
 from oversquash_ext.ops._attend import attend
 from oversquash_ext.ops._checks import (
     check_dropout,
     check_features,
     check_finite,
+    check_floats,
     check_shape,
     count_targets,
 )
@@ -66,17 +68,23 @@ def gatv2_attention(
     *,
     edge_bias: Tensor | None = None,
     dropout: float = 0.0,
+    edge_attr: Tensor | None = None,
+    edge_map: Tensor | None = None,
 ) -> Tensor:
     """Attention with the score att · LeakyReLU(srcⱼ + dstᵢ) + edge_biasᵢⱼ, and `src` as the value.
 
     `src` is [sources, H, C], `dst` is [targets, H, C] and `att` is [H, C]. The other arguments are
     as in `gat_attention`. Returns [targets, H, C] in the promoted dtype of `src` and `dst`.
+
+    `edge_attr` and `edge_map` give each edge a vector, as in `dot_attention`. It is added inside
+    the LeakyReLU, and not to the value.
     """
     targets = _check_shared(src, "src", graph, edge_bias, dropout)
     check_shape(dst, "dst", (targets, *src.shape[1:]), graph)
     check_shape(att, "att", src.shape[1:], graph)
     check_finite(negative_slope, "negative_slope")
     src, dst = promoted(src, dst)
+    edge_attr, edge_map = _checked_vectors(edge_attr, edge_map, src, graph)
     return attend(
         "gatv2",
         dst,
@@ -84,6 +92,8 @@ def gatv2_attention(
         src,
         graph,
         weight=att,
+        edge_attr=edge_attr,
+        edge_map=edge_map,
         bias=edge_bias,
         slope=negative_slope,
         dropout=dropout,
@@ -99,12 +109,18 @@ def dot_attention(
     *,
     edge_bias: Tensor | None = None,
     dropout: float = 0.0,
+    edge_attr: Tensor | None = None,
+    edge_map: Tensor | None = None,
 ) -> Tensor:
     """Attention with the score scale · queryᵢ · keyⱼ + edge_biasᵢⱼ.
 
     `query` is [targets, H, C], `key` and `value` are [sources, H, C], and `scale` is 1 / √C by
     default. The other arguments are as in `gat_attention`. Returns [targets, H, C] in the promoted
     dtype of the three.
+
+    Over an `Adjacency`, each edge may add a vector to its source's key and value. It is the edge's
+    row of `edge_attr` [E, H, C]. With `edge_map` [K, H C], it is `edge_attr @ edge_map` for floats
+    [E, K], and the sum of the named rows of `edge_map` for integers [E] or [E, columns].
     """
     targets = _check_shared(value, "value", graph, edge_bias, dropout)
     check_shape(key, "key", value.shape, graph)
@@ -114,7 +130,55 @@ def dot_attention(
     else:
         check_finite(scale, "scale")
     query, key, value = promoted(query, key, value)
-    return attend("dot", query, key, value, graph, bias=edge_bias, scale=scale, dropout=dropout)
+    edge_attr, edge_map = _checked_vectors(edge_attr, edge_map, value, graph)
+    return attend(
+        "dot",
+        query,
+        key,
+        value,
+        graph,
+        bias=edge_bias,
+        edge_attr=edge_attr,
+        edge_map=edge_map,
+        scale=scale,
+        dropout=dropout,
+    )
+
+
+def _checked_vectors(
+    edge_attr: Tensor | None, edge_map: Tensor | None, value: Tensor, graph: Adjacency | Complete
+) -> tuple[Tensor | None, Tensor | None]:
+    """Returns the two in the shapes that `attend` takes."""
+    if edge_attr is None:
+        if edge_map is not None:
+            raise ValueError("edge_map was given without edge_attr")
+        return None, None
+    if isinstance(graph, Complete):
+        raise ValueError("edge_attr cannot be used with a Complete, which lists no edges")
+    edges, (_, heads, width) = graph.num_edges, value.shape
+    if edge_map is None:
+        check_shape(edge_attr, "without edge_map, edge_attr", (edges, heads, width), graph)
+        return edge_attr, None
+    check_floats(edge_map, "edge_map")
+    if edge_map.dim() != 2 or edge_map.size(0) == 0:
+        raise ValueError(
+            f"edge_map must have shape [K, {heads * width}] with K above 0, not "
+            f"{list(edge_map.shape)}"
+        )
+    check_shape(edge_map, "edge_map", (edge_map.size(0), heads * width), graph)
+    check_dense(edge_attr, "edge_attr")
+    if edge_attr.is_floating_point():
+        check_shape(edge_attr, "edge_attr", (edges, edge_map.size(0)), graph)
+    else:
+        check_index_type(edge_attr, "edge_attr")
+        check_same_device(edge_attr, "edge_attr", graph.device, "the graph")
+        if edge_attr.dim() not in (1, 2) or edge_attr.size(0) != edges:
+            raise ValueError(
+                f"integer edge_attr must have shape [{edges}] or [{edges}, columns], not "
+                f"{list(edge_attr.shape)}"
+            )
+        edge_attr = edge_attr.unsqueeze(1) if edge_attr.dim() == 1 else edge_attr
+    return edge_attr, edge_map.unflatten(1, (heads, width))
 
 
 def _check_shared(

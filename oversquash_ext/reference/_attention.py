@@ -38,6 +38,9 @@ def attention_with_lse(
     seed: Tensor | None,
     settings: Settings,
     graph: CsrCsc | Segments,
+    edge_attr: Tensor | None = None,
+    edge_map: Tensor | None = None,
+    *,
     block: slice | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Σⱼ softmaxⱼ(scoreᵢⱼ) valueⱼ, and log Σⱼ exp(scoreᵢⱼ).
@@ -52,7 +55,10 @@ def attention_with_lse(
         source, target = list_pairs(graph, settings.over == "pairs", heads * width, block)
         counter = target, source
 
-    q, k = query.to(dtype)[target], key.to(dtype)[source]
+    q, k, v = query.to(dtype)[target], key.to(dtype)[source], value.to(dtype)[source]
+    if edge_attr is not None:
+        vectors = _edge_vectors(edge_attr[counter[0]], edge_map)
+        k, v = k + vectors, v + vectors if settings.score == "dot" else v
     if settings.score == "gat":
         raw = q + k
     elif weight is not None:
@@ -70,9 +76,20 @@ def attention_with_lse(
     if seed is not None:
         factor = 1 / (1 - settings.dropout) if settings.dropout < 1 else 0
         shares = shares * keeps(seed, *counter, heads, settings.dropout) * factor
-    messages = shares.unsqueeze(2) * value.to(dtype)[source]
+    messages = shares.unsqueeze(2) * v
     out = messages.new_zeros(query.size(0), heads, width).index_add(0, target, messages)
     return out.to(value.dtype), lse
+
+
+def _edge_vectors(rows: Tensor, edge_map: Tensor | None) -> Tensor:
+    if edge_map is None:
+        return rows
+    if rows.is_floating_point():
+        with torch.autocast("cuda", enabled=False), torch.autocast("cpu", enabled=False):
+            vectors = rows @ edge_map.flatten(1)
+    else:
+        vectors = torch.nn.functional.embedding(rows, edge_map.flatten(1)).sum(1)
+    return vectors.unflatten(1, edge_map.shape[1:])
 
 
 def _softmax(scores: Tensor, target: Tensor, targets: int) -> tuple[Tensor, Tensor]:
