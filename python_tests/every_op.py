@@ -9,11 +9,18 @@ from oversquash_ext._layers.gat_scores import value_and_scores
 from oversquash_ext.graph._crossing import checked_batch
 from oversquash_ext.graph._pairs import all_pairs
 from oversquash_ext.graph._slots import edges_of_type, exact_slots, tiled_slots
+from oversquash_ext.ops._attend import attend_with_lse
 from oversquash_ext.ops._gated_sum import gated_sum
 from oversquash_ext.ops._tiled_linear import tiled_linear
 from oversquash_ext.ops._typed_linear import typed_linear
 
-from attention_support import SCORES, attention, attention_by_loop, make_inputs
+from attention_support import (
+    SCORES,
+    attention,
+    attention_by_loop,
+    attention_with_vectors,
+    make_inputs,
+)
 from support import (
     REDUCTIONS,
     Recorder,
@@ -63,6 +70,15 @@ def use_every_op(device):
                 )
 
             step(attend, *inputs)
+    heads = make_inputs("dot", 12, 12, 1, 8)
+    step(lambda *heads: attend_with_lse("dot", *heads, sparse)[1], *heads)
+
+    def with_vectors(a, b, c, edge_map, edge_attr=edges[0]):
+        return ox.ops.dot_attention(a, b, c, sparse, edge_attr=edge_attr, edge_map=edge_map)
+
+    step(with_vectors, *heads, torch.randn(12, 8))
+    step(with_vectors, *heads, torch.randn(4, 8), many)
+    step(lambda a, b, c, given: with_vectors(a, b, c, None, given), *heads, torch.randn(600, 1, 8))
     gated_sum(*torch.randn(3, 72, 4, device=device), others)
     sparse._with_loops()
     checked_batch(batch, torch.arange(72, device=device).expand(2, -1))
@@ -117,6 +133,13 @@ def _attention(score, *shapes):
     )
 
 
+def _with_vectors(score, *shapes):
+    def ours(graph, a, b, c, edge_attr, edge_map=None):
+        return attention(score, a, b, c, graph, edge_attr=edge_attr, edge_map=edge_map)
+
+    return ours, lambda edges, *floats: attention_with_vectors(score, edges, *floats), shapes
+
+
 def _summing(message):
     def plain(edges, *floats):
         return torch.zeros_like(floats[0]).index_add(0, edges[1], message(*edges, *floats))
@@ -164,6 +187,8 @@ _ON_EDGES = {
     **{f"weighted {reduce}": _aggregate(reduce, (EDGES,)) for reduce in ("mean", "max")},
     **{f"scatter {reduce}": _scatter(reduce) for reduce in ("sum", "min")},
     "bias": _attention("dot", HEADS, HEADS, HEADS, (EDGES, 2)),
+    "mapped": _with_vectors("gatv2", HEADS, HEADS, HEADS[1:], (EDGES, 2), (2, 6)),
+    "vectors": _with_vectors("dot", UNPADDED, UNPADDED, UNPADDED, (EDGES, 1, 8)),
     "scores": (_scored, _plainly_scored, [(NODES, 6), (1, 2, 3)]),
     "typed": (
         _typed,

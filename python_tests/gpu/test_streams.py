@@ -25,6 +25,8 @@ def make_step(reduce, device="cuda"):
         out = ox.ops.aggregate(x, sparse, reduce, weight)
         out = out + ox.ops.aggregate(x, full, reduce) + ox.ops.aggregate(x, others, reduce)
         heads = x.view(2000, 4, 16)
+        vectors = {"edge_attr": weight.unsqueeze(1), "edge_map": x[:1]}
+        out = out + ox.ops.dot_attention(heads, heads, heads, sparse, **vectors).flatten(1)
         for graph, dropout in ((sparse, 0.0), (full, 0.0), (others, 1.0)):
             # At rate 1 the mask is drawn, yet the result does not depend on the seed.
             parts = [

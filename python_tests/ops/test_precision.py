@@ -7,7 +7,7 @@ from attention_support import assert_attention_matches
 from every_op import Case
 from support import FLOAT_TYPES, assert_matches_float64
 
-ATTENTIONS = ("gat", "gatv2", "dot", "bias", "scores")
+ATTENTIONS = ("gat", "gatv2", "dot", "bias", "mapped", "vectors", "scores")
 PRODUCTS = ("typed", "tiled")
 
 

@@ -41,6 +41,9 @@ def cases(generator: torch.Generator) -> Iterator[KernelCase]:
     for score in ("gat", "gatv2", "dot"):
         yield _attention_case(score, "edges", sparse, _NODES)
         yield _attention_case(score, "tiles", tiled, tiled.num_nodes)
+    heads, vectors = (_NODES, _HEADS, _CHANNELS), [(sparse.num_edges, 1), (1, _HEADS * _CHANNELS)]
+    maker = partial(_attention_with_vectors, sparse)
+    yield KernelCase("dot_attention, edge features", [maker], [*[heads] * 3, *vectors], roundings=4)
     for method, graph, nodes in (("edges", sparse, _NODES), ("pairs", tiled, tiled.num_nodes)):
         makers: list[Maker] = [partial(_film_sum, graph, name) for name in ("relu", "gelu")]
         yield KernelCase(f"film_sum, {method}", makers, [(nodes, 8)] * 3)
@@ -105,6 +108,24 @@ def _attention_case(score: str, method: str, graph: Adjacency | Complete, nodes:
     # Backward reads the rounded output, and GATv2 adds two rounded gradients.
     maker = partial(_attention, score, graph)
     return KernelCase(f"{score}_attention, {method}", [maker], shapes[score], roundings=4)
+
+
+def _attention_with_vectors(
+    graph: Adjacency, device: torch.device, plain: bool
+) -> Callable[..., Tensor]:
+    def attend(query: Tensor, key: Tensor, value: Tensor, rows: Tensor, matrix: Tensor) -> Tensor:
+        if not plain:
+            return ops.dot_attention(
+                query, key, value, graph.to(device), edge_attr=rows, edge_map=matrix
+            )
+        settings = reference.Settings("dot", "edges", _CHANNELS**-0.5, 0, 0, 0)
+        dtype = reference.accumulator(value.dtype)
+        vectors = rows.to(dtype), matrix.to(dtype).unflatten(1, value.shape[1:])
+        return reference.attention(
+            query, key, value, None, None, None, settings, graph._csr, *vectors
+        )
+
+    return attend
 
 
 def _attention(
