@@ -1,21 +1,15 @@
 """What the three attention layers share."""
 
-import warnings
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from oversquash_ext._layers.layer import GraphLayer, reset
-from oversquash_ext._layers.neighbours import Graph, degrees, reduce_sources, scaled
-from oversquash_ext.graph import Adjacency, Complete, EdgesAndPairs
-from oversquash_ext.graph._checks import check_dense, check_same_device
-from oversquash_ext.graph._csr import Segments, group_unchecked
-from oversquash_ext.graph._pairs import DEFAULT_MAX_PAIRS
-from oversquash_ext.graph._transfers import upload
-from oversquash_ext.ops import aggregate
+from oversquash_ext._layers.neighbours import degrees, scaled
+from oversquash_ext._layers.row_maps import commutes_with_sums
+from oversquash_ext.graph import Complete
 from oversquash_ext.ops._checks import check_dropout
-from oversquash_ext.ops._scatter import scatter_unchecked
 
 
 class AttentionLayer(GraphLayer):
@@ -53,26 +47,11 @@ def glorot(*parameters: Tensor | None) -> None:
             torch.nn.init.xavier_uniform_(parameter[0].detach())
 
 
-def one_kind(layer: Any, graph: Graph, edge_attr: Tensor | None) -> Adjacency | Complete:
-    """Joins the parts of an `EdgesAndPairs` into one list, since one softmax spans them both."""
-    if not isinstance(graph, EdgesAndPairs):
-        return graph
-    user = f"On an EdgesAndPairs, {type(layer).__name__}"
-    if edge_attr is not None:
-        raise ValueError(f"{user} takes no edge_attr: the pairs would have none")
-    if not torch.compiler.is_compiling():
-        warnings.warn(
-            f"{user} lists every pair, in quadratic memory, up to {DEFAULT_MAX_PAIRS:,} of them.",
-            stacklevel=1,
-        )
-    pairs, nodes = graph.pairs._all_pairs(DEFAULT_MAX_PAIRS, user), graph.pairs.num_nodes
-    return Adjacency._unchecked(torch.cat([graph.edges.edge_index, pairs], 1), nodes, nodes)
-
-
-def averaged(out: Tensor, graph: Graph) -> Tensor:
+def averaged(out: Tensor, pairs: Complete | None) -> Tensor:
     """Divides by the degree after the softmax, as PyG's aggr="mean" does."""
+    assert pairs is not None
     dtype = torch.promote_types(out.dtype, torch.float32)
-    return scaled(out, degrees(graph).clamp(min=1).to(dtype).reciprocal())
+    return scaled(out, degrees(pairs).clamp(min=1).to(dtype).reciprocal())
 
 
 def split_heads(layer: Any, x: Tensor) -> Tensor:
@@ -98,68 +77,19 @@ def dropout_now(layer: Any) -> float:
     return rate
 
 
-def with_loops(layer: Any, graph: Adjacency | Complete) -> tuple[Adjacency | Complete, int]:
-    """The graph, and how many nodes of an `Adjacency` get a loop in place of their listed ones."""
-    if not layer.add_self_loops:
-        return graph, 0
-    if isinstance(graph, Complete):
-        return graph._with_self_pairs(True), 0
-    return graph, min(graph.num_sources, graph.num_targets)
+def edge_matrix(layer: Any, features: Tensor) -> Tensor | None:
+    """`lin_edge` as a matrix [K, H C], if that is all it is, and if it widens the features."""
+    width = features.size(1)
+    if not (0 < width < layer.heads * layer.out_channels and commutes_with_sums(layer.lin_edge)):
+        return None
+    # Calling it keeps its own errors, and its rounding under autocast.
+    return layer.lin_edge(torch.eye(width, dtype=features.dtype, device=features.device))
 
 
-def edge_features(
-    layer: Any, edge_attr: Tensor, graph: Adjacency | Complete, loops: int
-) -> tuple[Tensor, Adjacency]:
-    """`lin_edge` of each edge and then of each loop, as [E + loops, H, C]."""
-    if isinstance(graph, Complete):
-        raise ValueError("edge_attr cannot be used with a Complete, which lists no edges")
-    if layer.lin_edge is None:
-        raise ValueError(f"edge_attr needs a {type(layer).__name__} that was built with edge_dim")
-    check_dense(edge_attr, "edge_attr")
-    check_same_device(edge_attr, "edge_attr", graph.device, "the graph")
-    if edge_attr.dim() not in (1, 2) or edge_attr.size(0) != graph.num_edges:
-        raise ValueError(
-            f"edge_attr must have shape [{graph.num_edges}, edge_dim], not {list(edge_attr.shape)}"
-        )
-    rows = edge_attr.unsqueeze(1) if edge_attr.dim() == 1 else edge_attr
-    if loops > 0:
-        rows = torch.cat([rows, _loop_features(rows, graph, loops, layer.fill_value)])
-    return split_heads(layer, layer.lin_edge(rows)), graph
-
-
-def _loop_features(rows: Tensor, graph: Adjacency, loops: int, fill: Any) -> Tensor:
-    if isinstance(fill, str):
-        segments = graph._derive(("loop features", loops), lambda: _by_loop(graph, loops))
-        if fill == "mul":
-            return scatter_unchecked(rows, segments.segment_of, loops + 1, fill)[:loops]
-        return reduce_sources(rows, segments, fill)[:loops]
-    if isinstance(fill, Tensor):
-        return upload(fill, rows.device).to(rows.dtype).expand(loops, rows.size(1))
-    return rows.new_full((loops, rows.size(1)), 1 if fill is None else fill)
-
-
-def _by_loop(graph: Adjacency, loops: int) -> Segments:
-    """Groups the edges by their target. Listed loops go to one more segment, which is dropped."""
-    source, target = graph._edge_index.unbind()
-    return group_unchecked(target.masked_fill(source == target, loops).clamp_(max=loops), loops + 1)
-
-
-def through_edges(graph: Adjacency, loops: int, *sources: Tensor) -> tuple[Adjacency, list[Tensor]]:
-    """Returns a graph whose sources are the edges and loops of `graph`, for features in a score.
-
-    Also returns each of `sources` with a row for each of those.
-    """
-
-    def make() -> tuple[Adjacency, Adjacency]:
-        nodes = torch.arange(loops, dtype=torch.int32, device=graph.device)
-        source, target = torch.cat([graph._edge_index, nodes.expand(2, loops)], 1).unbind()
-        count = source.size(0)
-        edge = torch.arange(count, dtype=torch.int32, device=graph.device)
-        return (
-            Adjacency._unchecked(torch.stack([source, edge]), graph.num_sources, count),
-            Adjacency._unchecked(torch.stack([edge, target]), count, graph.num_targets),
-        )
-
-    # Unlike indexing, `aggregate` has a bitwise repeatable gradient.
-    gather, by_edge = graph._derive(("through edges", loops), make)
-    return by_edge, [aggregate(rows, gather) for rows in sources]
+def edge_vectors(layer: Any, features: Tensor | None) -> dict[str, Any]:
+    """The options of `attend` that add `lin_edge` of each edge's features."""
+    if features is None:
+        return {}
+    if (matrix := edge_matrix(layer, features)) is None:
+        return {"edge_attr": split_heads(layer, layer.lin_edge(features))}
+    return {"edge_attr": features, "edge_map": split_heads(layer, matrix)}

@@ -4,14 +4,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import leaky_relu
 
 from oversquash_ext._layers import attention_layer as shared
+from oversquash_ext._layers.attention_parts import Heads, Parts, attend_parts, graph_sizes, parts_of
 from oversquash_ext._layers.gat_scores import scores, value_and_scores
 from oversquash_ext._layers.layer import Features, as_bipartite, widths
 from oversquash_ext._layers.linear import linear
 from oversquash_ext._layers.neighbours import Graph
-from oversquash_ext.graph import Complete
-from oversquash_ext.ops._attend import attend
+from oversquash_ext.graph import Complete, EdgesAndPairs
+from oversquash_ext.ops._attend import attend_with_lse, merge_attention
 from oversquash_ext.ops._checks import check_finite, count_targets
 
 
@@ -86,10 +88,13 @@ def gat(
     *,
     pair_attr: Tensor | None = None,
     mean: bool = False,
+    weighs_pairs: bool = False,
 ) -> Tensor:
-    """`pair_attr` is one row of features for all pairs of a `Complete`."""
+    """`pair_attr` is one row of features for all pairs. See `Parts` for `weighs_pairs`."""
     source, target, graph = as_bipartite(x, graph, size)
-    graph, loops = shared.with_loops(layer, shared.one_kind(layer, graph, edge_attr))
+    if layer.lin_edge is None and not isinstance(graph, Complete):
+        edge_attr = None  # PyG ignores it.
+    parts = parts_of(layer, graph, edge_attr, pair_attr, weighs_pairs)
     lin_src, lin_dst = (layer.lin_src, layer.lin_dst) if layer.lin is None else (layer.lin,) * 2
     value = lin_src(source)
     if target is source and lin_dst is lin_src:
@@ -97,32 +102,53 @@ def gat(
     else:
         value, src_score = value_and_scores(value, layer.att_src)
         if target is None:
-            dst_score = src_score.new_zeros(count_targets(graph), layer.heads)
+            dst_score = src_score.new_zeros(
+                count_targets(graph.pairs if isinstance(graph, EdgesAndPairs) else graph),
+                layer.heads,
+            )
         else:
             (dst_score,) = scores(lin_dst(target), layer.att_dst)
 
+    heads = of_pairs = dst_score, src_score, shared.split_heads(layer, value)
     if pair_attr is not None:
-        dst_score = dst_score + scores(layer.lin_edge(pair_attr), layer.att_edge)[0]
-    bias = None
-    if edge_attr is not None and (layer.lin_edge is not None or isinstance(graph, Complete)):
-        features, graph = shared.edge_features(layer, edge_attr, graph, loops)
-        (bias,) = scores(features.flatten(1), layer.att_edge)
-    dropout = shared.dropout_now(layer)
-    if dropout > 0 and isinstance(graph, Complete) and not torch.compiler.is_compiling():
+        of_pairs = dst_score + scores(layer.lin_edge(pair_attr), layer.att_edge)[0], *heads[1:]
+    slope, dropout = layer.negative_slope, shared.dropout_now(layer)
+    if dropout > 0 and parts.pairs is not None and not torch.compiler.is_compiling():
         _warn_of_quadratic_training()
-    out = attend(
-        "gat",
-        dst_score,
-        src_score,
-        shared.split_heads(layer, value),
-        graph,
-        bias=bias,
-        slope=layer.negative_slope,
-        dropout=dropout,
-        loops=loops,
-    )
-    out = shared.averaged(out, graph) if mean else out
+    if parts.pairs is not None and parts.loops > 0 and dropout == 0 and parts.features is None:
+        out = _with_loops_as_pairs(parts, heads, slope)
+    else:
+        of_edges = {"bias": _edge_scores(layer, parts.features)}
+        out = attend_parts("gat", parts, heads, of_pairs, of_edges, slope=slope, dropout=dropout)
+    out = shared.averaged(out, parts.pairs) if mean else out
     return shared.finish_gat(layer, out, target, layer.att_src)
+
+
+def _edge_scores(layer: Any, features: Tensor | None) -> Tensor | None:
+    if features is None:
+        return None
+    if (matrix := shared.edge_matrix(layer, features)) is None:
+        return scores(layer.lin_edge(features), layer.att_edge)[0]
+    (by_feature,) = scores(matrix, layer.att_edge)
+    with torch.autocast(features.device.type, enabled=False):
+        return features.to(by_feature.dtype) @ by_feature
+
+
+def _with_loops_as_pairs(parts: Parts, heads: Heads, slope: float) -> Tensor:
+    """Lets the self pairs stand for the loops, since only pairs that include them can be sorted."""
+    assert parts.edges is not None
+    assert parts.pairs is not None
+    dst_score, src_score, value = heads
+    is_loop = torch.eq(*parts.edges._edge_index).unsqueeze(1)
+    mask = dst_score.new_zeros(is_loop.size(0), value.size(1)).masked_fill(is_loop, -torch.inf)
+    listed = attend_with_lse("gat", *heads, parts.edges, bias=mask, slope=slope)
+    out, lse = attend_with_lse("gat", *heads, parts.pairs._with_self_pairs(True), slope=slope)
+    if not parts.weighs_pairs:
+        return merge_attention([listed, (out, lse)])
+    # A loop weighs 1, of which its self pair brings 1/n.
+    sizes = graph_sizes(parts.pairs, lse.dtype)
+    rest = leaky_relu(dst_score + src_score, slope) + (-1 / sizes).log1p()
+    return merge_attention([listed, (out, lse - sizes.log()), (value, rest)])
 
 
 @cache

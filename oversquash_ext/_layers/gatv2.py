@@ -4,11 +4,10 @@ import torch
 from torch import Tensor
 
 from oversquash_ext._layers import attention_layer as shared
+from oversquash_ext._layers.attention_parts import attend_parts, parts_of
 from oversquash_ext._layers.layer import Features, both_ends, widths
 from oversquash_ext._layers.linear import linear
 from oversquash_ext._layers.neighbours import Graph
-from oversquash_ext.graph import Adjacency
-from oversquash_ext.ops._attend import attend
 from oversquash_ext.ops._checks import check_finite
 from oversquash_ext.ops._rows import promoted
 
@@ -74,41 +73,27 @@ def gatv2(
     *,
     pair_attr: Tensor | None = None,
     mean: bool = False,
+    weighs_pairs: bool = False,
 ) -> Tensor:
-    """`pair_attr` is one row of features for all pairs of a `Complete`."""
+    """`pair_attr` is one row of features for all pairs. See `Parts` for `weighs_pairs`."""
     source, target, graph = both_ends(layer, x, graph)
-    graph = shared.one_kind(layer, graph, edge_attr)
-    graph, loops = shared.with_loops(layer, graph)
-    query = key = value = shared.split_heads(layer, layer.lin_l(source))
+    parts = parts_of(layer, graph, edge_attr, pair_attr, weighs_pairs)
+    query = value = shared.split_heads(layer, layer.lin_l(source))
     if not (layer.share_weights and target is source):
         query = shared.split_heads(layer, layer.lin_r(target))
+    of_pairs = query
     if pair_attr is not None:
-        query = query + shared.split_heads(layer, layer.lin_edge(pair_attr))
-
-    bias = None
-    if edge_attr is not None:
-        features, graph = shared.edge_features(layer, edge_attr, graph, loops)
-        bias = _mask_listed_loops(graph, loops, layer.heads) if loops > 0 else None
-        graph, (value,) = shared.through_edges(graph, loops, value)
-        key, loops = value + features, 0
-    query, key, value = promoted(query, key, value)
-    out = attend(
+        of_pairs = query + shared.split_heads(layer, layer.lin_edge(pair_attr))
+    query, of_pairs, value = promoted(query, of_pairs, value)
+    out = attend_parts(
         "gatv2",
-        query,
-        key,
-        value,
-        graph,
+        parts,
+        (query, value, value),
+        (of_pairs, value, value),
+        shared.edge_vectors(layer, parts.features),
         weight=layer.att[0],
-        bias=bias,
         slope=layer.negative_slope,
         dropout=shared.dropout_now(layer),
-        loops=loops,
     )
-    out = shared.averaged(out, graph) if mean else out
+    out = shared.averaged(out, parts.pairs) if mean else out
     return shared.finish_gat(layer, out, target, layer.att)
-
-
-def _mask_listed_loops(graph: Adjacency, loops: int, heads: int) -> Tensor:
-    source, target = graph._edge_index.unbind()
-    is_listed_loop = torch.nn.functional.pad(source == target, (0, loops))
-    return torch.where(is_listed_loop, -torch.inf, 0.0).unsqueeze(1).expand(-1, heads)

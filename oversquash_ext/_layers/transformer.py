@@ -4,11 +4,11 @@ import torch
 from torch import Tensor
 
 from oversquash_ext._layers import attention_layer as shared
+from oversquash_ext._layers.attention_parts import attend_parts, parts_of
 from oversquash_ext._layers.layer import Features, both_ends, widths
 from oversquash_ext._layers.linear import linear
 from oversquash_ext._layers.neighbours import Graph
-from oversquash_ext.graph import Adjacency
-from oversquash_ext.ops import dot_attention
+from oversquash_ext.ops._rows import promoted
 
 
 class TransformerConv(shared.AttentionLayer):
@@ -53,27 +53,31 @@ def transformer(
     *,
     pair_attr: Tensor | None = None,
     mean: bool = False,
+    weighs_pairs: bool = False,
 ) -> Tensor:
-    """`pair_attr` is one row of features for all pairs of a `Complete`."""
+    """`pair_attr` is one row of features for all pairs. See `Parts` for `weighs_pairs`."""
     source, target, graph = both_ends(layer, x, graph)
-    graph = shared.one_kind(layer, graph, edge_attr)
-    query = shared.split_heads(layer, layer.lin_query(target))
-    key = shared.split_heads(layer, layer.lin_key(source))
-    value = shared.split_heads(layer, layer.lin_value(source))
-    if edge_attr is not None:
-        features, graph = shared.edge_features(layer, edge_attr, graph, 0)
-        graph, (key, value) = shared.through_edges(graph, 0, key, value)
-        key, value = key + features, value + features
-    elif pair_attr is not None:
-        features = shared.split_heads(layer, layer.lin_edge(pair_attr))
-        key, value = key + features, value + features
-    elif layer.lin_edge is not None and isinstance(graph, Adjacency):
+    parts = parts_of(layer, graph, edge_attr, pair_attr, weighs_pairs)
+    if layer.lin_edge is not None and parts.edges is not None and edge_attr is None:
         raise ValueError("this TransformerConv was built with edge_dim, so it needs edge_attr")
-
-    out = dot_attention(query, key, value, graph, dropout=shared.dropout_now(layer))
+    projected = layer.lin_query(target), layer.lin_key(source), layer.lin_value(source)
+    query, key, value = (shared.split_heads(layer, rows) for rows in promoted(*projected))
+    heads = of_pairs = query, key, value
+    if pair_attr is not None:
+        vector = shared.split_heads(layer, layer.lin_edge(pair_attr)).to(value.dtype)
+        of_pairs = query, key + vector, value + vector
+    out = attend_parts(
+        "dot",
+        parts,
+        heads,
+        of_pairs,
+        shared.edge_vectors(layer, parts.features),
+        scale=layer.out_channels**-0.5,
+        dropout=shared.dropout_now(layer),
+    )
     if out.is_cuda and torch.is_autocast_enabled("cuda"):  # There, PyG's softmax is float32.
         out = out.to(torch.promote_types(out.dtype, torch.float32))
-    out = shared.join_heads(layer, shared.averaged(out, graph) if mean else out)
+    out = shared.join_heads(layer, shared.averaged(out, parts.pairs) if mean else out)
     if not layer.root_weight:
         return out
     root = layer.lin_skip(target)

@@ -111,8 +111,6 @@ class Blocks(Chain):
 )
 @pytest.mark.parametrize("name", ["GCN", "GIN", "GAT", "GraphSAGE", "RGCNConv", "RGATLayer"])
 def test_a_model_with_both_changes_waits_once(name, options):
-    if name == "GAT" and "keep_edges" in options:
-        pytest.skip("PyG's own code runs on the listed pairs, and waits to remove their loops")
     x, edge_index, batch = rings([4, 7])
     inputs, types = [x, edge_index], None
     if name in STOCK:

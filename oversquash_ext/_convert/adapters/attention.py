@@ -9,6 +9,7 @@ from torch import Tensor
 from oversquash_ext._convert.adapters.aggregations import basic_reduce, no_fast_aggregation
 from oversquash_ext._convert.adapters.common import QUADRATIC, REVERSED, register_adapter
 from oversquash_ext._convert.plans import Adapter, CallSpec, Plan, Unsupported
+from oversquash_ext._layers.attention_parts import FILLS_BESIDE_PAIRS
 from oversquash_ext._layers.gat import GATConv, gat
 from oversquash_ext._layers.gatv2 import GATv2Conv, gatv2
 from oversquash_ext._layers.layer import is_reversed
@@ -29,17 +30,17 @@ def _attend(
         )
     if wants_weights:
         return Unsupported("it is asked for its attention weights")
-    if spec.edges and spec.pairs:
-        return Unsupported("one softmax spans the real edges and the pairs")
     reduce = basic_reduce(layer)
-    if reduce != "sum" and (reduce != "mean" or spec.edges):
+    if reduce != "sum" and (reduce != "mean" or spec.edges or spec.pairs_weigh_mean):
         return no_fast_aggregation(layer)
     has_features = spec.has_edge_attr or not spec.pair_attr_is_zero
     if layer.lin_edge is None and has_features and formula is not gat:
         return Unsupported("it gets edge features without edge_dim")
     arguments = ("edge_attr",) if layer.lin_edge is None else ("edge_attr", "pair_attr")
-    run = partial(formula, mean=reduce == "mean")
-    return Plan(run, *TILED, "fused edge attention", arguments, takes_bipartite=True)
+    run = partial(formula, mean=reduce == "mean", weighs_pairs=spec.pairs_weigh_mean)
+    return Plan(
+        run, *TILED, "fused edge attention", arguments, takes_bipartite=True, weighs_pairs=True
+    )
 
 
 def _with_added_loops(
@@ -48,10 +49,20 @@ def _with_added_loops(
     plan = _attend(formula, layer, spec, bool(spec.return_attention_weights))
     if is_reversed(layer):
         return REVERSED
-    has_features = layer.lin_edge is not None and spec.has_pair_attr
-    if has_features and layer.add_self_loops and not _loops_are_as_pairs(layer.fill_value, spec):
+    if not _fills_loops(layer, spec):
+        return plan
+    fill = layer.fill_value
+    if spec.edges or spec.pairs_weigh_mean:
+        if isinstance(fill, str) and fill not in FILLS_BESIDE_PAIRS:
+            return Unsupported(f"its fill_value is '{fill}'")
+    elif not _loops_are_as_pairs(fill, spec):
         return Unsupported("its fill_value gives the loops other features than the pairs have")
     return plan
+
+
+def _fills_loops(layer: Any, spec: CallSpec) -> bool:
+    """Whether the layer adds loops with features to pairs with features."""
+    return layer.add_self_loops and layer.lin_edge is not None and spec.has_pair_attr
 
 
 def _loops_are_as_pairs(fill: Any, spec: CallSpec) -> bool:
@@ -68,7 +79,9 @@ def gat_method(layer: Any, self_pairs: bool) -> tuple[str, str]:
 
 def _gat(layer: Any, spec: CallSpec) -> Plan | Unsupported:
     plan = _with_added_loops(gat, layer, spec)
-    method, cost = gat_method(layer, spec.self_pairs or layer.add_self_loops)
+    loops_stand_apart = _fills_loops(layer, spec) and (spec.edges or spec.pairs_weigh_mean)
+    has_self_pairs = spec.self_pairs or layer.add_self_loops
+    method, cost = gat_method(layer, has_self_pairs and not loops_stand_apart)
     return plan if isinstance(plan, Unsupported) else plan._replace(method=method, cost=cost)
 
 
