@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from oversquash_ext import _native
+from oversquash_ext._common.measure import peak_bytes
 from oversquash_ext._common.output import table
 
 import racing
@@ -34,10 +35,22 @@ def device(request):
 def race(benchmark, device, record_property):
     """Races `ours` against named peers, and against the limit that a `cost` sets.
 
-    The targets are for the CPU and for a GPU.
+    The targets are for the CPU and for a GPU. To `weigh` is to compare the peaks of memory too.
     """
 
-    def run(work, workload, ours, peers, *, cost=None, cpu=None, cuda=None, same_result=True):
+    def run(
+        work,
+        workload,
+        ours,
+        peers,
+        *,
+        cost=None,
+        cpu=None,
+        cuda=None,
+        same_result=True,
+        weigh=False,
+        turns=racing.TURNS,
+    ):
         if same_result:
             for peer in peers.values():
                 racing.assert_agree(ours(), peer())
@@ -45,14 +58,20 @@ def race(benchmark, device, record_property):
             return benchmark(ours)
         benchmark.group = work
         yardsticks = cost.yardsticks(device) if cost else {}
-        seconds, medians = racing.run_in_turns(benchmark, ours, peers | yardsticks, device)
+        seconds, medians = racing.run_in_turns(benchmark, ours, peers | yardsticks, device, turns)
         peer = min(peers, key=medians.get)
         target = (cuda if device == "cuda" else cpu) or racing.Target()
         limit = cost and racing.Limit(
             *cost.limit(medians, device), cost.target if device == "cpu" else None
         )
+        share = None
+        if weigh:
+            own, theirs = (peak_bytes(step, torch.device(device)) for step in (ours, peers[peer]))
+            share = own / theirs
         RESULTS.append(
-            racing.Result(work, workload, device, seconds, peer, medians[peer], target, limit)
+            racing.Result(
+                work, workload, device, seconds, peer, medians[peer], target, limit, share
+            )
         )
         record_property("race", {**dataclasses.asdict(RESULTS[-1]), "machine": machine()})
 

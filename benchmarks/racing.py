@@ -1,5 +1,6 @@
 """Times our code and its peers in turns, and judges the ratios against their targets."""
 
+import itertools
 import statistics
 import time
 from dataclasses import dataclass, field
@@ -10,17 +11,21 @@ TURNS = 7
 TURN_SECONDS = 0.1
 COLUMNS = [
     *("work", "device", "workload", "ours ms", "fastest peer", "peer ms", "ratio", "target"),
-    *("limit ms", "set by", "share", "target"),
+    *("limit ms", "set by", "share", "target", "memory", "target"),
 ]
 
 
 @dataclass(frozen=True)
 class Target:
-    """The least speed-ups to aim for: as a geometric mean, on each workload, or on named ones."""
+    """The least speed-ups to aim for: as a geometric mean, on each workload, or on named ones.
+
+    `memory` is the largest share of the peer's peak.
+    """
 
     mean: float | None = None
     each: float | None = None
     named: dict[str, float] = field(default_factory=dict)
+    memory: float | None = None
 
 
 @dataclass(frozen=True)
@@ -40,6 +45,7 @@ class Result:
     peer_seconds: float
     target: Target
     limit: Limit | None
+    memory_share: float | None
 
     @property
     def ratio(self):
@@ -71,7 +77,7 @@ def assert_agree(ours, theirs):
         assert (actual.float() - expected).norm() <= error * expected.float().norm() + 1e-3
 
 
-def run_in_turns(benchmark, ours, peers, device):
+def run_in_turns(benchmark, ours, peers, device, turns):
     """Returns the median seconds of `ours`, and of each peer by name."""
 
     def finished(work):
@@ -96,7 +102,7 @@ def run_in_turns(benchmark, ours, peers, device):
                 peer_times[name] += _one_turn(peer)
         calls += 1
 
-    benchmark.pedantic(ours, setup=let_peers_run, rounds=TURNS * calls_per_turn)
+    benchmark.pedantic(ours, setup=let_peers_run, rounds=turns * calls_per_turn)
     medians = {name: statistics.median(times) for name, times in peer_times.items()}
     benchmark.extra_info["peer_seconds"] = medians
     return benchmark.stats["median"], medians
@@ -112,7 +118,7 @@ def _one_turn(work):
 
 
 def summary(results):
-    """The rows of the table of ratios."""
+    """The rows of the table of ratios, without its empty columns."""
     rows = [COLUMNS]
     for work, device in dict.fromkeys((result.work, result.device) for result in results):
         group = [result for result in results if (result.work, result.device) == (work, device)]
@@ -120,7 +126,8 @@ def summary(results):
         if (least := group[0].target.mean) is not None:
             mean = statistics.geometric_mean(result.ratio for result in group)
             rows.append([work, device, f"mean of {len(group)}", "", "", "", *_judge(mean, least)])
-    return [row + [""] * (len(COLUMNS) - len(row)) for row in rows]
+    columns = itertools.zip_longest(*rows, fillvalue="")
+    return list(map(list, zip(*(own for own in columns if any(own[1:])), strict=True))) or rows
 
 
 def _row(result):
@@ -131,6 +138,10 @@ def _row(result):
     if limit:
         row += _ms(limit.seconds), limit.set_by
         row += _judge(limit.seconds / result.seconds, limit.least_share)
+    if (share := result.memory_share) is not None:
+        most = target.memory
+        row += [""] * (0 if limit else 4) + [f"{share:.0%}"]
+        row += [f"{most:.0%} {'met' if share <= most else 'OVER'}"] if most else []
     return row
 
 

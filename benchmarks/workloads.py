@@ -13,6 +13,7 @@ import torch
 
 DATA = Path(os.environ["OVERSQUASH_DATA"]) if os.environ.get("OVERSQUASH_DATA") else None
 HEADS = 4
+EDGE_WIDTH = 16
 SPARSE = ["molecules", "peptides", "citations", "hubs"]
 # Small enough that a peer can build every pair.
 ALL_PAIRS = ["molecules", "peptides-32", "cora"]
