@@ -1,6 +1,7 @@
 """The races that gpu_check.py runs, forward and backward. "Large" workloads exceed the L2 cache."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from oversquash_ext.ops._attend_kernels import SORT_FROM
 import cusparse
 import workloads
 from attention_entrants import as_pyg_does, inputs_for, ours, sdpa_peers
+from layer_steps import FUSED_WITH_FEATURES, WITH_FEATURES, compiled, layer_steps
 from layers import LAYERS
 from models import MODELS, training_steps, untouched
 from racing import Target, forward_and_backward
@@ -136,6 +138,55 @@ def test_an_accelerated_step(race, device, model, is_built):
     race(work, name, step, {"PyG": theirs}, cuda=Target(each=1.5))
 
 
+@pytest.mark.parametrize("name", ["mesh", "peptides"])
+@pytest.mark.parametrize("layer", FUSED_WITH_FEATURES)
+def test_a_layer_with_edge_features(race, device, layer, name):
+    step, theirs = layer_steps(WITH_FEATURES[layer], name, device, ox.accelerate, untouched)
+    work = f"accelerate {layer}, edge features"
+    race(work, name, step, {"PyG": theirs}, same_result=False, weigh=name == "mesh", turns=3)
+
+
+@pytest.mark.parametrize("layer", ["GINEConv", "GATConv"])
+def test_keep_edges_beside_the_sparse_layer(race, device, layer):
+    changes = partial(ox.fully_adjacent, keep_edges=True), untouched
+    step, theirs = layer_steps(
+        WITH_FEATURES[layer], "peptides", device, *changes, same_result=False
+    )
+    work = f"FA {layer}, keep_edges, edge features"
+    race(work, "peptides", step, {"PyG, sparse": theirs}, same_result=False)
+
+
+def second_derivatives(function, inputs):
+    """A step on a loss of the first derivatives, as in training on forces."""
+    leaves = [tensor.detach().requires_grad_() for tensor in inputs]
+
+    def step():
+        forces = torch.autograd.grad(function(*leaves).square().sum(), leaves, create_graph=True)
+        return torch.autograd.grad(sum(force.square().sum() for force in forces), leaves)
+
+    return step
+
+
+@pytest.mark.parametrize("nodes", [600, 1500])
+def test_second_derivatives_of_dot_attention(race, device, nodes):
+    inputs = torch.randn(3, nodes, HEADS, 16, device=device)
+    batch = torch.zeros(nodes, dtype=torch.int64, device=device)
+
+    def dense(*inputs):
+        query, key, value = (x.transpose(0, 1) for x in inputs)
+        return (((query / query.size(2) ** 0.5) @ key.mT).softmax(2) @ value).transpose(0, 1)
+
+    race(
+        "dot_attention, all pairs, second derivatives",
+        f"{nodes:,} nodes",
+        second_derivatives(
+            lambda *inputs: ox.ops.dot_attention(*inputs, ox.Complete(batch)), inputs
+        ),
+        {"dense torch": second_derivatives(dense, inputs)},
+        cpu=Target(each=0.7),
+    )
+
+
 @pytest.mark.parametrize("name", ["molecules", "hubs", "large mesh"])
 def test_scatter_sum(race, device, name):
     data = workloads.load(name, device)
@@ -214,3 +265,10 @@ def test_edge_attention_beside_compiled_pyg(race, device, score):
         {"compiled PyG": forward_and_backward(torch.compile(as_pyg_does(score, data)), inputs)},
         cuda=Target(each=2),
     )
+
+
+@pytest.mark.parametrize("layer", FUSED_WITH_FEATURES)
+def test_edge_features_beside_compiled_pyg(race, device, layer):
+    step, theirs = layer_steps(WITH_FEATURES[layer], "mesh", device, ox.accelerate, compiled)
+    work = f"accelerate {layer}, edge features, compiled peer"
+    race(work, "mesh", step, {"compiled PyG": theirs}, same_result=False, turns=3)

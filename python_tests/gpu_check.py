@@ -24,7 +24,7 @@ SET_UP_SECONDS, GRACE_SECONDS = 120, 5
 SECONDS = {
     "doctor": 45,
     "tests": 330,
-    "races": 340,
+    "races": 350,
     "demo": 100,
     "memcheck": 190,
     "racecheck": 190,

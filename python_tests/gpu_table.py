@@ -25,12 +25,15 @@ def table(races):
     machines = {race["machine"] for race in races}
     if len(machines) != 1:
         raise ValueError(f"a table needs races from one machine, not from {sorted(machines)}")
-    lines = [*machines, "", "| work | workload | ours, ms | fastest peer | peer, ms | ratio |"]
-    lines.append("|---|---|--:|---|--:|--:|")
+    header = (
+        "| work | workload | ours, ms | fastest peer | peer, ms | ratio | of the peer's memory |"
+    )
+    lines = [*machines, "", header, "|---|---|--:|---|--:|--:|--:|"]
     for race in races:
         ours, theirs = 1e3 * race["seconds"], 1e3 * race["peer_seconds"]
         cells = race["work"], race["workload"], f"{ours:.3f}", race["peer"], f"{theirs:.3f}"
-        lines.append(f"| {' | '.join(cells)} | {theirs / ours:.2f} |")
+        memory = "" if (share := race.get("memory_share")) is None else f"{share:.0%}"
+        lines.append(f"| {' | '.join(cells)} | {theirs / ours:.2f} | {memory} |")
     return "\n".join(lines) + "\n"
 
 
