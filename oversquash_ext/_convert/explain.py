@@ -69,8 +69,7 @@ def _of_changed(layer: Any, runner: LayerRunner) -> Iterator[str]:
     if any(plan.makes_nodes_equal for plan in fast):
         yield (
             "warning: all nodes of a graph get the same output from this layer. For a node-level "
-            "task, add a residual connection or jumping knowledge, or keep the real edges with "
-            "keep_edges=True."
+            "task, use keep_edges=True with edge_weight='mean'."
         )
 
 

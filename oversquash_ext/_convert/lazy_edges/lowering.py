@@ -86,8 +86,7 @@ class Lowering:
             return self.part.degrees(self.end).to(self.dtype).view(-1, *[1] * dims)
         if len(factors) == 1 and isinstance(factors[0], Gather):
             return self._aggregate(factors[0], "sum")
-        widest = max(factors, key=operator.attrgetter("width"))
-        weights = [own for own in factors if own is not widest]
+        *weights, widest = sorted(factors, key=operator.attrgetter("width"))
         # Over all pairs, each further sum would compute the weights again.
         is_cheap = all(isinstance(own, Gather) for own in weights) or not self.is_pairs
         if is_cheap and all(own.width == 1 for own in weights):

@@ -112,8 +112,8 @@ class LazyTensor(Tensor):
         otherwise lose the gradient.
         """
         if leaves and torch.is_grad_enabled():
-            _link(self, recompute, *leaves)
             with tensors.without_subclass_overrides():
+                _link(self, recompute, *leaves)
                 self.node = self.grad_fn
 
     @classmethod
@@ -149,7 +149,7 @@ class LazyTensor(Tensor):
         if not tensors.mutates_arguments(func):
             return out
         changed = [own for own in found if reals[id(own)] is out]
-        for own in changed:
+        if changed:
             torch.autograd.graph.increment_version(out)
         return changed[0] if changed else out
 
