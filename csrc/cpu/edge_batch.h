@@ -29,7 +29,7 @@ class EdgeBatch : public EdgeList<T> {
   // Writes the results of all rows, and empties the list.
   __attribute__((noinline)) void run() {
     this->look_ahead();
-    if (copies_) copies_->gather(edges_, edge_count_);
+    if (copies_) copies_->gather(edges_, edge_count_, this->csr_, this->next_entry_);
     for_each_run_of_heads<T>(args_.heads, [&](auto run, int64_t head) {
       if constexpr (kPass == Pass::kForward) forward<run>(head);
       if constexpr (kPass == Pass::kBySource) by_source<run>(head);

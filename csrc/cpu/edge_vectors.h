@@ -85,28 +85,32 @@ class SourceCopies {
 
   bool needs_gradients() const { return vectors_.grad_features.data || grad_map_.data; }
 
-  // Makes the copies, and then numbers each edge's source by its copy.
+  // Makes the copies, and then numbers each edge's source by its copy. The next list starts at
+  // `next_entry` of `csr`.
   template <class Edge>
-  __attribute__((noinline)) void gather(Edge* edges, Index count) const {
-    const Matrix vectors = keys_;
+  __attribute__((noinline)) void gather(Edge* edges, Index count, const Csr& csr,
+                                        Index next_entry) const {
+    const Matrix vectors = keys_, features = vectors_.features, packed = features_;
+    const Index columns = vectors_.columns;
     if (vectors_.kind == Kind::kGiven) {
-      for (Index i = 0; i < count; ++i) copy_given(edges[i].id, i, edges[i + kLookahead].id);
+      with_stored_type([&](auto stored) OX_LAMBDA_INLINE {
+        for (Index i = 0; i < count; ++i)
+          convert_row(vectors.row<T>(i), features.row<decltype(stored)>(edges[i].id), channels_);
+      });
     } else if (vectors_.kind == Kind::kLookedUp) {
+      __builtin_memset(vectors.data, 0, count * channels_ * sizeof(T));
       for (Index i = 0; i < count; ++i) {
-        __builtin_prefetch(vectors_.features.row<Index>(edges[i + kLookahead].id));
-        __builtin_memset(vectors.row<T>(i), 0, channels_ * sizeof(T));
         for_each_table_row(edges[i].id, [&](Index row) OX_LAMBDA_INLINE {
           add_row(vectors.row<T>(i), vectors_.map.row<T>(row));
         });
       }
     } else {
-      for (Index i = 0; i < count; ++i) {
-        prefetch_row(vectors_.features.row<T>(edges[i + kLookahead].id), vectors_.columns);
-        copy_features(features_.row<T>(i), vectors_.features.row<T>(edges[i].id));
-      }
-      multiply<T>({vectors, features_, 1, vectors_.map, count, vectors_.columns, channels_, false});
+      for (Index i = 0; i < count; ++i)
+        copy_features(packed.row<T>(i), features.row<T>(edges[i].id), columns);
+      multiply<T>({vectors, packed, 1, vectors_.map, count, columns, channels_, false});
     }
-    with_lanes<T>(channels_, [&](auto lanes) { add_sources<lanes>(edges, count); });
+    with_lanes<T>(channels_,
+                  [&](auto lanes) { add_sources<lanes>(edges, count, csr, next_entry); });
   }
 
   // Passes on the gradients of the vectors, which have replaced the copies of the values.
@@ -114,7 +118,10 @@ class SourceCopies {
   __attribute__((noinline)) void scatter(const Edge* edges, Index count) const {
     const Matrix grads = values_, grad_features = vectors_.grad_features;
     if (vectors_.kind == Kind::kGiven) {
-      for (Index i = 0; i < count; ++i) copy_gradient(i, edges[i].id);
+      with_stored_type([&](auto stored) OX_LAMBDA_INLINE {
+        for (Index i = 0; i < count; ++i)
+          convert_row(grad_features.row<decltype(stored)>(edges[i].id), grads.row<T>(i), channels_);
+      });
     } else if (vectors_.kind == Kind::kLookedUp) {
       for (Index i = 0; i < count; ++i) {
         for_each_table_row(edges[i].id, [&](Index row) OX_LAMBDA_INLINE {
@@ -133,23 +140,37 @@ class SourceCopies {
                      true});
       }
       if (!grad_features.data) return;
-      for (Index i = 0; i < count; ++i) __builtin_prefetch(grad_features.row<T>(edges[i].id), 1);
       multiply<T>(
           {features_, grads, 1, shared_.transposed_map, count, channels_, features_.stride, false});
       for (Index i = 0; i < count; ++i)
-        copy_features(grad_features.row<T>(edges[i].id), features_.row<T>(i));
+        copy_features(grad_features.row<T>(edges[i].id), features_.row<T>(i), vectors_.columns);
     }
   }
 
  private:
+  // Edges come in no order, and the loops over their features are too short to hide a miss. So this
+  // one prefetches the features of the next list, and the rows for the gradients of this one.
   template <int N, class Edge>
-  OX_INLINE void add_sources(Edge* edges, Index count) const {
+  OX_INLINE void add_sources(Edge* edges, Index count, const Csr csr, Index next_entry) const {
+    const Matrix features = vectors_.features, grad_features = shared_.pass == Pass::kBySource
+                                                                   ? vectors_.grad_features
+                                                                   : Matrix{};
+    const int64_t size = vectors_.kind == Kind::kGiven    ? size_of(shared_.args.dtype)
+                         : vectors_.kind == Kind::kMapped ? sizeof(T)
+                                                          : sizeof(Index);
+    const int64_t bytes = size * (vectors_.kind == Kind::kGiven ? channels_ : vectors_.columns);
+    const auto prefetch = [=](const Matrix& matrix, Index edge) OX_LAMBDA_INLINE {
+      const char* const row = static_cast<char*>(matrix.data) + edge * matrix.stride * size;
+      for (int64_t at = 0; at < bytes; at += 64) __builtin_prefetch(row + at, 0, 2);
+    };
     const Matrix key = shared_.args.key, value = shared_.args.value, keys = keys_, values = values_;
     const int64_t channels = channels_;
     const bool has_values = shared_.pass != Pass::kByTarget,
                is_dot = shared_.args.score == Score::kDot;
     Index Edge::* const source = shared_.pass == Pass::kBySource ? &Edge::row : &Edge::column;
     for (Index i = 0; i < count; ++i) {
+      if (next_entry + i < csr.entries) prefetch(features, csr.edge_id(next_entry + i));
+      if (grad_features.data) prefetch(grad_features, edges[i].id);
       const Index node = edges[i].*source, ahead = edges[i + kLookahead].*source;
       for (int64_t at = 0; at < channels; at += N) {
         const auto vector = load<N>(keys.row<T>(i) + at);
@@ -175,16 +196,10 @@ class SourceCopies {
     for (int64_t at = 0; at < channels_; at += L) add_to(to + at, load<L>(from + at));
   }
 
-  OX_INLINE void copy_features(T* to, const T* from) const {
-    const Index count = vectors_.columns;
-    Index at = 0;
+  static OX_INLINE void copy_features(T* to, const T* from, int64_t count) {
+    int64_t at = 0;
     for (; at + L <= count; at += L) write(to + at, load<L>(from + at));
     for (; at < count; ++at) to[at] = from[at];
-  }
-
-  template <class Stored>
-  static OX_INLINE void prefetch_row(const Stored* row, int64_t count) {
-    for (int64_t at = 0; at < count; at += 64 / sizeof(Stored)) __builtin_prefetch(row + at);
   }
 
   // Given vectors keep the caller's dtype, since a widened copy would be as large as they are.
@@ -192,21 +207,6 @@ class SourceCopies {
   OX_INLINE void with_stored_type(Body body) const {
     with_float_type(shared_.args.dtype, [&](auto stored) OX_LAMBDA_INLINE {
       if constexpr (std::is_same_v<Accumulator<decltype(stored)>, T>) body(stored);
-    });
-  }
-
-  OX_INLINE void copy_given(Index edge, Index copy, Index ahead) const {
-    with_stored_type([&](auto stored) OX_LAMBDA_INLINE {
-      using Stored = decltype(stored);
-      prefetch_row(vectors_.features.row<Stored>(ahead), channels_);
-      convert_row(keys_.row<T>(copy), vectors_.features.row<Stored>(edge), channels_);
-    });
-  }
-
-  OX_INLINE void copy_gradient(Index copy, Index edge) const {
-    with_stored_type([&](auto stored) OX_LAMBDA_INLINE {
-      convert_row(vectors_.grad_features.row<decltype(stored)>(edge), values_.row<T>(copy),
-                  channels_);
     });
   }
 
