@@ -8,6 +8,7 @@ from torch import Tensor
 
 from oversquash_ext import _library, _native
 from oversquash_ext._library import Grads, Needs
+from oversquash_ext.graph import Complete
 from oversquash_ext.graph._csr import Segments
 from oversquash_ext.ops._arrays import by_graph_and_node
 from oversquash_ext.ops._rows import as_dtype, dense_rows, empty_like
@@ -77,6 +78,12 @@ def _ties(
     for targets, value in values:
         marks = (sources := x == value).to(accumulator(x.dtype))
         yield targets, sources, aggregate_complete(marks, "sum", self_pairs, graphs).clamp_min_(1)
+
+
+def count_ties(x: Tensor, reduce: str, pairs: Complete) -> Tensor:
+    """For each target and channel, how many of its sources attain its maximum or minimum."""
+    found = _ties(x, reduce, pairs.self_pairs, pairs._graphs, None)
+    return fold(torch.add, (own if at is None else own * at for at, _, own in found))
 
 
 aggregate_complete = _library.define_differentiable(

@@ -84,7 +84,7 @@ class _AsSparseGat:
     """A DenseGATConv under the attribute names that `gat` reads."""
 
     def __init__(self, layer: Any, adds_loops: bool) -> None:
-        self.lin, self.bias, self.res = layer.lin, layer.bias, None
+        self.lin, self.bias, self.res, self.lin_edge = layer.lin, layer.bias, None, None
         self.att_src, self.att_dst = layer.att_src[0], layer.att_dst[0]
         self.heads, self.out_channels, self.concat = layer.heads, layer.out_channels, layer.concat
         self.negative_slope, self.add_self_loops = layer.negative_slope, adds_loops

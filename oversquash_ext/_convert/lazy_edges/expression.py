@@ -10,9 +10,6 @@ from torch import Tensor
 from oversquash_ext._compat.dispatch import watch
 from oversquash_ext._convert.lazy_edges.parts import AllPairs, Edges, Part
 
-# Evaluation is recursive.
-_DEEPEST = 150
-
 
 class NoRule(Exception):
     """The op has no symbolic form for these arguments, so it gets real tensors."""
@@ -98,7 +95,7 @@ class Apply(Expr):
         self.op, self.function, self.operands, self.option = op, function, operands, option
         self.depth = 1 + max(own.depth for own in inner)
         self.has_data = any(own.has_data for own in inner)
-        if self.depth > _DEEPEST or (self.has_data and isinstance(part, AllPairs)):
+        if self.has_data and isinstance(part, AllPairs):
             raise NoRule
         kind = part.device.type
         self.autocast = torch.get_autocast_dtype(kind) if is_autocasting(part.device) else None

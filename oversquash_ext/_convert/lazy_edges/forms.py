@@ -15,6 +15,7 @@ from oversquash_ext._convert.lazy_edges.expression import (
     Expr,
     Gather,
     Index,
+    NoRule,
     compute,
     leaf_rows,
 )
@@ -24,6 +25,9 @@ from oversquash_ext._convert.lazy_edges.parts import AllPairs, Edges, Part
 from oversquash_ext._convert.lazy_edges.reductions import Pieces
 from oversquash_ext._convert.lazy_edges.softmax import Weights
 from oversquash_ext._convert.lazy_edges.tensor import LazyTensor, Storage
+
+# Evaluation is recursive, and takes several frames for each op.
+_DEEPEST = 80
 
 
 class Ends(NamedTuple):
@@ -56,6 +60,8 @@ def lazy_rows(
 ) -> LazyTensor:
     """Stands for the rows of `pieces`. With a `base`, they are `view(base)` and share its values."""
     first, count = pieces[0], sum(own.part.count for own in pieces)
+    if any(own.depth > _DEEPEST for own in pieces):
+        raise NoRule
     if base is None or view is None:
         storage = Storage(partial(_real_rows, scope, pieces), isinstance(first, Index))
     else:

@@ -14,9 +14,7 @@ from oversquash_ext._convert.lazy_edges.algebra import (
     factors_of,
     is_uniform,
     op_of,
-    plus,
     product,
-    reshaped,
     terms_of,
     uniform_value,
     unshaped,
@@ -167,19 +165,8 @@ def _edge_term(terms: list[tuple[Any, Any]]) -> tuple[Tensor | None, Tensor | No
             return *_joined_tables(exprs), []
         if all(term.op == "linear" for term in exprs):
             return _joined_maps(exprs)
-    flat = [
-        reshaped(_expanded(term, shape), (math.prod(shape),))
-        if len(terms) > 1
-        else _expanded(term, shape)
-        for term, shape in terms
-    ]
-    return as_matrix(evaluate(reduce(plus, flat))), None, []
-
-
-def _expanded(term: Expr, tail: tuple[int, ...]) -> Expr:
-    return (
-        term if term.tail == tail else Apply("expand", lambda rows: rows.expand(-1, *tail), [term])
-    )
+    rows = (as_matrix(evaluate(term).expand(-1, *shape)) for term, shape in terms)
+    return reduce(torch.add, rows), None, []
 
 
 def _joined_maps(terms: list[Apply]) -> tuple[Tensor, Tensor, list[Tensor]]:

@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Sequence
+from functools import partial
 from functools import reduce as fold
 from typing import Any
 
@@ -32,10 +33,11 @@ from oversquash_ext._convert.lazy_edges.fusion import (
     gains_by_kernel,
     message_term,
 )
-from oversquash_ext._convert.lazy_edges.parts import AllPairs
+from oversquash_ext._convert.lazy_edges.parts import AllPairs, gathered
 from oversquash_ext._convert.lazy_edges.tiles import reduce_in_tiles
-from oversquash_ext._layers.neighbours import reduce_sources
+from oversquash_ext._layers.neighbours import Reduce, reduce_sources
 from oversquash_ext.ops import aggregate, aggregate_messages, film_sum
+from oversquash_ext.ops._aggregate_complete import count_ties
 from oversquash_ext.ops._film_sum import ACTIVATIONS
 from oversquash_ext.ops._gated_sum import gated_sum
 from oversquash_ext.ops._rows import as_dtype, as_matrix
@@ -138,12 +140,8 @@ class Lowering:
         weight = product(weights) if weights else None
         if weight is not None and not _is_by_head(weight.tail, tail):
             return self._outer_product(factors, tail) if reduce == "sum" else None
-        if (
-            len(full) == 1
-            and isinstance(full[0], Gather)
-            and weight is not None
-            and weight.width == 1
-        ):
+        is_far = isinstance(full[0], Gather) and full[0].end != self.end
+        if is_far and len(full) == 1 and weight is not None and weight.width == 1:
             return self._aggregate(full[0], reduce, self._rows(weight).reshape(-1))
         if not fits_kernel(self.part, tail, self.dtype):
             return None
@@ -208,27 +206,33 @@ class Lowering:
         target, source = (fold(operator.add, map(self._at_nodes, one)) for one in (own, far))
         return self._whole(target, expr), self._whole(source, expr)
 
-    def extreme(self, expr: Any, reduce: str) -> Tensor:
+    def extreme(self, expr: Any, reduce: str, counts_ties: bool = False) -> Tensor:
+        """Returns the maximum or minimum, or else how many edges attain it."""
         op = op_of(expr := undetached(expr))
+        inner = partial(self.extreme, reduce=reduce, counts_ties=counts_ties)
         if self._is_same_for_each_edge(expr):
-            return self._at_nodes(expr)
-        if isinstance(expr, Gather):
+            return self._sum_of_varying([], len(expr.tail)) if counts_ties else self._at_nodes(expr)
+        if isinstance(expr, Gather) and not counts_ties:
             return self._aggregate(expr, reduce)
+        if isinstance(expr, Gather) and self.is_pairs:
+            rows = as_matrix(self._at_nodes(expr))
+            return count_ties(rows, reduce, self.part.pairs).view(-1, *expr.tail)
         if op == "detach":
             with torch.no_grad():
-                return self.extreme(expr.operands[0], reduce)
+                return inner(expr.operands[0])
         if op == "activation" and expr.option[0] in _MONOTONIC and expr.option[1] >= 0:
-            return expr.function(self.extreme(expr.operands[0], reduce))
+            return inner(*expr.operands) if counts_ties else expr.function(inner(*expr.operands))
         if op in ("reshape", "cat"):
-            outs = [self._whole(self.extreme(own, reduce), own) for own in expr.operands]
-            return expr.function(*outs)
+            return expr.function(*(self._whole(inner(own), own) for own in expr.operands))
         terms = terms_of(expr)
         shifts = [self._at_nodes(own) for own in terms if self._is_same_for_each_edge(own)]
         # A score is computed anyway, for its softmax.
         is_cheap = self.is_pairs or fits_kernel(self.part, expr.tail, self.dtype)
         if shifts and (is_cheap or len(terms) == len(shifts) + 1):
             rest = fold(plus, [own for own in terms if not self._is_same_for_each_edge(own)])
-            return fold(operator.add, shifts, self.extreme(rest, reduce))
+            return inner(rest) if counts_ties else fold(operator.add, shifts, inner(rest))
+        if counts_ties:
+            return self._row_by_row(expr, partial(_count_tied_rows, reduce))
         factors = factors_of(expr)
         is_plain = not self.is_pairs and all(isinstance(own, Expr) for own in factors)
         fused = self._on_edges(factors, reduce) if is_plain else None
@@ -237,13 +241,18 @@ class Lowering:
     def _rows(self, expr: Expr) -> Tensor:
         return as_dtype(evaluate(expr), self.dtype)
 
-    def _row_by_row(self, expr: Expr, reduce: str) -> Tensor:
+    def _row_by_row(self, expr: Expr, reduce: Reduce) -> Tensor:
         if self.is_pairs and expr.known() is None:
             self.log.add(methods.TILES)
             return reduce_in_tiles(expr, self.part, self.end, reduce, self.dtype)
         if expr.width > methods.SCALARS:
             self.log.add(methods.MESSAGES)
         return reduce_sources(self._rows(expr), self.part.segments(self.end), reduce)
+
+
+def _count_tied_rows(reduce: str, rows: Tensor, segments: Any) -> Tensor:
+    is_tied = rows == gathered(reduce_sources(rows, segments, reduce), segments)
+    return reduce_sources(is_tied.to(rows.dtype), segments, "sum")
 
 
 def _is_by_head(weight: Sequence[int], tail: Sequence[int]) -> bool:

@@ -11,7 +11,7 @@ from oversquash_ext._convert.lazy_edges.expression import Expr
 from oversquash_ext._convert.lazy_edges.lowering import Lowering
 from oversquash_ext._convert.lazy_edges.methods import Method
 from oversquash_ext._convert.lazy_edges.parts import AllPairs, Edges
-from oversquash_ext._layers.neighbours import merge, per_row
+from oversquash_ext._layers.neighbours import per_row
 
 # A per-edge tensor: an expression for each part of its edges.
 Pieces = Sequence[Expr]
@@ -46,14 +46,22 @@ class Targets:
 
     def extreme(self, pieces: Pieces, reduce: str) -> Tensor:
         """A node without edges gets any finite value."""
-        shape, outs = (self.size, *pieces[0].tail), []
-        for lowering, expr in zip(self.lowerings(pieces[0].dtype), pieces, strict=True):
-            outs.append(lowering.extreme(expr, reduce).expand(shape))
-        out, count = outs[0], self.parts[0].degrees(self.end)
-        for part, own in zip(self.parts[1:], outs[1:], strict=True):
-            out = merge(reduce, out, own, count, part.degrees(self.end))
-            count = count + part.degrees(self.end)
-        return out
+        shape = self.size, *pieces[0].tail
+        given = list(zip(self.lowerings(pieces[0].dtype), pieces, strict=True))
+        outs = [lowering.extreme(expr, reduce).expand(shape) for lowering, expr in given]
+        if len(outs) == 1:
+            return outs[0]
+        has_edges = torch.stack([per_row(part.degrees(self.end) > 0, outs[0]) for part in self.parts])
+        stacked, worst = torch.stack(outs), -torch.inf if reduce == "max" else torch.inf
+        best = getattr(stacked.detach().where(has_edges, worst), f"a{reduce}")(0)
+        best = best.where(has_edges.any(0), 0)
+        if not stacked.requires_grad:
+            return best
+        with torch.no_grad():  # All the edges that attain it share the gradient equally.
+            ties = [lowering.extreme(expr, reduce, True).expand(shape) for lowering, expr in given]
+            shares = torch.stack(ties) * (has_edges & (stacked == best))
+            shares /= shares.sum(0).clamp(min=1)
+        return best + (shares * (stacked - stacked.detach()).nan_to_num(0)).sum(0)
 
 
 def _weighted(sums: Tensor, part: Edges) -> Tensor:

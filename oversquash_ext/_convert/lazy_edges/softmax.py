@@ -20,10 +20,11 @@ from oversquash_ext._convert.lazy_edges.algebra import (
     uniform_value,
     unshaped,
 )
-from oversquash_ext._convert.lazy_edges.expression import Apply, Data, Expr, Gather, apply
+from oversquash_ext._convert.lazy_edges.expression import Apply, Data, Expr, Gather, NoRule, apply
 from oversquash_ext._convert.lazy_edges.fusion import evaluate, fits_kernel, message_term
 from oversquash_ext._convert.lazy_edges.lowering import Lowering
 from oversquash_ext._convert.lazy_edges.modes import recording, without_autocast
+from oversquash_ext._convert.lazy_edges.parts import AllPairs
 from oversquash_ext._convert.lazy_edges.reductions import Pieces, Targets
 from oversquash_ext._layers.neighbours import per_row, reduce_sources
 from oversquash_ext.ops import aggregate_messages, scatter
@@ -35,6 +36,8 @@ class Softmax:
     """Normalises `scores` over the edges of each target. `epsilon` joins the normaliser."""
 
     def __init__(self, scores: Pieces, targets: Targets, epsilon: float) -> None:
+        if any(own.has_data and isinstance(own.part, AllPairs) for own in scores):
+            raise NoRule
         self.scores, self.targets, self.epsilon = scores, targets, epsilon
         self.leaves = {key: leaf for own in scores for key, leaf in own.leaves.items()}
 

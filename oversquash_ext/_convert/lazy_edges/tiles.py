@@ -11,7 +11,7 @@ from oversquash_ext._convert.lazy_edges.expression import Apply, Constant, Expr,
 from oversquash_ext._convert.lazy_edges.modes import without_autocast
 from oversquash_ext._convert.lazy_edges.parts import AllPairs, gathered
 from oversquash_ext._layers.messages import TILE_VALUES, blocks_of_graphs
-from oversquash_ext._layers.neighbours import reduce_sources
+from oversquash_ext._layers.neighbours import Reduce, reduce_sources
 from oversquash_ext.graph import Complete
 from oversquash_ext.graph._csr import Segments, group_unchecked
 from oversquash_ext.graph._pairs import pairs_into
@@ -110,7 +110,7 @@ def vjp(
 
 
 def reduce_in_tiles(
-    expr: Expr, part: AllPairs, end: int, reduce: str, dtype: torch.dtype
+    expr: Expr, part: AllPairs, end: int, reduce: Reduce, dtype: torch.dtype
 ) -> Tensor:
     """Reduces `expr` into the nodes at `end`, in `dtype`."""
     pairs, found = part.pairs, dict[tuple[int, int], Tensor]()
