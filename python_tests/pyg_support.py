@@ -253,7 +253,7 @@ def twins(model, device="cpu"):
 def ran_fast(model):
     """Whether the model has a changed layer, and the latest call of each took its fast form."""
     text = ox.explain(model)
-    slow = ("explicit edges", "its own forward", "left alone", "No layer")
+    slow = ("explicit edges", "its own forward", "its own code", "left alone", "No layer")
     routes = [line for line in text.splitlines() if "has not run" not in line]
     has_run = any("cost" in line for line in routes)
     return has_run and not any(word in line for word in slow for line in routes)

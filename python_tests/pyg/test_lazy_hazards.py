@@ -1,0 +1,524 @@
+"""Code that could tell a lazy per-edge tensor from a real one."""
+
+import copy
+import io
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
+
+import oversquash_ext as ox
+from oversquash_ext._layers import messages
+
+from lazy_support import (
+    WIDTH,
+    Layer,
+    assert_exact,
+    each_change,
+    inputs,
+    listed,
+    network,
+    results,
+    twins,
+)
+
+pytestmark = pytest.mark.usefixtures("always_lazy")
+
+
+def nodes_change_after_their_gather(layer, x, row, col, edge_attr):
+    h = x * 1
+    sources = h[row]
+    h.mul_(-3)
+    return (sources * h[col]).tanh()
+
+
+def weights_change_after_their_use(layer, x, row, col, edge_attr):
+    scale = layer.lin.bias * 1
+    out = layer.both(x, row, col).tanh() + scale
+    scale.zero_()
+    return out.sin()
+
+
+def features_change_after_their_use(layer, x, row, col, edge_attr):
+    own = edge_attr + 1
+    out = x[row] + layer.edge(own.detach())
+    own += 2
+    return out.relu() * layer.edge(own)
+
+
+def messages_change_in_place(layer, x, row, col, edge_attr):
+    out = layer.both(x, row, col)
+    alias, before = out, out + 1
+    out += layer.edge(edge_attr)
+    return F.relu(alias, inplace=True) * before
+
+
+def batch_norm(layer, x, row, col, edge_attr):
+    return layer.lin(layer.norm(layer.both(x, row, col) + layer.edge(edge_attr)).relu())
+
+
+def batch_norm_of_one_end(layer, x, row, col, edge_attr):
+    return layer.norm(x[row])
+
+
+def a_mean_over_the_edges(layer, x, row, col, edge_attr):
+    out = layer.both(x, row, col).tanh()
+    return (out - out.mean(0)) * out.detach().abs().max().item() / len(row)
+
+
+def a_mask_as_a_factor(layer, x, row, col, edge_attr):
+    out = layer.both(x, row, col)
+    return out.masked_fill((row == col).unsqueeze(1), 0.5) * (out.sum(1, keepdim=True) > 0)
+
+
+def part_without_gradient(layer, x, row, col, edge_attr):
+    out = layer.both(x, row, col).tanh()
+    with torch.no_grad():
+        gate = (out * x[row]).sigmoid()
+    return gate * out
+
+
+def ones_for_each_edge(layer, x, row, col, edge_attr):
+    ones = torch.ones(row.size(0), dtype=x.dtype, device=x.device)
+    degree = x.new_zeros(len(x)).scatter_add_(0, col, ones)
+    return x[row] / degree[col].unsqueeze(1) + layer.lin.bias.repeat(len(col), 1)
+
+
+def a_square(layer, x, row, col, edge_attr):
+    out = layer.both(x, row, col)
+    return out * out
+
+
+SYMBOLIC = [
+    network,
+    nodes_change_after_their_gather,
+    weights_change_after_their_use,
+    features_change_after_their_use,
+    messages_change_in_place,
+    batch_norm,
+    batch_norm_of_one_end,
+    a_mean_over_the_edges,
+    a_mask_as_a_factor,
+    part_without_gradient,
+    ones_for_each_edge,
+    a_square,
+]
+
+
+@each_change
+@pytest.mark.parametrize("message", SYMBOLIC)
+def test_is_exact_and_lists_no_pair(device, message, options):
+    assert_exact(message, options, device=device, max_pairs=0)
+
+
+@each_change
+@pytest.mark.parametrize("message", [network, batch_norm])
+def test_many_tiles(monkeypatch, message, options):
+    monkeypatch.setitem(messages.TILE_VALUES, "cpu", 20 * WIDTH)
+    assert_exact(message, options, inputs((2, 3, 0, 1, 13, 1, 4), 70), max_pairs=0)
+
+
+class Cube(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, rows, scale):
+        ctx.save_for_backward(rows, scale)
+        return rows**3 * scale
+
+    @staticmethod
+    def backward(ctx, grad):
+        rows, scale = ctx.saved_tensors
+        return 3 * rows**2 * scale * grad, (rows**3 * grad).sum(0)
+
+
+class DoubleInPlace(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, rows):
+        ctx.mark_dirty(rows)
+        return rows.mul_(2)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return 2 * grad
+
+
+def custom_function(layer, x, row, col, edge_attr):
+    return Cube.apply(layer.both(x, row, col).tanh(), layer.lin.bias)
+
+
+def custom_function_of_a_constant(layer, x, row, col, edge_attr):
+    return Cube.apply(x.detach()[row], layer.lin.bias)
+
+
+def custom_function_in_place(layer, x, row, col, edge_attr):
+    return DoubleInPlace.apply(layer.both(x, row, col)).sin()
+
+
+def custom_function_after_an_unknown_op_in_place(layer, x, row, col, edge_attr):
+    out = layer.both(x, row, col)
+    out[:, 0] = 0.5
+    return Cube.apply(out, layer.lin.bias)
+
+
+def custom_function_of_a_softmax(layer, x, row, col, edge_attr):
+    from torch_geometric.utils import softmax
+
+    weights = softmax(layer.both(x, row, col), col, num_nodes=len(x))
+    return Cube.apply(weights, layer.lin.bias)
+
+
+@torch.jit.script
+def _swish(rows: torch.Tensor) -> torch.Tensor:
+    return rows * rows.sigmoid()
+
+
+@torch.jit.script
+def _halve(rows: torch.Tensor) -> torch.Tensor:
+    return rows.mul_(0.5)
+
+
+@torch.jit.script
+def _gather(x: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
+    return x.index_select(0, index)
+
+
+def scripted(layer, x, row, col, edge_attr):
+    return _swish(layer.both(x, row, col)) * _gather(x, row)
+
+
+def scripted_in_place(layer, x, row, col, edge_attr):
+    out = layer.both(x, row, col)
+    _halve(out)
+    return out.sin()
+
+
+def reentrant_checkpoint(layer, x, row, col, edge_attr):
+    return checkpoint(layer.pair, torch.cat([x[row], x[col]], 1), use_reentrant=True).tanh()
+
+
+def checkpoint_of_messages(layer, x, row, col, edge_attr):
+    def block(joined):
+        return layer.lin(layer.pair(joined).tanh()) * x[row]
+
+    return checkpoint(block, torch.cat([x[row], x[col]], 1).sin(), use_reentrant=False)
+
+
+def a_view_changes_in_place(layer, x, row, col, edge_attr):
+    out = layer.both(x, row, col)
+    first, second = out.split(WIDTH // 2, 1)[0], out[:, WIDTH // 2 :]
+    second.mul_(3)
+    return torch.cat([first, second], 1) * out
+
+
+def a_mask_of_values(layer, x, row, col, edge_attr):
+    out = layer.both(x, row, col)
+    is_kept = out[:, 0] > 0
+    return torch.zeros_like(out).index_put((is_kept,), out[is_kept].tanh())
+
+
+def edges_change_in_place(layer, x, row, col, edge_attr):
+    before = x[row]
+    other = row.clone()
+    other[0] = 0
+    return before * x[other]
+
+
+def a_tensor_hook(layer, x, row, col, edge_attr):
+    out = layer.both(x, row, col)
+    out.register_hook(lambda grad: grad * 3)
+    return out.tanh()
+
+
+def a_long_chain(layer, x, row, col, edge_attr):
+    out = layer.both(x, row, col)
+    for _ in range(300):
+        out = out.sin() + 0.1 * x[row]
+    return out
+
+
+@each_change
+@pytest.mark.parametrize(
+    "message",
+    [
+        custom_function,
+        custom_function_of_a_constant,
+        custom_function_in_place,
+        custom_function_after_an_unknown_op_in_place,
+        custom_function_of_a_softmax,
+        scripted,
+        scripted_in_place,
+        reentrant_checkpoint,
+        checkpoint_of_messages,
+        a_view_changes_in_place,
+        a_mask_of_values,
+        edges_change_in_place,
+        a_tensor_hook,
+        a_long_chain,
+    ],
+)
+def test_what_no_rule_covers_is_exact(message, options):
+    assert_exact(message, options)
+
+
+def test_the_limit_names_the_op_and_the_line():
+    def running_sum(layer, x, row, col, edge_attr):
+        return x[row].cumsum(0)
+
+    line = running_sum.__code__.co_firstlineno + 1
+    culprit = f"`cumsum` at test_lazy_hazards.py:{line}"
+    with pytest.raises(ValueError, match=f"{culprit}, and 53 pairs exceed max_pairs=52"):
+        twins(running_sum, {}, max_pairs=52)[0](*inputs())
+    with pytest.warns(UserWarning, match=culprit):
+        assert culprit in ox.explain(assert_exact(running_sum, {}, max_pairs=53))
+    assert culprit in ox.explain(assert_exact(running_sum, None))
+
+
+def test_a_random_value_for_each_pair_is_capped():
+    def noisy(layer, x, row, col, edge_attr):
+        return x[row] * torch.rand(len(row), 1)
+
+    with pytest.raises(ValueError, match=r"`rand` at .* exceed max_pairs"):
+        twins(noisy, {}, max_pairs=52)[0](*inputs())
+
+
+@each_change
+@pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward"])
+def test_hooks_see_the_messages(kind, options):
+    given, seen = inputs(), [[], []]
+    models = twins(network, options)
+    for model, log in zip(models, seen, strict=True):
+
+        def hook(module, *values, log=log):
+            tensor = values[-1] if kind == "forward" else values[-1][0]
+            log.append(tensor.detach().clone().tolist())
+
+        getattr(model.layer.lin, f"register_{kind}_hook")(hook)
+    torch.testing.assert_close(results(models[0], given), results(models[1], given, options))
+    torch.testing.assert_close(*seen)
+
+
+def dropping(layer, x, row, col, edge_attr):
+    layer.kept = F.dropout(layer.both(x, row, col).exp(), 0.3)
+    return layer.kept
+
+
+def test_dropout_on_edges_draws_what_the_untouched_layer_draws():
+    given, found = inputs(), []
+    for model in twins(dropping, None):
+        torch.manual_seed(1)
+        found.append(results(model, given))
+    torch.testing.assert_close(*found)
+
+
+@pytest.mark.parametrize("options", [{}, {"keep_edges": True}])
+def test_dropout_on_pairs_has_one_mask_for_each_pair_in_every_pass(monkeypatch, options):
+    monkeypatch.setitem(messages.TILE_VALUES, "cpu", 500 * WIDTH)
+    (model, plain), given = twins(dropping, options), inputs((40, 1, 30))
+    found = results(model, given)
+    mask = model.layer.kept.detach() != 0
+    plain.layer.message = lambda own, x, row, col, _: own.both(x, row, col).exp() * mask / 0.7
+    torch.testing.assert_close(found, results(plain, given, options))
+    assert abs(mask.double().mean() - 0.7) < 0.015
+    # No node and no channel shares its fate.
+    index = listed(given, options)[1]
+    for end in index:
+        shares = torch.zeros(71, WIDTH).index_reduce(0, end, mask.float(), "mean", include_self=False)
+        assert abs(shares[end.bincount() > 20].std() - (0.21 / 35) ** 0.5) < 0.012
+
+
+def storing(layer, x, row, col, edge_attr):
+    layer.stored = network(layer, x, row, col, edge_attr)
+    return x[row]
+
+
+@each_change
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, torch.enable_grad])
+def test_a_stored_tensor_is_right_whenever_it_is_read(mode, options):
+    (model, plain), given = twins(storing, options), inputs()
+    plain(*listed(given, options))
+    (expected,) = torch.autograd.grad(plain.layer.stored.sum(), plain.layer.pair.weight)
+    model(*given)
+    with torch.no_grad():
+        for tensor in (*model.parameters(), *given[:3]):
+            tensor.zero_()
+    with mode():
+        torch.testing.assert_close(model.layer.stored.tolist(), plain.layer.stored.tolist())
+    (grad,) = torch.autograd.grad(model.layer.stored.sum(), model.layer.pair.weight)
+    torch.testing.assert_close(grad, expected)
+
+
+def test_a_stored_tensor_costs_nothing_unread():
+    model = twins(storing, {}, max_pairs=0)[0]
+    model(*inputs())
+    assert model.layer.stored.shape == (53, WIDTH)
+    assert model.layer.stored.square().mean().isfinite()
+    with pytest.raises(ValueError, match="`tolist` at test_lazy_hazards"):
+        model.layer.stored.tolist()
+
+
+@each_change
+def test_a_gradient_that_would_not_arrive_is_refused(options):
+    def late(layer, x, row, col, edge_attr):
+        layer.stored = x[row]
+        return layer.lin(layer.stored)
+
+    model = twins(late, options)[0]
+    x, *others = inputs()
+    model(x.requires_grad_(), *others)
+    with pytest.raises(RuntimeError, match="as soon as it is made"):
+        model.layer.stored.retain_grad()
+
+
+@each_change
+def test_copies_and_pickles_hold_a_stored_tensor(options):
+    (model, plain), given, file = twins(storing, options), inputs(), io.BytesIO()
+    with torch.no_grad():
+        model(*given)
+        expected = plain(*listed(given, options))
+    torch.save(model, file)
+    file.seek(0)
+    for twin in (copy.deepcopy(model), torch.load(file, weights_only=False)):
+        assert type(twin.layer.stored) is torch.Tensor
+        torch.testing.assert_close(twin.layer.stored, plain.layer.stored)
+        torch.testing.assert_close(twin(*given), expected)
+
+
+@each_change
+@pytest.mark.parametrize("width", [3, WIDTH])
+def test_far_coordinates_keep_their_digits(width, options):
+    def relative(layer, x, row, col, edge_attr):
+        offset = (x[row] - x[col])[:, :width]
+        return F.linear(offset, layer.lin.weight[:, :width]) + offset.sum(1, keepdim=True)
+
+    (model, plain), given = twins(relative, options), inputs(dtype=torch.float32)
+    given[0] = given[0] + 1e6 * (1 + given[3].unsqueeze(1))
+    exact = plain(*listed([given[0].double(), given[1], given[2].double(), given[3]], options))
+    torch.testing.assert_close(model.float()(*given).double(), exact, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("options", [None, {"self_pairs": False}])
+def test_a_nan_that_no_edge_reads_reaches_nothing(device, options):
+    def scaled(layer, x, row, col, edge_attr):
+        return layer.lin(x[row]).tanh() * layer.lin(x[col]) + layer.both(x, row, col)
+
+    given = inputs(device=device)
+    given[0][given[3] == 1] = torch.nan
+    assert_exact(scaled, options, given, device)
+
+
+@each_change
+@pytest.mark.parametrize("edges", [0, 1, 3])
+def test_fewer_edges_than_nodes(edges, options):
+    assert_exact(network, options, inputs(edges=edges))
+
+
+def test_no_pairs_at_all():
+    given = inputs((2, 1), 0)
+    given[3] = torch.arange(3)
+    assert_exact(network, {"self_pairs": False}, given)
+
+
+def test_an_index_from_the_end_means_what_it_does_in_torch():
+    given = inputs()
+    given[1][0, 0] = -1
+    assert_exact(network, None, given)
+
+
+@each_change
+@pytest.mark.parametrize("message", [network, batch_norm, a_square])
+def test_autocast_is_as_accurate_as_in_the_untouched_layer(message, options):
+    (model, plain), given = twins(message, options), inputs((9, 1, 12), 90)
+    exact = results(plain, given, options)
+    given = [own.float() if own.is_floating_point() else own for own in given]
+
+    def errors(module, options):
+        module.float().forward = torch.autocast("cpu", torch.bfloat16)(module.forward)
+        out, grads, _ = results(module, given, options)
+        pairs = zip([out, *grads], [exact[0], *exact[1]], strict=True)
+        return out.dtype, torch.stack([(a - b).norm() / b.norm().clamp(min=1) for a, b in pairs])
+
+    (dtype, ours), (expected, theirs) = errors(model, None), errors(plain, options)
+    assert dtype == expected
+    assert (ours <= 3 * theirs + 0.01).all()
+    assert ours.max() < 0.5
+
+
+@each_change
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_of_the_whole_layer(reentrant, options):
+    model, plain = twins(batch_norm, options, max_pairs=0)
+    for own in (model, plain):
+        own.forward = lambda *given, own=own: checkpoint(own.layer, *given[:3], use_reentrant=reentrant)
+    given = inputs()
+    torch.testing.assert_close(results(model, given), results(plain, given, options))
+
+
+@each_change
+def test_inference_mode(options):
+    (model, plain), given = twins(messages_change_in_place, options, max_pairs=0), inputs()
+    with torch.inference_mode():
+        torch.testing.assert_close(model(*map(torch.clone, given)), plain(*listed(given, options)))
+
+
+@each_change
+def test_transforms_and_forward_mode(options):
+    (model, plain), (x, *others) = twins(network, options), inputs()
+
+    def derivatives(run):
+        with torch.autograd.forward_ad.dual_level():
+            dual = run(torch.autograd.forward_ad.make_dual(x, x.cos()))
+            tangent = torch.autograd.forward_ad.unpack_dual(dual).tangent
+        return tangent, torch.func.grad(lambda x: run(x).sum())(x), torch.vmap(run)(x[None] * 2)
+
+    torch.testing.assert_close(
+        derivatives(lambda x: model(x, *others)),
+        derivatives(lambda x: plain(*listed([x, *others], options))),
+    )
+
+
+@each_change
+def test_third_derivatives(options):
+    (model, plain), (x, *others) = twins(network, options, max_pairs=0), inputs()
+
+    def third(out, x):
+        for _ in range(3):
+            (out,) = torch.autograd.grad(out.sin().sum(), x, create_graph=True)
+        return out
+
+    x.requires_grad_()
+    expected = third(plain(*listed([x, *others], options)), x)
+    torch.testing.assert_close(third(model(x, *others), x), expected)
+
+
+@each_change
+def test_compiles_whole(compile_whole, options):
+    (model, plain), given = twins(network, options), inputs()
+    torch.testing.assert_close(results(compile_whole(model), given), results(plain, given, options))
+
+
+def test_a_compiled_model_runs_the_layer_outside_when_the_pairs_may_not_fit():
+    (model, plain), given = twins(network, {}, max_pairs=0), inputs()
+    torch.compiler.reset()
+    compiled = torch.compile(model, backend="aot_eager")
+    torch.testing.assert_close(results(compiled, given), results(plain, given, {}))
+
+
+@each_change
+def test_a_compiled_part_of_the_message(options):
+    torch.compiler.reset()
+    swish = torch.compile(lambda rows: rows * rows.sigmoid(), backend="aot_eager")
+    assert_exact(lambda layer, x, row, col, _: swish(layer.both(x, row, col)), options)
+
+
+def test_nothing_is_saved_for_each_pair():
+    model, saved = twins(batch_norm, {})[0], []
+    x, *others = inputs((300,))
+    with torch.autograd.graph.saved_tensors_hooks(lambda own: saved.append(own.numel()), lambda _: None):
+        model(x.requires_grad_(), *others)
+    assert 0 < max(saved) <= 300 * 2 * WIDTH
+
+
+def test_int32_edges():
+    given = inputs()
+    given[1] = given[1].int()
+    assert "lowered" in ox.explain(assert_exact(Layer(network), None, given))
