@@ -336,6 +336,17 @@ class MessagePass {
   S* blocks_ = nullptr;
 };
 
+void validate_table(const TermArgs& term, Index edges) {
+  if (term.edge_kind != EdgeKind::kTable || term.features == 0) return;
+  const Matrix& rows = term.in.edge;
+  const Index run = rows.stride == term.features ? max(kMaxCount / term.features, 1u) : 1;
+  for (Index edge = 0; edge < edges; edge += run) {
+    if (largest(rows.row<Index>(edge), min(run, edges - edge) * term.features) >= term.map_rows) {
+      reject_graph("a table's row number is out of range");
+    }
+  }
+}
+
 void run_pass(const MessagesArgs& args, Pass pass, bool of_edges, Context& context) {
   if (args.dtype == Dtype::kFloat64) return MessagePass<double>(args, pass, of_edges).run(context);
   MessagePass<float>(args, pass, of_edges).run(context);
@@ -344,6 +355,8 @@ void run_pass(const MessagesArgs& args, Pass pass, bool of_edges, Context& conte
 }  // namespace
 
 void messages(const MessagesArgs& args, Context& context) {
+  validate_table(args.value, args.by_target.entries);
+  validate_table(args.gate, args.by_target.entries);
   if (!args.backward) return run_pass(args, Pass::kForward, false, context);
   const bool of_sources = args.value.grad.source.data || args.gate.grad.source.data;
   const bool of_targets = args.value.grad.target.data || args.gate.grad.target.data;

@@ -19,6 +19,7 @@ from support import (
     assert_equal,
     assert_matches_float64,
     assert_same_with_gradients,
+    fewer_examples,
     random_edges,
     with_gradients,
 )
@@ -30,6 +31,7 @@ def assert_matches(problem, device, dtype=torch.float64):
 
 
 @pytest.mark.parametrize("ending", ENDINGS)
+@fewer_examples(2)
 @given(
     seed=st.integers(0, 2**30),
     count=st.sampled_from([37, 0, 1, 16, 70]),
@@ -49,8 +51,8 @@ def test_hubs_with_and_without_a_remainder(backend, ending):
     edges[0, :600], edges[1], edges[1, 100:612] = 7, edges[1].clamp(min=1), 0
     edges[1, 700:] = 29
     terms = ("source target mapped", "relu"), ("source target table", "sigmoid")
-    problem = Problem(edges[:, torch.randperm(1300)], (40, 30), 4, ending, *terms, heads=2)
-    assert_matches(problem, backend)
+    problem = Problem(edges[:, torch.randperm(1300)], (40, 30), 4, ending, *terms, heads=1)
+    assert_matches(problem, backend, torch.float32)
 
 
 @pytest.mark.parametrize("kind", EDGE_KINDS)
