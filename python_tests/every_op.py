@@ -21,6 +21,7 @@ from attention_support import (
     attention_with_vectors,
     make_inputs,
 )
+from message_support import Problem
 from support import (
     REDUCTIONS,
     Recorder,
@@ -79,6 +80,10 @@ def use_every_op(device):
     step(with_vectors, *heads, torch.randn(12, 8))
     step(with_vectors, *heads, torch.randn(4, 8), many)
     step(lambda a, b, c, given: with_vectors(a, b, c, None, given), *heads, torch.randn(600, 1, 8))
+    for ending in ("softmax", "heads"):
+        terms = ("source target mapped", "relu"), ("source table", "sigmoid")
+        problem = Problem(edges, (12, 12), 4, ending, *terms, heads=2)
+        step(problem.ours, *problem.floats)
     gated_sum(*torch.randn(3, 72, 4, device=device), others)
     sparse._with_loops()
     checked_batch(batch, torch.arange(72, device=device).expand(2, -1))
@@ -147,6 +152,25 @@ def _summing(message):
     return plain
 
 
+def _gated_messages(graph, x, edge, edge_map, weight):
+    value = ox.ops.MessageTerm(x, None, edge, edge_map, "softplus")
+    gate = ox.ops.MessageTerm(None, x, edge, activation="sigmoid")
+    return ox.ops.aggregate_messages(value, graph, gate=gate, edge_weight=weight)
+
+
+def _gated_message(j, i, x, edge, edge_map, weight):
+    return weight * (x[i] + edge).sigmoid() * (x[j] + edge @ edge_map).exp().log1p()
+
+
+def _softmax_by_loop(edges, x):
+    rows = [x[edges[0, edges[1] == target]] for target in range(NODES)]
+    return torch.stack([(own * own.softmax(0)).sum(0) for own in rows])
+
+
+def _edge_products(graph, x, y):
+    return ox.ops.edge_messages(ox.ops.MessageTerm(x), graph, gate=ox.ops.MessageTerm(None, y))
+
+
 def _typed(graph, x, weight):
     nodes = torch.tensor([1, 4, 0], device=graph.device)
     return typed_linear(x, weight, torch.tensor([0, 2, 3]), nodes)
@@ -190,6 +214,13 @@ _ON_EDGES = {
     "mapped": _with_vectors("gatv2", HEADS, HEADS, HEADS[1:], (EDGES, 2), (2, 6)),
     "vectors": _with_vectors("dot", UNPADDED, UNPADDED, UNPADDED, (EDGES, 1, 8)),
     "scores": (_scored, _plainly_scored, [(NODES, 6), (1, 2, 3)]),
+    "messages": (_gated_messages, _summing(_gated_message), [ROWS, (EDGES, 3), (3, 3), (EDGES, 1)]),
+    "softmax": (
+        lambda graph, x: ox.ops.aggregate_messages(ox.ops.MessageTerm(x), graph, "softmax"),
+        _softmax_by_loop,
+        [ROWS],
+    ),
+    "products": (_edge_products, lambda edges, x, y: x[edges[0]] * y[edges[1]], [ROWS] * 2),
     "typed": (
         _typed,
         lambda edges, x, weight: (x[[1, 4, 0], None] @ weight[[0, 0, 1]])[:, 0],

@@ -44,6 +44,10 @@ def each_op(graphs):
         index = graph.batch if hasattr(graph, "batch") else graph.edge_index[1, : len(x)]
         return ops.scatter(x, index, 0, dim_size=len(x), reduce="mean")
 
+    def messages(x, graph):
+        term = ops.MessageTerm(x.flatten(1), x.flatten(1), activation="relu")
+        return ops.aggregate_messages(term, graph, "softmax").view_as(x)
+
     functions = [
         scatter,
         lambda x, graph: ops.aggregate(x, graph),
@@ -53,7 +57,8 @@ def each_op(graphs):
         lambda x, graph: ops.gatv2_attention(x, x, x[0], graph),
         lambda x, graph: ops.dot_attention(x, x, x, graph),
     ]
-    return [functools.partial(op, graph=graph) for graph in graphs for op in functions]
+    listed = [functools.partial(messages, graph=g) for g in graphs if not hasattr(g, "batch")]
+    return [functools.partial(op, graph=graph) for graph in graphs for op in functions] + listed
 
 
 def complete_edges(batch, self_pairs=True):

@@ -35,6 +35,9 @@ def make_step(reduce, device="cuda"):
                 ox.ops.dot_attention(heads, heads, heads, graph),
             ]
             out = out + sum(parts).flatten(1) + ox.ops.film_sum(x, x, x, graph)
+        term = ox.ops.MessageTerm(x, x, weight[:, None], x[:1], "sigmoid")
+        scores = ox.ops.edge_messages(term, sparse, heads=4)
+        out = out + ox.ops.aggregate_messages(term, sparse, reduce, gate=term, edge_weight=scores)
         return out.detach(), *torch.autograd.grad(out, (x, weight), x.detach())
 
     return step, torch.randn(2000, 64, device=device)

@@ -1,6 +1,7 @@
 """Each public op against its float64 reference, and bit for bit against itself on more threads."""
 
 import os
+import random
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
@@ -22,6 +23,7 @@ from attention_support import (
     make_inputs,
     misreading,
 )
+from message_support import ENDINGS, Problem
 from support import FLOAT_TYPES, REDUCTIONS, assert_matches_float64, fewer_examples, with_gradients
 
 # Elements of work: the last is enough to start threads.
@@ -207,6 +209,15 @@ def test_film_sum(backend, set_threads, over, data, activation, width, is_gated)
     )
 
 
+@fewer_examples(3)
+@given(data=st.data(), seed=st.integers(0, 2**20), ending=one_of(ENDINGS), width=widths(150))
+def test_messages(backend, set_threads, data, seed, ending, width):
+    case = Case(data, backend)
+    build, *sizes, _ = case.graph("edges", case.work // width)
+    problem = Problem.drawn(random.Random(seed), build().edge_index, sizes, width, ending)
+    case.check(problem.ours, problem.floats, set_threads)
+
+
 @fewer_examples(8)
 @given(data=st.data(), over=one_of(OVER[1:]), width=widths(150))
 def test_gated_sum(backend, set_threads, data, over, width):
@@ -245,7 +256,8 @@ def test_attention(
 
 def test_every_public_op_is_here():
     attentions = [f"{score}_attention" for score in SCORES]
-    assert {*ox.ops.__all__} == {"aggregate", "film_sum", "scatter", "scatter_sum", *attentions}
+    messages = "MessageTerm", "aggregate_messages", "edge_messages", "film_sum"
+    assert {*ox.ops.__all__} == {"aggregate", "scatter", "scatter_sum", *attentions, *messages}
 
 
 @pytest.mark.skipif(

@@ -47,6 +47,8 @@ def cases(generator: torch.Generator) -> Iterator[KernelCase]:
     for method, graph, nodes in (("edges", sparse, _NODES), ("pairs", tiled, tiled.num_nodes)):
         makers: list[Maker] = [partial(_film_sum, graph, name) for name in ("relu", "gelu")]
         yield KernelCase(f"film_sum, {method}", makers, [(nodes, 8)] * 3)
+    makers = [partial(_messages, sparse, reduce) for reduce in ("mean", "softmax", "none")]
+    yield KernelCase("edge features", makers, [(_NODES, 8), (_NODES, 8), (_EDGES, 3), (3, 8)])
     large = Complete.from_sizes([max(SORT_FROM.values()) + 20, 5])
     yield _attention_case("gat", "sorted", large, large.num_nodes)
     yield _attention_case("dot", "large graphs", large, large.num_nodes)  # In 16 bits, by flash.
@@ -96,6 +98,22 @@ def _film_sum(
     return lambda x, gate, shift: reference.film_sum(
         x, gate, shift, activation, 0, self_pairs, listed
     )
+
+
+def _messages(
+    graph: Adjacency, reduce: str, device: torch.device, plain: bool
+) -> Callable[..., Tensor]:
+    def run(source: Tensor, target: Tensor, edge: Tensor, edge_map: Tensor) -> Tensor:
+        value = ops.MessageTerm(source, None, edge, edge_map, "softplus")
+        gate = ops.MessageTerm(None, target, activation="sigmoid")
+        if plain:
+            form = reference.MessageForm("softplus", 0, "sigmoid", 0, False, reduce, 0, 0)
+            return reference.messages(*value[:4], *gate[:4], None, form, graph._csr)
+        if reduce == "none":
+            return ops.edge_messages(value, graph.to(device), gate=gate)
+        return ops.aggregate_messages(value, graph.to(device), reduce, gate=gate)
+
+    return run
 
 
 def _attention_case(score: str, method: str, graph: Adjacency | Complete, nodes: int) -> KernelCase:
