@@ -1,4 +1,4 @@
-"""`aggregate_messages`, forward and backward, beside a message for each edge, plain and compiled."""
+"""`aggregate_messages`, forward and backward, beside listed messages, plain and compiled."""
 
 from dataclasses import replace
 

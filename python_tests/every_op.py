@@ -152,14 +152,14 @@ def _summing(message):
     return plain
 
 
-def _gated_messages(graph, x, edge, edge_map, weight):
+def _gated_messages(graph, x, y, edge, edge_map, weight):
     value = ox.ops.MessageTerm(x, None, edge, edge_map, "softplus")
-    gate = ox.ops.MessageTerm(None, x, edge, activation="sigmoid")
+    gate = ox.ops.MessageTerm(None, y, activation="sigmoid")
     return ox.ops.aggregate_messages(value, graph, gate=gate, edge_weight=weight)
 
 
-def _gated_message(j, i, x, edge, edge_map, weight):
-    return weight * (x[i] + edge).sigmoid() * (x[j] + edge @ edge_map).exp().log1p()
+def _gated_message(j, i, x, y, edge, edge_map, weight):
+    return weight * y[i].sigmoid() * (x[j] + edge @ edge_map).exp().log1p()
 
 
 def _softmax_by_loop(edges, x):
@@ -214,7 +214,11 @@ _ON_EDGES = {
     "mapped": _with_vectors("gatv2", HEADS, HEADS, HEADS[1:], (EDGES, 2), (2, 6)),
     "vectors": _with_vectors("dot", UNPADDED, UNPADDED, UNPADDED, (EDGES, 1, 8)),
     "scores": (_scored, _plainly_scored, [(NODES, 6), (1, 2, 3)]),
-    "messages": (_gated_messages, _summing(_gated_message), [ROWS, (EDGES, 3), (3, 3), (EDGES, 1)]),
+    "messages": (
+        _gated_messages,
+        _summing(_gated_message),
+        [ROWS, ROWS, (EDGES, 2), (2, 3), (EDGES, 1)],
+    ),
     "softmax": (
         lambda graph, x: ox.ops.aggregate_messages(ox.ops.MessageTerm(x), graph, "softmax"),
         _softmax_by_loop,

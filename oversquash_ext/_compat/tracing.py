@@ -56,6 +56,17 @@ def may_break_graph() -> bool:
     return not (tracer.one_graph or tracer.export or tracer.error_on_graph_break)
 
 
+def never_compiled(function: Function) -> Function:
+    """Keeps torch.compile off a function that uncompiled code calls, and off all that it calls.
+
+    This is `torch.compiler.disable`, which takes a second to import.
+    """
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
 def object_at(address: int) -> Any:
     """Undoes `id`, for a function that `runs_while_tracing`: torch 2.11 hands it only constants.
 

@@ -11,9 +11,10 @@ from oversquash_ext._compat.tracing import is_traced
 from oversquash_ext._convert.arguments import Call
 from oversquash_ext._convert.lazy_edges.scope import Scope
 from oversquash_ext._convert.lazy_edges.tensor import LazyTensor, replaced
-from oversquash_ext._convert.plans import Plan, Route, Unsupported
+from oversquash_ext._convert.plans import UNKNOWN_CLASS, Plan, Route, Unsupported
 from oversquash_ext._convert.rules.factories import WatchingFactories
 
+TRACED = "a tracer or a transform needs real tensors"
 LOWERED = "its own code, lowered to"
 
 
@@ -38,11 +39,16 @@ def run_lazily(scope: Scope, forward: Callable[[Call, Any], Any], call: Call, la
     return replaced(out, settled)
 
 
-def route_of(scope: Scope) -> Route:
+def also(why: Unsupported, reason: str) -> Unsupported:
+    """Adds why the layer's code was not lowered to why its class's fast form did not run."""
+    return Unsupported(reason if why is UNKNOWN_CLASS else f"{why.reason}, and {reason}")
+
+
+def route_of(scope: Scope, why: Unsupported) -> Route:
     if scope.stopped_by is not None and (scope.has_pairs or not scope.log):
-        return Unsupported(f"{scope.stopped_by} has no rule")
+        return also(why, f"{scope.stopped_by} has no rule")
     if not (scope.log or scope.has_pairs):
-        return Unsupported("it reduces no message")
+        return also(why, "it reduces no message")
     used = sorted(scope.log)
     text = f"{LOWERED} {', and '.join(own.text for own in used) or 'work on the nodes'}"
     if scope.stopped_by is not None:

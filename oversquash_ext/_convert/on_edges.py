@@ -19,7 +19,7 @@ from oversquash_ext._convert.call import (
     is_features,
 )
 from oversquash_ext._convert.context import ModelContext
-from oversquash_ext._convert.lazy_call import can_be_lazy, route_of, run_lazily
+from oversquash_ext._convert.lazy_call import TRACED, also, can_be_lazy, route_of, run_lazily
 from oversquash_ext._convert.lazy_edges.scope import Scope
 from oversquash_ext._convert.lazy_edges.tensor import LazyTensor
 from oversquash_ext._convert.pass_graphs import PassGraphs
@@ -41,7 +41,6 @@ from oversquash_ext.graph._cache import GraphCache
 # With fewer values in all messages, intercepting a layer's ops takes longer than fusing them saves.
 LEAST_VALUES = {"cpu": 2**18, "other": 2**22}
 _ON_EDGES = CallSpec(edges=True)
-SMALL_GRAPH = Unsupported("the graph has too few edges to gain")
 
 
 def plans_on_edges(layer: Any) -> list[Plan | Unsupported]:
@@ -94,7 +93,7 @@ class AcceleratedForward(LayerRunner):
             return JIT_TRACED
         sizes = source.size(-2), target.size(-2)
         fits = size is None or (size[0] == sizes[0] and size[1] == sizes[1])
-        if source.is_mps or not (fits and all(name in self.signature.names for name in given)):
+        if not (fits and all(name in self.signature.names for name in given)):
             return OTHER_ARGUMENTS
         return sizes
 
@@ -125,15 +124,17 @@ class AcceleratedForward(LayerRunner):
 
     def run_own_forward(self, layer: Any, bound: Bound, why: Unsupported) -> tuple[Any, Route]:
         call = with_tensors(layer, self.signature, bound.call, self.context)
-        if not can_be_lazy() or not can_be_lowered(layer):
+        if not can_be_lowered(layer):
             return call.run(layer), why
+        if not can_be_lazy():
+            return call.run(layer), also(why, TRACED)
         name = self.signature.edges_in(call)
         edges: Any = call.arguments.get(name)
         edges = edges.materialize() if isinstance(edges, LazyTensor) else edges
         if type(edges) is not Tensor or not is_edge_index(edges) or is_jit_tracing():
             return call.run(layer), why
         if not _is_worth_lowering(edges, call.arguments):
-            return call.run(layer), SMALL_GRAPH
+            return call.run(layer), also(why, "the graph has too few edges to gain")
         scope = Scope(RULES, edges.device, f"The accelerated {type(layer).__name__}")
         finder = _GraphFinder(self.context.graphs(), edges, id(self))
         changes = {name: scope.listed(edges, finder)}
@@ -141,7 +142,7 @@ class AcceleratedForward(LayerRunner):
             if type(value) is Tensor and "edge" in own and own != name:
                 changes[own] = scope.watched(value)
         try:
-            return run_lazily(scope, Call.run, call.changed(changes), layer), route_of(scope)
+            return run_lazily(scope, Call.run, call.changed(changes), layer), route_of(scope, why)
         finally:
             finder.graphs = None
 
@@ -164,7 +165,7 @@ def _is_worth_lowering(edges: Tensor, given: dict[str, Any]) -> bool:
     width = max((shape[-1] for shape in shapes), default=1)
     nodes = min((shape[0] for shape in shapes), default=0)
     return (
-        count > 0 and count * width >= least and (count >= nodes or least == 0) and not edges.is_mps
+        count > 0 and count * width >= least and (count >= nodes or least == 0)
     )
 
 

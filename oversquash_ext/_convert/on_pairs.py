@@ -12,7 +12,7 @@ from oversquash_ext._convert.adapters import adapter_of
 from oversquash_ext._convert.adapters.aggregations import refuse_unweighable
 from oversquash_ext._convert.arguments import Call
 from oversquash_ext._convert.call import NOT_FLOATS, Bound, LayerRunner, is_features
-from oversquash_ext._convert.lazy_call import can_be_lazy, route_of, run_lazily
+from oversquash_ext._convert.lazy_call import TRACED, also, can_be_lazy, route_of, run_lazily
 from oversquash_ext._convert.lazy_edges.forms import leaves_of
 from oversquash_ext._convert.lazy_edges.scope import Scope
 from oversquash_ext._convert.pair_arguments import PairArguments, Pairs
@@ -26,7 +26,6 @@ from oversquash_ext._layers.row_maps import qualified_name
 from oversquash_ext.graph import Complete, EdgesAndPairs
 from oversquash_ext.graph._checks import holds_for_certain
 
-TRACED = Unsupported("tracers and transforms of torch do not see through lazy edges")
 
 
 class FullyAdjacentForward(LayerRunner):
@@ -180,6 +179,8 @@ class FullyAdjacentForward(LayerRunner):
         forward: Forward,
     ) -> tuple[Any, Route]:
         """Runs `forward` on a call with edges, and hides what the layer remembers of any graph."""
+        if self.is_dense and self.values.is_mean:
+            raise ValueError(f"{self.label} cannot weigh its pairs by edge_weight='mean': {why.reason}.")
         if self.is_dense:
             out = forward(call, layer)
             self.warn_if_explicit(why)
@@ -188,7 +189,7 @@ class FullyAdjacentForward(LayerRunner):
         out = self.memory.run(
             layer, call, self.signature.edges_in(call), pairs.complete.num_nodes, run
         )
-        route = TRACED if scope is None else route_of(scope)
+        route = also(why, TRACED) if scope is None else route_of(scope, why)
         if scope is not None:
             self.warn_if_explicit(route)
         return out, route

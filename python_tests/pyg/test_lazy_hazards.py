@@ -41,10 +41,10 @@ def weights_change_after_their_use(layer, x, row, col, edge_attr):
 
 
 def features_change_after_their_use(layer, x, row, col, edge_attr):
-    own = edge_attr + 1
-    out = x[row] + layer.edge(own.detach())
+    own = edge_attr[:, :1] + 1
+    out = x[row] + own
     own += 2
-    return out.relu() * layer.edge(own)
+    return out.relu() * own
 
 
 def messages_change_in_place(layer, x, row, col, edge_attr):
@@ -205,7 +205,7 @@ def checkpoint_of_messages(layer, x, row, col, edge_attr):
 
 def a_view_changes_in_place(layer, x, row, col, edge_attr):
     out = layer.both(x, row, col)
-    first, second = out.split(WIDTH // 2, 1)[0], out[:, WIDTH // 2 :]
+    first, second = out.narrow(1, 0, WIDTH // 2), out[:, WIDTH // 2 :]
     second.mul_(3)
     return torch.cat([first, second], 1) * out
 
@@ -219,7 +219,7 @@ def a_mask_of_values(layer, x, row, col, edge_attr):
 def edges_change_in_place(layer, x, row, col, edge_attr):
     before = x[row]
     other = row.clone()
-    other[0] = 0
+    other[:] = 0
     return before * x[other]
 
 

@@ -59,6 +59,10 @@ def terms_of(expr: Any) -> list[Any]:
             return [*terms_of(left), -uniform_value(right)]
         if isinstance(left, Gather) and isinstance(right, Gather):
             return _ends_of_difference(expr)
+    if op == "cast" and expr.dtype.is_floating_point:
+        terms = terms_of(expr.operands[0])
+        if all(isinstance(own, (Gather, Constant)) for own in terms):
+            return [apply(op, expr.function, own) for own in terms]
     if op == "mul":  # As in a BatchNorm's scale.
         varying, scale = sorted(expr.operands, key=is_uniform)
         terms = terms_of(varying) if is_uniform(scale) else [None]

@@ -245,8 +245,7 @@ class Lowering:
         if self.is_pairs and expr.known() is None:
             self.log.add(methods.TILES)
             return reduce_in_tiles(expr, self.part, self.end, reduce, self.dtype)
-        if expr.width > methods.SCALARS:
-            self.log.add(methods.MESSAGES)
+        self.log.add(methods.MESSAGES if expr.width > methods.SCALARS else methods.AGGREGATE)
         return reduce_sources(self._rows(expr), self.part.segments(self.end), reduce)
 
 

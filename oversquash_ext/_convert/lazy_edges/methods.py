@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-# Up to this many values for each edge are weights or scores, and not worth a word.
-SCALARS = 16
+# Up to this many values for each edge are weights or coordinates, and not worth a word.
+SCALARS = 4
 
 
 class Method(NamedTuple):

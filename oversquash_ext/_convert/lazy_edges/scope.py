@@ -110,10 +110,11 @@ class Scope:
             if real.grad_fn is not node:  # It was changed in place.
                 for member in by_id[key].storage_of.live_members():
                     member.link(_itself, [member.materialize()])
+        same = next((own for own in found if reals[id(own)] is out), None)
+        if same is not None:  # A custom Function must return the very tensor that it marks dirty.
+            return same if were_real or tensors.is_in_function_forward() else out
         if type(out) is not Tensor or not (self.is_open and self.takes_rules()):
             return out
-        if any(out is real for real in reals.values()):
-            return next(own for own in found if reals[id(own)] is out) if were_real else out
         if has_ends and not self.has_pairs and is_edge_list(out):
             return (
                 self.listed(out) if out.size(1) >= max(self.counts) * _FEWEST_OF_ALL_EDGES else out

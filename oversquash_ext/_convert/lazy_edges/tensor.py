@@ -9,6 +9,7 @@ from torch import Tensor
 
 from oversquash_ext._compat import tensors
 from oversquash_ext._compat.dispatch import bare_apply, watch
+from oversquash_ext._compat.tracing import never_compiled
 from oversquash_ext._convert.lazy_edges.expression import NoRule
 from oversquash_ext._convert.lazy_edges.modes import recording
 from oversquash_ext._convert.lazy_edges.tiles import vjp
@@ -86,7 +87,9 @@ class LazyTensor(Tensor):
         storage = self.storage_of
         if self.form is None or storage.real is None:
             return self.form is not None
-        return storage.is_changed is not None and not storage.is_changed()
+        if storage.is_changed is None or storage.is_changed():
+            self.form = None
+        return self.form is not None
 
     def materialize(self) -> Tensor:
         storage = self.storage_of
@@ -117,6 +120,7 @@ class LazyTensor(Tensor):
                 self.node = self.grad_fn
 
     @classmethod
+    @never_compiled
     def __torch_function__(
         cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
@@ -137,6 +141,7 @@ class LazyTensor(Tensor):
         return scope.on_real_tensors(func, args, kwargs, found)
 
     @classmethod
+    @never_compiled
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from oversquash_ext._compat.tracing import never_compiled
 from oversquash_ext._convert.lazy_edges.expression import Constant, NoRule
 from oversquash_ext._convert.lazy_edges.forms import constant_rows, lazy_rows
 from oversquash_ext._convert.lazy_edges.scope import Scope
@@ -69,10 +70,13 @@ class WatchingFactories(TorchFunctionMode):
         super().__init__()
         self.scope = scope
 
+    @never_compiled
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
+        if torch.compiler.is_compiling():  # The user has compiled a part of the layer.
+            return func(*args, **kwargs)
         if (func in _FILLED or func in _UNIQUE) and LazyTensor not in types:
             return make(self.scope, func, args, kwargs)
         if self.scope.weighted_counts and func in _CLAMPS and self._guards_a_mean(args, kwargs):

@@ -3,13 +3,14 @@
 On listed edges, training computes the messages and runs torch's own op, with its random stream.
 """
 
+from functools import reduce as fold
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from oversquash_ext._convert.lazy_edges.algebra import plus, times
+from oversquash_ext._convert.lazy_edges.algebra import plus, terms_of, times
 from oversquash_ext._convert.lazy_edges.expression import Data, Expr, Gather, NoRule, apply
 from oversquash_ext._convert.lazy_edges.forms import lazy_rows
 from oversquash_ext._convert.lazy_edges.parts import AllPairs
@@ -82,7 +83,8 @@ def batch_norm(
     if (not scope.has_pairs or rows < 2) if training else running_mean is None:
         raise NoRule
     wide, shape = accumulator(dtype), (channels, *[1] * (tensor.dim() - 2))
-    pieces = [cast(own, wide) for own in pieces_of(scope, tensor)]
+    # The gradients of the three passes nearly cancel, so they meet in the wide type.
+    pieces = [fold(plus, terms_of(cast(own, wide))) for own in pieces_of(scope, tensor)]
 
     def mean_of(values: list[Expr]) -> Tensor:
         return reduce_all(scope, values, "sum").reshape(channels, -1).sum(1) / rows
