@@ -48,7 +48,7 @@ def cases(generator: torch.Generator) -> Iterator[KernelCase]:
         makers: list[Maker] = [partial(_film_sum, graph, name) for name in ("relu", "gelu")]
         yield KernelCase(f"film_sum, {method}", makers, [(nodes, 8)] * 3)
     makers = [partial(_messages, sparse, reduce) for reduce in ("mean", "softmax", "none")]
-    yield KernelCase("edge features", makers, [(_NODES, 8), (_NODES, 8), (_EDGES, 3), (3, 8)])
+    yield KernelCase("edge features", makers, [*[(_NODES, 8)] * 3, (_EDGES, 3), (3, 8)])
     large = Complete.from_sizes([max(SORT_FROM.values()) + 20, 5])
     yield _attention_case("gat", "sorted", large, large.num_nodes)
     yield _attention_case("dot", "large graphs", large, large.num_nodes)  # In 16 bits, by flash.
@@ -103,9 +103,11 @@ def _film_sum(
 def _messages(
     graph: Adjacency, reduce: str, device: torch.device, plain: bool
 ) -> Callable[..., Tensor]:
-    def run(source: Tensor, target: Tensor, edge: Tensor, edge_map: Tensor) -> Tensor:
-        value = ops.MessageTerm(source, None, edge, edge_map, "softplus")
-        gate = ops.MessageTerm(None, target, activation="sigmoid")
+    def run(
+        source: Tensor, target: Tensor, score: Tensor, edge: Tensor, edge_map: Tensor
+    ) -> Tensor:
+        value = ops.MessageTerm(source, target, edge, edge_map, "softplus")
+        gate = ops.MessageTerm(score, activation="sigmoid")
         if plain:
             form = reference.MessageForm("softplus", 0, "sigmoid", 0, False, reduce, 0, 0)
             return reference.messages(*value[:4], *gate[:4], None, form, graph._csr)
