@@ -107,7 +107,7 @@ class Case:
         x = x.to(self.device, self.dtype)
         return LAYOUTS[self.draw("layout", one_of(LAYOUTS))](x) if x.numel() else x
 
-    def check(self, op, inputs, set_threads, has_kinks=True, is_attention=False):
+    def check(self, op, inputs, set_threads, has_kinks=True, is_attention=False, run=256):
         if has_kinks:  # On this grid products are exact, so no rounding crosses a kink or a tie.
             inputs = [(x * 512).round() / 512 for x in inputs]
         inputs = [self.laid_out(x) for x in inputs]
@@ -125,7 +125,7 @@ class Case:
         shared, _ = with_gradients(seeded, inputs, upstream)
         set_threads(1)
         # Kernels sum up to 256 terms in a row, and equal terms all round the same way.
-        options = {"floor": 256, "widen": not is_attention}
+        options = {"floor": run, "widen": not is_attention}
         alone = assert_matches_float64(seeded, plain, inputs, self.device, upstream, **options)
         for first, second in zip(alone, shared, strict=True):
             assert torch.equal(bits(first), bits(second))
@@ -215,7 +215,9 @@ def test_messages(backend, set_threads, data, seed, ending, width):
     case = Case(data, backend)
     build, *sizes, _ = case.graph("edges", case.work // width)
     problem = Problem.drawn(random.Random(seed), build().edge_index, sizes, width, ending)
-    case.check(problem.ours, problem.floats, set_threads)
+    # In float64 the reference errs more than we do: it sums a map's gradient in one long run.
+    run = max(problem.edges.size(1), 256) if case.dtype == torch.float64 else 256
+    case.check(problem.ours, problem.floats, set_threads, run=run)
 
 
 @fewer_examples(8)
