@@ -27,7 +27,6 @@ from oversquash_ext.graph import Complete, EdgesAndPairs
 from oversquash_ext.graph._checks import holds_for_certain
 
 
-
 class FullyAdjacentForward(LayerRunner):
     """Runs a layer on the `Pairs` that it is given. `label` names the layer in messages."""
 
