@@ -55,7 +55,7 @@ def messages_change_in_place(layer, x, row, col, edge_attr):
 
 
 def batch_norm(layer, x, row, col, edge_attr):
-    return layer.lin(layer.norm(layer.both(x, row, col) + layer.edge(edge_attr)).relu())
+    return layer.lin(layer.norm(layer.both(x, row, col) + layer.edge(edge_attr)).tanh())
 
 
 def batch_norm_of_one_end(layer, x, row, col, edge_attr):
