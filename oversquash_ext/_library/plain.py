@@ -37,6 +37,21 @@ def jvp(function: Plain, tangents: Grads, *args: Any) -> tuple[Tensor, ...]:
     return torch.func.vjp(pullback, zeros)[1]((_present(tangents),))[0]
 
 
+def vjp_by_blocks(
+    function: Plain, blocks: Sequence[Any], grads: Tensor | Grads, needs: Needs, *args: Any
+) -> Grads:
+    """`vjp` of the sum of `function(*args, block=block)`, in the memory of one block."""
+    if not _present(grads):
+        return [None] * len(needs)
+
+    def term(*both: Any, block: Any) -> tuple[Tensor, ...]:
+        found = vjp(partial(function, block=block), both[len(args) :], needs, *both[: len(args)])
+        return tuple(_present(found).values())
+
+    sums = iter(_SumOfBlocks.apply(term, blocks, *args, *_as_tuple(grads)))
+    return [next(sums) if is_needed else None for is_needed in needs]
+
+
 def jvp_by_blocks(
     function: Plain, blocks: Sequence[Any], tangents: Grads, *args: Any
 ) -> tuple[Tensor, ...]:
@@ -82,12 +97,7 @@ def _sum(term: Plain, blocks: Sequence[Any], *args: Any) -> tuple[Tensor, ...]:
 def _sum_backward(
     grads: Tensor | Grads, needs: Needs, term: Plain, blocks: Sequence[Any], *args: Any
 ) -> Grads:
-    def pullback(*both: Any, block: Any) -> tuple[Tensor, ...]:
-        found = vjp(partial(term, block=block), both[len(args) :], needs[2:], *both[: len(args)])
-        return tuple(_present(found).values())
-
-    sums = iter(_SumOfBlocks.apply(pullback, blocks, *args, *_as_tuple(grads)))
-    return [next(sums) if is_needed else None for is_needed in needs]
+    return None, None, *vjp_by_blocks(term, blocks, grads, needs[2:], *args)
 
 
 def _sum_jvp(tangents: Grads, term: Plain, blocks: Sequence[Any], *args: Any) -> Grads:
