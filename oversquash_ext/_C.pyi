@@ -84,6 +84,18 @@ def attend_sorted(
     /,
 ) -> None: ...
 
+# attend_radial.cpp
+def attend_radial(
+    settings: tuple[float, float, float],
+    inputs: _Tensors,
+    results: tuple[Tensor, Tensor],
+    grads: _Tensors,
+    perm: _Csr,
+    batch: _Csr,
+    self_pairs: bool,
+    /,
+) -> None: ...
+
 # film_sum.cpp
 def film_sum(
     out: Tensor,

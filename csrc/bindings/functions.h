@@ -5,6 +5,7 @@
 
 namespace ox::bindings {
 
+void define_attend_radial(pybind11::module_& module);
 void define_attention(pybind11::module_& module);
 void define_film_sum(pybind11::module_& module);
 void define_index_keys(pybind11::module_& module);

@@ -92,6 +92,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("aggregate", aggregate);
   module.def("aggregate_complete", aggregate_complete);
   module.def("edge_dot", edge_dot);
+  define_attend_radial(module);
   define_attention(module);
   define_film_sum(module);
   define_index_keys(module);

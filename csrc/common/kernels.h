@@ -210,6 +210,17 @@ struct AttendPairsArgs : AttentionArgs {
   Matrix max_scores;  // [nodes, heads]: attend_sorted writes each row_max here, if it is not null
 };
 
+// Dot attention over all pairs, in float32 or float64, whose scores also have a bias: each head's
+// spline of the distance between the two nodes. See common/spline.h.
+struct AttendRadialArgs : AttendPairsArgs {
+  Index knots;
+  double density;   // knots in a unit of length
+  Matrix pos;       // [nodes, 3]
+  Matrix spline;    // [heads, knots + 4]
+  Matrix grad_pos;  // [nodes, heads, 2, 3], as a target and as a source: the caller adds them up
+  void* grad_spline;
+};
+
 // Appends an edge from each node to itself. See common/self_loops.h.
 struct SelfLoopsArgs {
   struct Looped {
@@ -282,6 +293,7 @@ struct Kernels {
   void (*messages)(const MessagesArgs&, Context&);
   void (*attend_edges)(const AttendEdgesArgs&, Context&);
   void (*attend_pairs)(const AttendPairsArgs&, Context&);
+  void (*attend_radial)(const AttendRadialArgs&, Context&);
   void (*attend_sorted)(const AttendPairsArgs&, Context&);
   void (*sort_events)(const AttendPairsArgs&, Context&);  // null on CUDA, where torch sorts
   void (*add_self_loops)(const SelfLoopsArgs&, Context&);

@@ -12,6 +12,7 @@ void film_sum(const FilmArgs& args, Context& context);
 void messages(const MessagesArgs& args, Context& context);
 void attend_edges(const AttendEdgesArgs& args, Context& context);
 void attend_pairs(const AttendPairsArgs& args, Context& context);
+void attend_radial(const AttendRadialArgs& args, Context& context);
 void attend_sorted(const AttendPairsArgs& args, Context& context);
 void add_self_loops(const SelfLoopsArgs& args, Context& context);
 void check_batch(const CheckBatchArgs& args, Context& context);

@@ -13,15 +13,16 @@ void film_sum(const FilmArgs& args, Context& context);
 void messages(const MessagesArgs& args, Context& context);
 void attend_edges(const AttendEdgesArgs& args, Context& context);
 void attend_pairs(const AttendPairsArgs& args, Context& context);
+void attend_radial(const AttendRadialArgs& args, Context& context);
 void attend_sorted(const AttendPairsArgs& args, Context& context);
 void add_self_loops(const SelfLoopsArgs& args, Context& context);
 void check_batch(const CheckBatchArgs& args, Context& context);
 void sort_keys(const SortKeysArgs& args, Context& context);
 
-inline constexpr Kernels kKernels{aggregate, aggregate_complete, edge_dot,     film_sum,
-                                  messages,  attend_edges,       attend_pairs, attend_sorted,
-                                  nullptr,   add_self_loops,     check_batch,  sort_keys,
-                                  nullptr};
+inline constexpr Kernels kKernels{
+    aggregate,      aggregate_complete, edge_dot,      film_sum,      messages,
+    attend_edges,   attend_pairs,       attend_radial, attend_sorted, nullptr,
+    add_self_loops, check_batch,        sort_keys,     nullptr};
 
 // The CUDA runtime that was linked, such as "13.0".
 std::string runtime_version();

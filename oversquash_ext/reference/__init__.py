@@ -10,6 +10,12 @@ from oversquash_ext.reference._film_sum import ACTIVATIONS, film_sum
 from oversquash_ext.reference._gated_sum import gated_sum
 from oversquash_ext.reference._listing import blocks
 from oversquash_ext.reference._messages import MessageForm, messages, result_type
+from oversquash_ext.reference._radial_attention import (
+    cubics,
+    place_on_spline,
+    radial_attention,
+    spline_of,
+)
 from oversquash_ext.reference._scatter import accumulator, scatter_rows
 from oversquash_ext.reference._typed_linear import typed_linear
 
@@ -22,10 +28,14 @@ __all__ = [
     "attention",
     "attention_with_lse",
     "blocks",
+    "cubics",
     "film_sum",
     "gated_sum",
     "messages",
+    "place_on_spline",
+    "radial_attention",
     "result_type",
     "scatter_rows",
+    "spline_of",
     "typed_linear",
 ]

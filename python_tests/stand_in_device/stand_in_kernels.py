@@ -145,7 +145,8 @@ def install(log):
     binary.set_dry_run(True)
     for name in (
         *("add_self_loops", "aggregate", "aggregate_complete", "attend_edges", "attend_pairs"),
-        *("attend_sorted", "check_batch", "edge_dot", "film_sum", "messages", "sort_keys"),
+        *("attend_radial", "attend_sorted", "check_batch", "edge_dot", "film_sum", "messages"),
+        "sort_keys",
     ):
         setattr(binary, name, _on_either_device(name, log))
     _as_one_launch("_thnn_fused_gru_cell", _gru, log)
