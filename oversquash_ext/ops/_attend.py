@@ -15,6 +15,7 @@ from oversquash_ext.graph._csr import CsrCsc
 from oversquash_ext.ops import _attend_kernels as kernels
 from oversquash_ext.ops._attend_vectors import attend_vectors
 from oversquash_ext.ops._rows import as_dtype
+from oversquash_ext.ops._second_order import Inputs, Setup, second_order
 from oversquash_ext.reference import Settings, accumulator
 
 
@@ -172,6 +173,32 @@ def _plain_backward(grad: Tensor, results: kernels.Results, needs_bias: bool, *a
     return [grad.new_empty(0) if part is None else part for part in found]
 
 
+def _along(direction: Grads, grad: Tensor, *others: Any) -> tuple[Tensor, Tensor, Inputs]:
+    _results, _needs_bias, *inputs, _bias, seed, settings, graph, extents, grad_lse = others
+    setup = Setup(seed, settings, 0.0, graph, extents)
+    return second_order(grad, grad_lse, Inputs(*inputs), Inputs(*direction[:4]), setup)
+
+
+def _backward_gradients(grads: Grads, needs: Needs, grad: Tensor, *others: Any) -> Grads:
+    *_, extents, grad_lse = others
+    if extents is None:  # The graph lists its edges.
+        return plain.vjp(_plain_backward, grads, needs, grad, *others)
+    d_out, d_lse, found = _along(grads, grad, *others)
+    return d_out, None, None, *found[:4], *[None] * 5, None if grad_lse is None else d_lse
+
+
+def _backward_jvp(tangents: Grads, grad: Tensor, *others: Any) -> Grads:
+    *leading, extents, _grad_lse = others
+    if extents is None:
+        return plain.jvp(_plain_backward, tangents, grad, *others)
+    d_grad, _, _, *direction, d_grad_lse = tangents
+    d_grad = torch.zeros_like(grad) if d_grad is None else d_grad
+    args: tuple[Any, ...] = d_grad, *leading, extents, d_grad_lse
+    linear = _backward_op(*args)
+    found = _along(direction, grad, *others)[2]
+    return tuple(a if b is None else a + b for a, b in zip(linear, found, strict=False))
+
+
 _forward_op = _library.define_differentiable(
     "attend",
     kernels.forward,
@@ -190,9 +217,5 @@ _forward_with_lse_op = _library.define_differentiable(
     save=kernels.save,
 )
 _backward_op = _library.define_differentiable(
-    "attend_backward",
-    kernels.backward,
-    kernels.empty_grads,
-    partial(plain.vjp, _plain_backward),
-    partial(plain.jvp, _plain_backward),
+    "attend_backward", kernels.backward, kernels.empty_grads, _backward_gradients, _backward_jvp
 )

@@ -53,7 +53,7 @@ def list_pairs(
         not torch.compiler.is_compiling() and (pairs := int(degrees.sum())) * channels > MAX_LISTED
     ):
         raise ValueError(
-            "Second derivatives, and devices without kernels, list every pair. "
+            "Devices without kernels, and the second derivatives of film_sum, list every pair. "
             f"{pairs:,} pairs of {channels} channels exceed the limit of {MAX_LISTED:,} values: "
             "use smaller graphs or batches."
         )

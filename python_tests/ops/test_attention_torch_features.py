@@ -58,14 +58,6 @@ def test_first_and_second_derivatives_match_finite_differences(
     assert torch.autograd.gradgradcheck(function, leaves, fast_mode=True, check_fwd_over_rev=True)
 
 
-def test_second_derivatives_over_too_many_pairs_are_refused(score):
-    leaves = [part.requires_grad_() for part in make_inputs(score, 4200, 4200, 1, 8, torch.float32)]
-    out = attention(score, *leaves, ox.Complete.from_sizes([4200]))
-    (grad,) = torch.autograd.grad(out.square().sum(), leaves[0], create_graph=True)
-    with pytest.raises(ValueError, match=r"17,640,000 pairs .* exceed the limit"):
-        grad.sum().backward()
-
-
 def test_opcheck_on_every_call_that_forward_and_backward_make(device, gat_method, score):
     floats, indices = problem(score, device, dtype=torch.float32)
     gat_method("sort")
