@@ -24,6 +24,13 @@ def test_padded_model_learns_without_pyg():
     assert fully_adjacent > 99
 
 
+def test_train_forces_learns_them(capsys):
+    runpy.run_path(str(EXAMPLES / "train_forces.py"), run_name="__main__")
+    first, *_, last = percentages(capsys.readouterr().out)
+    assert first > 90
+    assert last < 35
+
+
 @pytest.fixture
 def train_tu(monkeypatch, capsys):
     def run(folder, *flags):
