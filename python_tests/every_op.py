@@ -3,6 +3,7 @@
 import functools
 
 import torch
+from forces_support import CUTOFF, explicit_bias
 
 import oversquash_ext as ox
 from oversquash_ext._layers.gat_scores import value_and_scores
@@ -84,6 +85,12 @@ def use_every_op(device):
         terms = ("source target mapped", "relu"), ("source table", "sigmoid")
         problem = Problem(edges, (12, 12), 4, ending, *terms, heads=2)
         step(problem.ours, *problem.floats)
+
+    def forces(heads, pos, radial):
+        out = ox.ops.radial_attention(*heads, others, pos, radial, 2.0, dropout=0.25)
+        return torch.autograd.grad(out, pos, out, create_graph=True)[0]
+
+    step(forces, torch.randn(3, 72, 1, 8), torch.randn(72, 3), torch.randn(1, 4))
     gated_sum(*torch.randn(3, 72, 4, device=device), others)
     sparse._with_loops()
     checked_batch(batch, torch.arange(72, device=device).expand(2, -1))
@@ -191,6 +198,12 @@ def _plainly_scored(edges, h, vectors):
     return attention_by_loop("gat", h.view(HEADS), scores, -scores / 2, edges)
 
 
+def _plainly_radial(edges, query, key, value, pos, radial):
+    wide = torch.promote_types(pos.dtype, torch.float32)
+    bias = explicit_bias(pos.to(wide), radial.to(wide))[:, edges[1], edges[0]].T
+    return attention_by_loop("dot", query, key, value, edges, bias=bias)
+
+
 _ON_ANY_GRAPH = {
     **{reduce: _aggregate(reduce) for reduce in REDUCTIONS},
     "gat": _attention("gat", UNPADDED, UNPADDED[:2], UNPADDED[:2]),
@@ -237,11 +250,16 @@ _ON_EDGES = {
     ),
 }
 _ON_PAIRS = {
+    "radial": (
+        lambda graph, *floats: ox.ops.radial_attention(*floats[:3], graph, *floats[3:], CUTOFF),
+        _plainly_radial,
+        [*[UNPADDED] * 3, ROWS, (1, 4)],
+    ),
     "gated": (
         lambda graph, *floats: gated_sum(*floats, graph).to(floats[0].dtype),
         _summing(lambda j, i, own, far, value: (own[i] + far[j]).sigmoid() * value[j]),
         [ROWS] * 3,
-    )
+    ),
 }
 CASES = [
     *(f"{name}-{over}" for name in _ON_ANY_GRAPH for over in ("edges", "pairs", "others")),

@@ -38,6 +38,8 @@ def make_step(reduce, device="cuda"):
         term = ox.ops.MessageTerm(x, x, weight[:, None], x[:1], "sigmoid")
         scores = ox.ops.edge_messages(term, sparse, heads=4)
         out = out + ox.ops.aggregate_messages(term, sparse, reduce, gate=term, edge_weight=scores)
+        radial = ox.ops.radial_attention(heads, heads, heads, others, x[:, :3], heads[0], 3.0)
+        out = out + torch.autograd.grad(radial, x, heads, create_graph=True)[0]
         return out.detach(), *torch.autograd.grad(out, (x, weight), x.detach())
 
     return step, torch.randn(2000, 64, device=device)

@@ -20,7 +20,13 @@ from support import (
 )
 
 # These index with torch's own ops, whose failed checks end a GPU's context.
-IN_PLAIN_TORCH = ["all_pairs", "typed_linear", "typed_outer", "typed_scatter"]
+IN_PLAIN_TORCH = [
+    "all_pairs",
+    "attend_second_order",
+    "typed_linear",
+    "typed_outer",
+    "typed_scatter",
+]
 ONLY_COMPARE = ["checked_batch", "edges_of_type", "unique_keys"]
 REFUSALS = (AttributeError, IndexError, RuntimeError, TypeError, ValueError)
 OUT_OF_RANGE = [-1, 2**31 - 1, -(2**31), 10_000]

@@ -44,6 +44,8 @@ def cases(generator: torch.Generator) -> Iterator[KernelCase]:
     heads, vectors = (_NODES, _HEADS, _CHANNELS), [(sparse.num_edges, 1), (1, _HEADS * _CHANNELS)]
     maker = partial(_attention_with_vectors, sparse)
     yield KernelCase("dot_attention, edge features", [maker], [*[heads] * 3, *vectors], roundings=4)
+    shapes = [*[(tiled.num_nodes, _HEADS, _CHANNELS)] * 3, (tiled.num_nodes, 3), (_HEADS, 6)]
+    yield KernelCase("radial_attention", [partial(_radial_attention, tiled)], shapes)
     for method, graph, nodes in (("edges", sparse, _NODES), ("pairs", tiled, tiled.num_nodes)):
         makers: list[Maker] = [partial(_film_sum, graph, name) for name in ("relu", "gelu")]
         yield KernelCase(f"film_sum, {method}", makers, [(nodes, 8)] * 3)
@@ -116,6 +118,17 @@ def _messages(
         return ops.aggregate_messages(value, graph.to(device), reduce, gate=gate)
 
     return run
+
+
+def _radial_attention(graph: Complete, device: torch.device, plain: bool) -> Callable[..., Tensor]:
+    def attend(query: Tensor, key: Tensor, value: Tensor, pos: Tensor, radial: Tensor) -> Tensor:
+        if not plain:
+            return ops.radial_attention(query, key, value, graph.to(device), pos, radial, 3.0)
+        settings = reference.Settings("dot", "others", _CHANNELS**-0.5, 0, 0, 0)
+        options = reference.spline_of(radial), None, settings, radial.size(1) / 3.0, graph._graphs
+        return reference.radial_attention(query, key, value, pos, *options)
+
+    return attend
 
 
 def _attention_case(score: str, method: str, graph: Adjacency | Complete, nodes: int) -> KernelCase:
