@@ -156,3 +156,11 @@ def always_lazy(monkeypatch):
     from oversquash_ext._convert import on_edges
 
     monkeypatch.setattr(on_edges, "LEAST_VALUES", {"cpu": 0, "other": 0})
+
+
+@pytest.fixture
+def process_group(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    yield
+    torch.distributed.destroy_process_group()

@@ -69,7 +69,12 @@ def listed(given, options):
     pairs = pairs[:, (pairs[1] * len(x) + pairs[0]).argsort()]
     kept = slice(None if options.get("keep_edges") else 0)
     zeros = edge_attr.new_zeros(pairs.size(1), *edge_attr.shape[1:])
-    return [x, torch.cat([edge_index[:, kept], pairs], 1), torch.cat([edge_attr[kept], zeros]), batch]
+    return [
+        x,
+        torch.cat([edge_index[:, kept], pairs], 1),
+        torch.cat([edge_attr[kept], zeros]),
+        batch,
+    ]
 
 
 def twins(layer, options, device="cpu", **more):

@@ -156,16 +156,16 @@ class LayerSignature(Signature):
         elif is_users:
             choices += ["adj_t", "adj", *EDGE_NAMES] if hasattr(layer, "propagate") else EDGE_NAMES
         self.edges = next((name for name in choices if name in self.names), None)
+        self.mentions = names_used(layer) if is_users and self.edges in (None, "edges") else set()
         self.fields: tuple[str, ...] = ()
-        if (
-            is_users
-            and self.edges in (None, "edges")
-            and "edge_index" in (used := names_used(layer))
-        ):
-            read = [name for name in EDGE_ARGUMENTS if name in used]
-            self.fields = tuple(
-                name for name in ("x", "edge_index", "batch", *read) if name not in self.names
-            )
+        if "edge_index" in self.mentions:
+            known = [
+                "x",
+                "edge_index",
+                "batch",
+                *filter(self.mentions.__contains__, EDGE_ARGUMENTS),
+            ]
+            self.fields = tuple(name for name in known if name not in self.names)
             self.edges = self.edges or "edge_index"
         self.names_edges = self.edges is not None
         if is_users and self.edges is None:

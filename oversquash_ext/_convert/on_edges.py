@@ -164,9 +164,7 @@ def _is_worth_lowering(edges: Tensor, given: dict[str, Any]) -> bool:
     ]
     width = max((shape[-1] for shape in shapes), default=1)
     nodes = min((shape[0] for shape in shapes), default=0)
-    return (
-        count > 0 and count * width >= least and (count >= nodes or least == 0)
-    )
+    return count > 0 and count * width >= least and (count >= nodes or least == 0)
 
 
 class _GraphFinder:

@@ -179,7 +179,9 @@ class FullyAdjacentForward(LayerRunner):
     ) -> tuple[Any, Route]:
         """Runs `forward` on a call with edges, and hides what the layer remembers of any graph."""
         if self.is_dense and self.values.is_mean:
-            raise ValueError(f"{self.label} cannot weigh its pairs by edge_weight='mean': {why.reason}.")
+            raise ValueError(
+                f"{self.label} cannot weigh its pairs by edge_weight='mean': {why.reason}."
+            )
         if self.is_dense:
             out = forward(call, layer)
             self.warn_if_explicit(why)

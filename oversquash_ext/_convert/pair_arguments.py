@@ -101,7 +101,7 @@ class PairArguments:
         if is_dense:
             return self._on_matrix(bound, scope), scope
         name = self.signature.edges_in(bound.call)
-        self._check_arguments(given, name, complete.num_nodes)
+        self._check_arguments(bound.call, name, complete.num_nodes)
         weighs_sums = self.weighs_sums(given)
         if scope is not None and complete._count_pairs() > 0:
             edges: Any = LazyPairs(scope, graph, is_reversed(layer), weighs_sums)
@@ -163,8 +163,8 @@ class PairArguments:
             return edge_type
         return row.new_full((graph.edges.num_edges,), int(name == "edge_weight"))
 
-    def _check_arguments(self, given: dict[str, Any], edges_name: str, nodes: int) -> None:
-        real = given.get(edges_name)
+    def _check_arguments(self, call: Call, edges_name: str, nodes: int) -> None:
+        given, real = call.arguments, call.arguments.get(edges_name)
         if not (real is None or lists_edges(real) or isinstance(real, (Complete, EdgesAndPairs))):
             raise TypeError(
                 f"{self.label} runs on explicit pairs, so its argument '{edges_name}' must be an "
@@ -172,6 +172,9 @@ class PairArguments:
             )
         if not isinstance(real, Tensor) or torch.compiler.is_compiling():  # It may not know sizes.
             return
+        if hasattr(data := given.get(call.holder), "keys"):
+            read = self.signature.mentions.intersection(data.keys())  # type: ignore[union-attr]
+            given = {name: getattr(data, name) for name in sorted(read)} | given
         for name, value in given.items():
             if (
                 name in (*EDGE_ARGUMENTS, "x")

@@ -13,7 +13,7 @@ from torch import nn
 
 import oversquash_ext as ox
 from oversquash_ext import _native
-from oversquash_ext._convert import pair_arguments, planner
+from oversquash_ext._convert import planner
 
 from pyg_support import FAST, Holder, Mean, edge_inputs, problem
 from support import complete_edges
@@ -40,7 +40,7 @@ def test_a_call_reaches_its_kernel_in_eight_frames(monkeypatch, name, change):
     others = edge_inputs(model.conv, 20)
     others.pop("edge_weight", None)
     model(x, edge_index, others, **({"batch": batch} if change is ox.fully_adjacent else {}))
-    assert bool(depths) != ("left alone" in ox.explain(model))
+    assert bool(depths) != ("its own forward" in ox.explain(model))
     assert max(depths, default=0) <= 8
 
 
@@ -86,20 +86,17 @@ class Counting(Mean):
         return x * edge_index.size(1) * len(edge_attr)
 
 
-def test_edges_are_listed_only_when_their_values_are_read(monkeypatch):
+def test_edges_are_listed_only_when_their_values_are_read():
     x, _, batch = problem()
     layer = ox.nn.FullyAdjacent(Counting(), edge_attr=[1, 2], max_pairs=0)
     torch.testing.assert_close(layer(x, batch), x * 53 * 53)
 
-    class Highest(Mean):
+    class Median(Mean):
         def forward(self, x, edge_index):
-            return x * edge_index.max()
+            return x * edge_index.median()
 
-    layer = ox.nn.FullyAdjacent(Highest(), max_pairs=0)
     with pytest.raises(ValueError, match="53 pairs exceed max_pairs=0"):
-        layer(x, batch)
-    monkeypatch.setattr(pair_arguments, "RULES", {torch.Tensor.max: lambda _: 10})
-    torch.testing.assert_close(layer(x, batch), x * 10)
+        ox.nn.FullyAdjacent(Median(), max_pairs=0)(x, batch)
 
 
 class Weighing(torch.autograd.Function):

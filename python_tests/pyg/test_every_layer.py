@@ -39,7 +39,7 @@ REFUSED = {
     "HypergraphConv": "takes no edge_index",
     "MeshCNNConv": "exactly four neighbours",
     "SignedConv": "takes no edge_index",
-    "XConv": "holds no PyG",
+    "XConv": "holds no graph layer",
 }
 
 
@@ -286,9 +286,9 @@ def test_explicit_edges_are_announced_once_and_capped():
     x, edge_index, batch = problem()
     with warnings.catch_warnings(record=True) as said:
         warnings.simplefilter("always")
-        model = ox.fully_adjacent(Holder(pyg.LEConv(5, 6).double()), max_pairs=53)
+        model = ox.fully_adjacent(Holder(pyg.SuperGATConv(5, 6).double()), max_pairs=53)
         for _ in range(2):
             model(x, edge_index, batch=batch)
     assert [str(warning.message).count("max_pairs=53") for warning in said] == [1]
-    with pytest.raises(ValueError, match=r"LEConv 'conv'.*121 pairs exceed max_pairs=53"):
+    with pytest.raises(ValueError, match=r"SuperGATConv 'conv'.*121 pairs exceed max_pairs=53"):
         model(x, edge_index, batch=0 * batch)

@@ -8,7 +8,7 @@ import torch_geometric.nn as pyg
 
 import oversquash_ext as ox
 
-from pyg_support import FAST, STOCK, Chain, Holder, Mean, problem, ran_fast
+from pyg_support import FAST, STOCK, Chain, Holder, problem, ran_fast
 from support import randomized
 
 
@@ -16,13 +16,14 @@ def test_explain_names_each_layer_its_method_and_its_cost():
     model = Chain(pyg.GATConv(5, 5), pyg.LEConv(5, 5), pyg.GINConv(torch.nn.Identity()))
     assert ox.explain(model) == "No layer of this model is changed."
     before = ox.explain(ox.accelerate(ox.fully_adjacent(model)))
-    assert before.count("(expected: it has not run yet)") == 2
+    assert before.count("(expected: it has not run yet)") == 3
     x, edge_index, batch = problem()
     model(x.float(), edge_index, batch=batch)
     assert ox.explain(model).splitlines() == [
         "convs.0 (GATConv): accelerated",
         "  fused edge attention; cost E d",
-        "convs.1 (LEConv): left alone: no fast form is known for this class",
+        "convs.1 (LEConv): accelerated",
+        "  its own forward (the graph has too few edges to gain)",
         "convs.2 (GINConv): fully adjacent",
         "  pool, broadcast, add the node's own term; cost n d",
     ]
@@ -35,11 +36,14 @@ def test_explain_reports_the_route_of_the_latest_call(change):
     for features, is_fast in ((x, True), (x.long(), False), (x, True)):
         model(features, edge_index, **keywords)
         assert ran_fast(model) == is_fast
-        assert ("not a floating-point matrix" in ox.explain(model)) != is_fast
+        assert ("its own" in ox.explain(model).replace("node's own", "")) != is_fast
 
 
 def test_explain_claims_no_call_that_failed():
-    model, (x, edge_index, batch) = ox.fully_adjacent(Chain(Mean()), max_pairs=3), problem()
+    model, (x, edge_index, batch) = (
+        ox.fully_adjacent(Chain(pyg.ARMAConv(5, 5).double()), max_pairs=3),
+        problem(),
+    )
     with pytest.raises(ValueError, match="max_pairs"):
         model(x, edge_index, batch=batch)
     assert "has not run yet" in ox.explain(model)
@@ -51,7 +55,7 @@ def test_explain_leaves_each_modules_mode_alone():
     before = [module.training for module in model.modules()]
     _, training, evaluation, compiled = ox.explain(model).splitlines()
     assert compiled.startswith("  under torch.compile: one tile")
-    assert training.startswith("  in training: explicit edges, at most 5,000,000")
+    assert training.startswith("  in training: its own code, on lazy edges")
     assert evaluation.startswith("  in evaluation: messages in checkpointed tiles")
     assert [module.training for module in model.modules()] == before
 

@@ -72,6 +72,13 @@ def a_mask_as_a_factor(layer, x, row, col, edge_attr):
     return out.masked_fill((row == col).unsqueeze(1), 0.5) * (out.sum(1, keepdim=True) > 0)
 
 
+def a_mask_as_a_place(layer, x, row, col, edge_attr):
+    out = layer.both(x, row, col)
+    out[out < 0.1] = 0.3
+    out[row == col] = -1
+    return out
+
+
 def part_without_gradient(layer, x, row, col, edge_attr):
     out = layer.both(x, row, col).tanh()
     with torch.no_grad():
@@ -100,6 +107,7 @@ SYMBOLIC = [
     batch_norm_of_one_end,
     a_mean_over_the_edges,
     a_mask_as_a_factor,
+    a_mask_as_a_place,
     part_without_gradient,
     ones_for_each_edge,
     a_square,
@@ -273,6 +281,26 @@ def test_the_limit_names_the_op_and_the_line():
     assert culprit in ox.explain(assert_exact(running_sum, None))
 
 
+class WithCutoff(Layer):
+    def forward(self, x, edge_index, edge_attr):
+        distance = (x[edge_index[0]] - x[edge_index[1]]).square().sum(1)
+        is_near = distance < 10
+        row, col = edge_index[:, is_near]
+        scale = distance[is_near].unsqueeze(1) * torch.arange(len(row)).unsqueeze(1)
+        messages = network(self, x, row, col, edge_attr[is_near]) * scale
+        return torch.zeros_like(x).index_add_(0, col, messages)
+
+
+@each_change
+def test_a_cutoff_lists_only_the_pairs_that_it_keeps(monkeypatch, options):
+    monkeypatch.setitem(messages.TILE_VALUES, "cpu", 100 * WIDTH)
+    given = inputs((20, 1, 30))
+    assert_exact(WithCutoff(None), options, given, max_pairs=1301 // 2)
+    if options is not None:
+        with pytest.raises(ValueError, match="exceed max_pairs=60"):
+            twins(WithCutoff(None), options, max_pairs=60)[0](*given)
+
+
 def test_a_random_value_for_each_pair_is_capped():
     def noisy(layer, x, row, col, edge_attr):
         return x[row] * torch.rand(len(row), 1)
@@ -322,7 +350,9 @@ def test_dropout_on_pairs_has_one_mask_for_each_pair_in_every_pass(monkeypatch, 
     # No node and no channel shares its fate.
     index = listed(given, options)[1]
     for end in index:
-        shares = torch.zeros(71, WIDTH).index_reduce(0, end, mask.float(), "mean", include_self=False)
+        shares = torch.zeros(71, WIDTH).index_reduce(
+            0, end, mask.float(), "mean", include_self=False
+        )
         assert abs(shares[end.bincount() > 20].std() - (0.21 / 35) ** 0.5) < 0.012
 
 
@@ -448,7 +478,9 @@ def test_autocast_is_as_accurate_as_in_the_untouched_layer(message, options):
 def test_checkpointing_of_the_whole_layer(reentrant, options):
     model, plain = twins(batch_norm, options, max_pairs=0)
     for own in (model, plain):
-        own.forward = lambda *given, own=own: checkpoint(own.layer, *given[:3], use_reentrant=reentrant)
+        own.forward = lambda *given, own=own: checkpoint(
+            own.layer, *given[:3], use_reentrant=reentrant
+        )
     given = inputs()
     torch.testing.assert_close(results(model, given), results(plain, given, options))
 
@@ -513,7 +545,9 @@ def test_a_compiled_part_of_the_message(options):
 def test_nothing_is_saved_for_each_pair():
     model, saved = twins(batch_norm, {})[0], []
     x, *others = inputs((300,))
-    with torch.autograd.graph.saved_tensors_hooks(lambda own: saved.append(own.numel()), lambda _: None):
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda own: saved.append(own.numel()), lambda _: None
+    ):
         model(x.requires_grad_(), *others)
     assert 0 < max(saved) <= 300 * 2 * WIDTH
 

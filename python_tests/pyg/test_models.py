@@ -1,12 +1,10 @@
 """`fully_adjacent` on models as people write them, and what may go wrong around it."""
 
 import copy
-import sys
 import warnings
 
 import pytest
 import torch
-import torch.distributed as dist
 import torch_geometric.nn as pyg
 from torch import nn
 
@@ -97,14 +95,6 @@ def test_a_gps_stack(layer):
     hidden = model.blocks[0](x, edge_index, batch, edge_attr=model.encoders[0](edge_attr))
     expected = model.blocks[1](hidden, edges, batch, edge_attr=x.new_zeros(edges.size(1), 5))
     torch.testing.assert_close(ox.fully_adjacent(model, layer)(*inputs), expected)
-
-
-@pytest.fixture
-def process_group(tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
-    dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
-    yield
-    dist.destroy_process_group()
 
 
 @pytest.mark.usefixtures("process_group")

@@ -39,7 +39,9 @@ def evaluate(expr: Expr) -> Tensor:
     """Computes all rows. It keeps them, and whatever else may be asked for again."""
 
     def keep(own: Apply, value: Tensor) -> None:
-        may_recur = own is expr or own.uses > 1 or (own.holder is not None and own.holder() is not None)
+        may_recur = (
+            own is expr or own.uses > 1 or (own.holder is not None and own.holder() is not None)
+        )
         if may_recur and (value.requires_grad or not own.leaves) and own.known() is None:
             own.remember(value)
 

@@ -51,7 +51,9 @@ class Targets:
         outs = [lowering.extreme(expr, reduce).expand(shape) for lowering, expr in given]
         if len(outs) == 1:
             return outs[0]
-        has_edges = torch.stack([per_row(part.degrees(self.end) > 0, outs[0]) for part in self.parts])
+        has_edges = torch.stack(
+            [per_row(part.degrees(self.end) > 0, outs[0]) for part in self.parts]
+        )
         stacked, worst = torch.stack(outs), -torch.inf if reduce == "max" else torch.inf
         best = getattr(stacked.detach().where(has_edges, worst), f"a{reduce}")(0)
         best = best.where(has_edges.any(0), 0)

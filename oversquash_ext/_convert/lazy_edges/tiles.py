@@ -109,39 +109,68 @@ def vjp(
     return torch.autograd.grad(outs, leaves, grads, create_graph=create_graph, allow_unused=True)
 
 
-def reduce_in_tiles(
-    expr: Expr, part: AllPairs, end: int, reduce: Reduce, dtype: torch.dtype
-) -> Tensor:
-    """Reduces `expr` into the nodes at `end`, in `dtype`."""
-    pairs, found = part.pairs, dict[tuple[int, int], Tensor]()
-    _find_inputs(expr, end, found, set())
-    order = None if pairs._extents.size(1) else pairs._graphs.perm.long()
-    inputs = [
-        own if order is None or kind == ALL else own.index_select(0, order)
-        for (_, kind), own in found.items()
-    ]
-    keys = list(found)
+class _Tiled:
+    """An expression's inputs, with the nodes in their graphs' order, and its rows in a tile."""
 
-    def run(tile: Tile, *given: Tensor) -> list[Tensor]:
-        by_key = dict(zip(keys, given, strict=True))
+    def __init__(self, expr: Expr, part: AllPairs, end: int) -> None:
+        self.expr, self.end, pairs = expr, end, part.pairs
+        found: dict[tuple[int, int], Tensor] = {}
+        _find_inputs(expr, end, found, set())
+        self.order = None if pairs._extents.size(1) else pairs._graphs.perm.long()
+        self.keys, self.kinds = list(found), [kind for _, kind in found]
+        self.inputs = [
+            own if self.order is None or kind == ALL else own.index_select(0, self.order)
+            for (_, kind), own in found.items()
+        ]
+        values = TILE_VALUES["cpu" if part.device.type == "cpu" else "other"]
+        self.tiles = partial(_tiles, pairs, part.host_sizes, max(values // max(expr.widest, 1), 1))
+
+    def rows(self, tile: Tile, given: Sequence[Tensor]) -> Tensor:
+        by_key = dict(zip(self.keys, given, strict=True))
 
         def rows_of(leaf: Any) -> Tensor | None:
             if isinstance(leaf, Apply):
                 return None
-            tensor, kind = _input_of(leaf, end)
+            tensor, kind = _input_of(leaf, self.end)
             own = by_key[id(tensor), kind]
             if isinstance(leaf, Constant):
-                return own.expand(tile.segments[0].segment_of.size(0), *leaf.tail)
+                return own.expand(tile.segments[TARGETS].segment_of.size(0), *leaf.tail)
             return own if kind == ALL else gathered(own, tile.segments[kind])
 
-        messages = as_dtype(compute(expr, rows_of), dtype)
+        return compute(self.expr, rows_of)
+
+
+def reduce_in_tiles(
+    expr: Expr, part: AllPairs, end: int, reduce: Reduce, dtype: torch.dtype
+) -> Tensor:
+    """Reduces `expr` into the nodes at `end`, in `dtype`."""
+    tiled = _Tiled(expr, part, end)
+
+    def run(tile: Tile, *given: Tensor) -> list[Tensor]:
+        messages = as_dtype(tiled.rows(tile, given), dtype)
         return [reduce_sources(messages, tile.segments[TARGETS], reduce)]
 
-    values = TILE_VALUES["cpu" if part.device.type == "cpu" else "other"]
-    tiles = partial(_tiles, pairs, part.host_sizes, max(values // max(expr.widest, 1), 1))
-    job = Job(tiles, run, [kind for _, kind in keys], [TARGETS], [(pairs.num_nodes, *expr.tail)])
-    (out,) = _InTiles.apply(job, *inputs)
-    return out if order is None else out.index_select(0, order.argsort())
+    job = Job(tiled.tiles, run, tiled.kinds, [TARGETS], [(part.sizes[end], *expr.tail)])
+    (out,) = _InTiles.apply(job, *tiled.inputs)
+    return out if tiled.order is None else out.index_select(0, tiled.order.argsort())
+
+
+def chosen_pairs(mask: Expr, part: AllPairs, check_count: Callable[[int], None]) -> Tensor:
+    """Lists only the pairs for which `mask` holds, in their order."""
+    tiled, found, count = _Tiled(mask, part, part.sorted_end), [], 0
+    with torch.no_grad():
+        for tile in tiled.tiles():
+            given = map(Tensor.__getitem__, tiled.inputs, (tile.rows[own] for own in tiled.kinds))
+            ends = [
+                tile.segments[own].segment_of + tile.rows[own].start for own in (SOURCES, TARGETS)
+            ]
+            found.append(torch.stack(ends)[:, tiled.rows(tile, list(given))])
+            check_count(count := count + found[-1].size(1))
+    listed = torch.cat(found, 1).long()
+    if tiled.order is not None:
+        listed = tiled.order[listed]
+        listed = listed[:, listed[1].argsort(stable=True)]
+    return listed if part.sorted_end else listed.flip(0)
 
 
 def _input_of(leaf: Any, end: int) -> tuple[Tensor, int]:

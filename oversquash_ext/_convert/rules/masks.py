@@ -1,10 +1,11 @@
-"""Masks of the edges. One that drops or keeps the self loops is answered by the graph."""
+"""Masks of the edges. That of the self loops is answered by the graph, and any other in tiles."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from oversquash_ext._convert.lazy_edges import methods
 from oversquash_ext._convert.lazy_edges.expression import (
     Apply,
     Constant,
@@ -13,9 +14,7 @@ from oversquash_ext._convert.lazy_edges.expression import (
     Gather,
     Index,
     NoRule,
-    compute,
     detached,
-    leaf_rows,
 )
 from oversquash_ext._convert.lazy_edges.forms import Ends, lazy_edge_index, lazy_rows
 from oversquash_ext._convert.lazy_edges.fusion import evaluate
@@ -23,42 +22,52 @@ from oversquash_ext._convert.lazy_edges.modes import without_autocast
 from oversquash_ext._convert.lazy_edges.parts import AllPairs, Edges, Listed, Part
 from oversquash_ext._convert.lazy_edges.scope import Scope
 from oversquash_ext._convert.lazy_edges.tensor import LazyTensor
-from oversquash_ext._convert.rules.common import is_lazy, pieces_of, split_like
+from oversquash_ext._convert.lazy_edges.tiles import chosen_pairs
+from oversquash_ext._convert.rules.common import RULES, is_lazy, pieces_of, rule, split_like
+
+# A part of a mask, and what it selects of that part: None, other edges, or listed ones by a mask.
+Selection = tuple[Part, Part | Tensor | None]
 
 
-class _Loops(Edges):
-    """The self pairs of some nodes, in their order."""
-
-    def edge_index(self) -> Tensor:
-        return torch.arange(self.count, device=self.device).expand(2, -1)
-
-
-def _selections(scope: Scope, mask: Any) -> list[tuple[Any, Any]]:
-    """Pairs each part of a mask with what it selects: other pairs, loops, a real mask or None."""
+def _selections(scope: Scope, mask: Any) -> list[Selection]:
     if not (is_lazy(mask) and scope.has_pairs) or mask.dtype != torch.bool or mask.dim() != 1:
         raise NoRule
-    found: list[tuple[Any, Any]] = []
-    for piece in pieces_of(scope, mask):
-        part = piece.part
-        if isinstance(piece, Constant):
-            found.append((part, part if piece.tensor.item() else None))
-        elif not isinstance(part, AllPairs):
-            found.append((part, evaluate(piece)))
-        elif piece.op == "is_no_loop":
-            found.append((part, part.without_loops()))
-        elif piece.op == "is_loop" and not part.weighs_mean:
-            found.append(
-                (part, _Loops(scope.nodes, part.device) if part.pairs.self_pairs else None)
-            )
-        else:
-            raise NoRule
-    return found
+    with without_autocast(scope.device):
+        return [(own.part, _selected(scope, own)) for own in pieces_of(scope, mask)]
 
 
-def _listed_subset(part: Any, mask: Tensor, nodes: int) -> Listed:
-    """The same mask gives the same part, so that tensors which it filters go together."""
+def _selected(scope: Scope, mask: Expr) -> Part | Tensor | None:
+    part = mask.part
+    if isinstance(mask, Constant):
+        return part if mask.tensor.item() else None
+    if not isinstance(part, AllPairs):
+        return evaluate(mask)
+    if mask.op == "is_no_loop":
+        return part.without_loops()
+    if part.weighs_mean or mask.has_data:
+        raise NoRule
+
+    def check_count(count: int) -> None:
+        if count > (scope.max_pairs or 0):
+            scope.check_count(count)
+
+    def choose() -> tuple[Listed, Expr]:
+        if mask.op != "is_loop":  # As a cutoff does, it may keep few pairs.
+            scope.log.add(methods.TILES)
+            return Listed(chosen_pairs(mask, part, check_count), scope.nodes), mask
+        nodes = torch.arange(scope.nodes * part.pairs.self_pairs, device=part.device)
+        return Listed(nodes.expand(2, -1), scope.nodes), mask
+
+    return part.kept(("subset", id(mask)), choose)[0]
+
+
+def _subset(part: Any, kept: Part | Tensor) -> Any:
+    """The same mask gives the same part, so that the tensors which it filters go together."""
+    if not isinstance(kept, Tensor):
+        return kept
+    nodes = part.sizes[0]
     return part.kept(
-        ("subset", id(mask)), lambda: (Listed(part.edge_index()[:, mask], nodes), mask)
+        ("subset", id(kept)), lambda: (Listed(part.edge_index()[:, kept], nodes), kept)
     )[0]
 
 
@@ -68,16 +77,8 @@ def masked_ends(scope: Scope, ends: Ends, mask: Any, dtype: torch.dtype) -> Tens
         raise NoRule
     for part, (of_mask, kept) in zip(ends.parts, selections, strict=True):
         _check_same_edges(part, of_mask)
-        if isinstance(kept, Tensor):
-            parts.append(_listed_subset(part, kept, scope.nodes))
-        elif kept is not None:
-            parts.append(
-                part
-                if kept is of_mask
-                else Listed(kept.edge_index(), scope.nodes)
-                if isinstance(kept, _Loops)
-                else kept
-            )
+        if kept is not None:
+            parts.append(part if kept is of_mask else _subset(part, kept))
     parts = [own for own in parts if own.count]
     if not parts:
         return torch.empty(2, 0, dtype=dtype, device=scope.device)
@@ -98,48 +99,42 @@ def masked_rows(scope: Scope, tensor: LazyTensor, mask: LazyTensor) -> Tensor:
             piece = piece if torch.is_grad_enabled() else detached(piece)
             if kept is of_mask:
                 pieces.append(piece)
-            elif isinstance(kept, Tensor) and isinstance(piece, Index):
-                pieces.append(_moved(piece, _listed_subset(piece.part, kept, scope.nodes)))
-            elif isinstance(kept, (Tensor, _Loops)):
-                rows = evaluate(piece)[kept] if isinstance(kept, Tensor) else _at_loops(piece, kept)
+            elif isinstance(kept, Tensor) and not isinstance(piece, Index):
+                rows = evaluate(piece)[kept]
                 pieces.append(Data(Part(len(rows), scope.device), rows))
-            elif kept is not None:
-                pieces.append(_moved(piece, kept))
-        pieces = [own for own in pieces if own.part.count]
-        if any(
-            isinstance(own.part, AllPairs) or scope.counts_pairs(own.part.count) for own in pieces
+            elif kept is not None and (subset := _subset(piece.part, kept)).count:
+                pieces.append(_restricted(piece, subset))
+        if any(isinstance(own.part, AllPairs) for own in pieces) or any(
+            isinstance(own, Constant) and scope.counts_pairs(own.part.count) for own in pieces
         ):
-            return lazy_rows(scope, pieces)
+            return lazy_rows(scope, [own for own in pieces if own.part.count])
         nothing = torch.empty(0, *given[0].tail, dtype=given[0].dtype, device=scope.device)
         return torch.cat([nothing, *map(evaluate, pieces)])
 
 
-def _check_row_wise(expr: Any) -> None:
-    if isinstance(expr, Expr) and expr.has_data:
-        raise NoRule
-
-
-def _moved(expr: Any, part: Edges) -> Any:
-    """Restricts an expression to some of its edges."""
-    _check_row_wise(expr)
+def _restricted(expr: Any, part: Edges) -> Any:
+    """Moves an expression to some of its edges."""
     if isinstance(expr, Index):
         return Index(part, expr.end, expr.dtype, expr.tail)
     if isinstance(expr, Gather):
         return Gather(part, part.snapshot(expr.tensor, expr.end), expr.end)
     if isinstance(expr, Apply):
-        operands = [_moved(own, part) for own in expr.operands]
-        return Apply(expr.op.replace("softmax", "view"), expr.call, operands, expr.option)
+        operands = [_restricted(own, part) for own in expr.operands]
+        return Apply("detach" if expr.op == "detach" else "view", expr.call, operands)
+    if isinstance(expr, Data):
+        raise NoRule
     return Constant(part, expr.tensor) if isinstance(expr, Constant) else expr
 
 
-def _at_loops(expr: Expr, loops: _Loops) -> Tensor:
-    _check_row_wise(expr)
-
-    def rows_of(own: Any) -> Tensor | None:
-        if isinstance(own, Index):
-            return own.spread(loops.edge_index()[0])
-        if isinstance(own, Constant):
-            return own.tensor.expand(loops.count, *own.tail)
-        return own.tensor if isinstance(own, Gather) else leaf_rows(own, lambda tensor: tensor)
-
-    return compute(expr, rows_of)
+@rule("__setitem__")
+def assign(scope: Scope, func: Any, tensor: Any, mask: Any, value: Any) -> None:
+    """Serves `messages[mask] = number`."""
+    is_mask = is_lazy(tensor) and is_lazy(mask) and mask.dtype == torch.bool
+    if (
+        not is_mask
+        or not isinstance(value, (int, float))
+        or tensor.shape[: mask.dim()] != mask.shape
+    ):
+        raise NoRule
+    spread = mask.reshape(*mask.shape, *[1] * (tensor.dim() - mask.dim()))
+    RULES[Tensor.masked_fill_].run(scope, Tensor.masked_fill_, tensor, spread, value)
