@@ -49,7 +49,7 @@ def runs_while_tracing(function: Function) -> Function:
 
 @runs_while_tracing
 def may_break_graph() -> bool:
-    """Whether the compiler that is tracing would take a graph break. With fullgraph it would not."""
+    """Whether the running compiler would take a graph break. With fullgraph it would not."""
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
     tracer = InstructionTranslator.current_tx()

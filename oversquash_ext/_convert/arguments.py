@@ -144,7 +144,7 @@ def model_signature(model: torch.nn.Module) -> Signature:
 class LayerSignature(Signature):
     """A graph layer's parameters. `edges` and `nodes` name the likeliest ones for those roles.
 
-    For a layer that takes a Data, `fields` names what it reads of that, and they count as parameters.
+    If the layer takes a Data, the `fields` that it reads count as parameters.
     """
 
     def __init__(self, layer: torch.nn.Module) -> None:
@@ -177,15 +177,10 @@ class LayerSignature(Signature):
     def bind_layer(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         """Also finds the edges in a Data, or as a list of two rows."""
         call = self.bind(args, kwargs)
-        given, edges = call.arguments, call.arguments.get(self.edges or "")
-        if (
-            isinstance(edges, (list, tuple))
-            and len(edges) == 2
-            and all(is_index(own, 1) for own in edges)
-        ):
-            return Call(
-                {**given, self.edges: torch.stack(list(edges))}, call.positional, rows=self.edges
-            )  # type: ignore[arg-type, dict-item]
+        given, name = call.arguments, self.edges or ""
+        rows: Any = given.get(name)
+        if type(rows) in (list, tuple) and len(rows) == 2 and all(is_index(own, 1) for own in rows):
+            return Call({**given, name: torch.stack(list(rows))}, call.positional, rows=name)
         if not self.fields or any(map(lists_edges, given.values())):
             return call
         for holder, data in given.items():

@@ -137,7 +137,7 @@ class AcceleratedForward(LayerRunner):
             return call.run(layer), also(why, "the graph has too few edges to gain")
         scope = Scope(RULES, edges.device, f"The accelerated {type(layer).__name__}")
         finder = _GraphFinder(self.context.graphs(), edges, id(self))
-        changes = {name: scope.listed(edges, finder)}
+        changes: dict[str, Tensor] = {name: scope.listed(edges, finder)}
         for own, value in call.arguments.items():
             if type(value) is Tensor and "edge" in own and own != name:
                 changes[own] = scope.watched(value)

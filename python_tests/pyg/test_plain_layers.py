@@ -268,7 +268,7 @@ def test_a_layer_with_edge_weight_gets_the_weights():
 def test_what_cannot_weigh_the_pairs_is_refused():
     x, edge_index, edge_attr, batch = inputs()
     model = twins(Plain("mul"), {}, edge_weight="mean")[0]
-    with pytest.raises(ValueError, match="`scatter_reduce` at .* is no sum, mean"):
+    with pytest.raises(ValueError, match=r"`scatter_reduce` at .* is no sum, mean"):
         model(x, edge_index, edge_attr, batch)
     model = twins(Plain(), {}, edge_weight="mean")[0]
     with pytest.raises(ValueError, match="Give the layer an edge_weight argument"):

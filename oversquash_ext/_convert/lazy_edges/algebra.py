@@ -94,6 +94,10 @@ class Divisor(NamedTuple):
     operand: Any
 
 
+def operand_of(factor: Any) -> Any:
+    return factor.operand if isinstance(factor, Divisor) else factor
+
+
 def factors_of(expr: Any) -> list[Any]:
     """Lists what multiplies to `expr`, as `terms_of` does for a sum. Some may be a `Divisor`."""
     op = op_of(expr := undetached(expr))

@@ -196,7 +196,7 @@ def compute(
     rows_of: Callable[[Any], Tensor | None],
     done: Callable[[Apply, Tensor], None] | None = None,
 ) -> Tensor:
-    """Evaluates `expr`. `rows_of` gives each leaf or plain tensor, and may answer for an `Apply`."""
+    """Evaluates `expr`. `rows_of` gives each leaf and tensor, and may answer for an `Apply`."""
     return _computed(expr, rows_of, done, {})
 
 

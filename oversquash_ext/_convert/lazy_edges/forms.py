@@ -58,7 +58,7 @@ def lazy_rows(
     base: LazyTensor | None = None,
     view: Callable[[Tensor], Tensor] | None = None,
 ) -> LazyTensor:
-    """Stands for the rows of `pieces`. With a `base`, they are `view(base)` and share its values."""
+    """Stands for the rows of `pieces`. With a `base`, they are the alias `view(base)`."""
     first, count = pieces[0], sum(own.part.count for own in pieces)
     if any(own.depth > _DEEPEST for own in pieces):
         raise NoRule

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from oversquash_ext._convert.lazy_edges.algebra import (
     NARROW,
-    Divisor,
     factors_of,
     is_uniform,
     op_of,
+    operand_of,
     product,
     terms_of,
     uniform_value,
@@ -66,16 +66,13 @@ def _rows_of(expr: Any) -> Tensor | None:
     others = [own for own in factors if not any(own is one for one in varying)]
     if len(varying) + bool(others) > 2 or not any(map(gains_by_kernel, varying)):
         return None
-    if not all(is_uniform(own.operand if isinstance(own, Divisor) else own) for own in others):
+    if not all(is_uniform(operand_of(own)) for own in others):
         return None
     given = [*varying, *([product(others)] if others else [])]
     value, *gate = (message_term(own, whole.part, 1, whole.tail, whole.dtype) for own in given)
     out = edge_messages(value, whole.part.graph(1), gate=gate[0] if gate else None, heads=heads)
-    return (
-        as_dtype(out, expr.dtype).view(-1, *expr.tail)
-        if expr.tail != out.shape[1:]
-        else as_dtype(out, expr.dtype)
-    )
+    out = as_dtype(out, expr.dtype)
+    return out if expr.tail == out.shape[1:] else out.view(-1, *expr.tail)
 
 
 def fits_kernel(part: Any, tail: Sequence[int], dtype: torch.dtype) -> bool:
@@ -146,9 +143,7 @@ def message_term(
     source, target, edge_map = (
         None if own is None else as_dtype(own, dtype) for own in (source, target, edge_map)
     )
-    if edge is not None and (
-        edge_map is None or edge.is_floating_point() or not _are_lookups(of_edges)
-    ):
+    if edge is not None and (edge_map is None or edge.is_floating_point()):
         edge = as_dtype(edge, dtype)
     return MessageTerm(source, target, edge, edge_map, *activation)
 

@@ -18,6 +18,7 @@ from oversquash_ext._convert.lazy_edges.algebra import (
     is_uniform,
     narrowed,
     op_of,
+    operand_of,
     plus,
     product,
     reshaped,
@@ -61,20 +62,22 @@ class Lowering:
 
     def sum(self, factors: Sequence[Any], dims: int) -> Tensor:
         """Sums a product, whose rows have `dims` dimensions."""
-        outer, far, inner = [], [], []
-        for factor in factors:
-            operand = factor.operand if isinstance(factor, Divisor) else factor
-            if self._is_same_for_each_edge(operand):
-                outer.append(factor)
-            else:
-                (far if isinstance(operand, Gather) else inner).append(factor)
-        inner = [product([own]) for own in inner]
-        out = self._sum_of_varying([*inner, *([product(far)] if far else [])], dims)
-        for factor in outer:
-            is_divisor = isinstance(factor, Divisor)
-            value = self._at_nodes(factor.operand if is_divisor else factor)
-            out = out / value if is_divisor else out * value
+        uniform, own, far, others = self.sort(factors)
+        varying = [product([one]) for one in others] + ([product(far)] if far else [])
+        out = self._sum_of_varying(varying, dims)
+        for factor in (*own, *uniform):
+            value = self._at_nodes(operand_of(factor))
+            out = out / value if isinstance(factor, Divisor) else out * value
         return out
+
+    def sort(self, factors: Sequence[Any]) -> tuple[list[Any], ...]:
+        """Returns the constant factors, those of the target, those of the source, and the rest."""
+        kinds: tuple[list[Any], ...] = [], [], [], []
+        for factor in factors:
+            operand = operand_of(factor)
+            end = 1 + (operand.end != self.end) if isinstance(operand, Gather) else 3
+            kinds[0 if is_uniform(operand) else end].append(factor)
+        return kinds
 
     def _is_same_for_each_edge(self, operand: Any) -> bool:
         return is_uniform(operand) or (isinstance(operand, Gather) and operand.end == self.end)
@@ -171,10 +174,7 @@ class Lowering:
         return torch.stack([own.expand(-1, max(tail)) for own in parts], dim)
 
     def _on_pairs(self, factors: list[Any]) -> Tensor | None:
-        far, inner = (
-            [own for own in factors if isinstance(own, Gather) is is_far]
-            for is_far in (True, False)
-        )
+        *_, far, inner = self.sort(factors)
         activated = unshaped(inner[0])
         if len(inner) > 1 or op_of(activated) != "activation":
             return None

@@ -194,7 +194,7 @@ def is_edge_list(tensor: Tensor) -> bool:
 
 
 def _describe(func: Any) -> str:
-    """Names an op, and the innermost line that called it, in the user's own code if there is one."""
+    """Names an op, and the innermost line that led to it: the user's, or else PyG's."""
     name = getattr(func, "__name__", str(func)).partition(".")[0]
     if name == "__get__":
         name = func.__self__.__name__

@@ -17,10 +17,10 @@ from oversquash_ext._convert.lazy_edges.tiles import vjp
 if TYPE_CHECKING:
     from oversquash_ext._convert.lazy_edges.scope import Scope
 
-_PROPERTIES = ("shape", "ndim", "dtype", "device", "layout", "is_cuda", "is_cpu", "is_sparse")
-_PROPERTIES += ("requires_grad", "grad_fn", "is_leaf", "is_nested", "is_meta", "is_mps")
-_METHODS = ("size", "dim", "ndimension", "numel", "nelement", "__len__", "element_size")
-_METHODS += ("is_floating_point", "is_complex", "get_device")
+_PROPERTIES = ["shape", "ndim", "dtype", "device", "layout", "is_cuda", "is_cpu", "is_sparse"]
+_PROPERTIES += ["requires_grad", "grad_fn", "is_leaf", "is_nested", "is_meta", "is_mps"]
+_METHODS = ["size", "dim", "ndimension", "numel", "nelement", "__len__", "element_size"]
+_METHODS += ["is_floating_point", "is_complex", "get_device"]
 _METADATA = {getattr(Tensor, name).__get__ for name in _PROPERTIES}
 _METADATA |= {getattr(Tensor, name) for name in _METHODS}
 _METADATA |= {torch.numel, torch.is_floating_point, torch.is_complex}
@@ -147,7 +147,7 @@ class LazyTensor(Tensor):
     ) -> Any:
         """Serves scripted functions and C++, which bypass `__torch_function__`."""
         found = lazy_tensors_in([*args, *(kwargs or {}).values()])
-        with torch.overrides.enable_reentrant_dispatch():  # type: ignore[no-untyped-call]
+        with torch.overrides.enable_reentrant_dispatch():
             reals = {id(own): own.scope.read(own, func) for own in found}
         given, options = replaced((args, kwargs or {}), lambda own: reals[id(own)])
         out = func(*given, **options)

@@ -23,7 +23,7 @@ TARGETS, SOURCES, ALL = range(3)
 
 
 class Tile(NamedTuple):
-    """`rows` and `segments` are indexed by TARGETS and SOURCES. Nodes are in their graphs' order."""
+    """Both fields are indexed by TARGETS and SOURCES. Nodes are in their graphs' order."""
 
     rows: tuple[slice, slice, Any]
     segments: tuple[Segments, Segments]

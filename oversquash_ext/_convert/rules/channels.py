@@ -1,7 +1,6 @@
 """Ops that mix the channels of each row, and ops that reduce over all the edges."""
 
 from collections.abc import Sequence
-from functools import reduce as fold
 from typing import Any
 
 import torch
@@ -169,7 +168,7 @@ def reduce_all(scope: Scope, pieces: Sequence[Expr], reduce: str) -> Tensor:
                     accumulator(rows.dtype) if rows.is_floating_point() else torch.float64
                 )
             outs.append(rows.sum(0) if reduce == "sum" else getattr(rows, f"a{reduce}")(0))
-    return fold({"sum": torch.add, "max": torch.maximum, "min": torch.minimum}[reduce], outs)
+    return getattr(torch.stack(outs), "sum" if reduce == "sum" else f"a{reduce}")(0)
 
 
 @rule("layer_norm rms_norm")

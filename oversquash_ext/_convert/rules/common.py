@@ -179,7 +179,7 @@ def call_on_rows(
     option: Any = None,
     mark: Any = broadcast_operands,
 ) -> LazyTensor:
-    """Records `func(*args, **kwargs)`. `mark` tells which of its tensors have a row for each edge."""
+    """Records `func(*args, **kwargs)`. `mark` tells which tensors have a row for each edge."""
     values = [*args, *kwargs.values()]
     places = [place for place, own in enumerate(values) if isinstance(own, Tensor)]
     tensors, names, positional = [values[place] for place in places], list(kwargs), len(args)

@@ -14,7 +14,7 @@ from oversquash_ext._convert.lazy_edges.tensor import LazyTensor
 from oversquash_ext._convert.rules.common import is_lazy, pieces_of, rule, stand_in
 
 _FILLED = {torch.ones: 0, torch.zeros: 0, torch.full: 0}
-_FILLED |= {Tensor.new_ones: 1, Tensor.new_zeros: 1, Tensor.new_full: 1, Tensor.repeat: 1}  # type: ignore[dict-item]
+_FILLED |= {Tensor.new_ones: 1, Tensor.new_zeros: 1, Tensor.new_full: 1, Tensor.repeat: 1}
 _UNIQUE = {torch.rand, torch.randn, torch.empty}
 _CLAMPS = {
     torch.clamp,

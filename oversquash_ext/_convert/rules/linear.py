@@ -120,10 +120,13 @@ def _mapped_term(term: Any, weight: Tensor, dtype: torch.dtype) -> Expr:
 
 def _sum(terms: list[Expr], bias: Tensor | None) -> Expr:
     """Adds the terms of each end, and the constants, once for each node."""
-    ends = [[own for own in terms if isinstance(own, Gather) and own.end == end] for end in (0, 1)]
+    ends: Any = [
+        [own for own in terms if isinstance(own, Gather) and own.end == end] for end in (0, 1)
+    ]
     constants: list[Any] = [own for own in terms if isinstance(own, Constant)]
     constants += [] if bias is None else [bias.to(terms[0].dtype)]
-    groups = [own for own in (*ends, [own for own in terms if not _is_leaf(own)]) if own] or [[]]
+    others = [own for own in terms if not _is_leaf(own)]
+    groups: list[list[Any]] = [own for own in (*ends, others) if own] or [[]]
     groups[0] += constants
     return fold(plus, [fold(plus, own) for own in groups])
 
@@ -158,7 +161,7 @@ def bilinear(
 
 @rule("einsum")
 def einsum(scope: Scope, func: Any, equation: str, *tensors: Any) -> Tensor:
-    tensors = tensors[0] if isinstance(tensors[0], (tuple, list)) else tensors
+    tensors = tuple(tensors[0]) if isinstance(tensors[0], (tuple, list)) else tensors
     if not isinstance(equation, str) or "->" not in equation:
         raise NoRule
     inputs, output = equation.replace(" ", "").split("->")

@@ -89,9 +89,9 @@ def leaky_relu(scope: Scope, func: Any, tensor: Tensor, negative_slope: float = 
     "greater hardshrink hardsigmoid hardswish hardtanh heaviside hypot isclose isfinite isinf "
     "isnan le lerp less lgamma log log10 log1p log2 logaddexp logical_and logical_or logical_xor "
     "logit logsigmoid lt masked_fill maximum minimum mish nan_to_num pow rad2deg reciprocal relu6 "
-    "remainder round rsqrt selu sgn sign sin sinc sinh softshrink softsign sqrt square tan tanhshrink "
-    "threshold trunc xlogy __and__ __or__ __xor__ __pow__ __rpow__ __floordiv__ __rfloordiv__ "
-    "__mod__ __rmod__ __lt__ __le__ __gt__ __ge__",
+    "remainder round rsqrt selu sgn sign sin sinc sinh softshrink softsign sqrt square tan "
+    "tanhshrink threshold trunc xlogy __and__ __or__ __xor__ __pow__ __rpow__ __floordiv__ "
+    "__rfloordiv__ __mod__ __rmod__ __lt__ __le__ __gt__ __ge__",
     in_place=True,
 )
 def any_pointwise(scope: Scope, func: Any, *args: Any, **kwargs: Any) -> Tensor:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from oversquash_ext._convert.lazy_edges.attention import attention_sum
 from oversquash_ext._convert.lazy_edges.expression import (
     Constant,
     Data,
@@ -18,7 +19,6 @@ from oversquash_ext._convert.lazy_edges.modes import without_autocast
 from oversquash_ext._convert.lazy_edges.parts import AllPairs, Edges, Listed, Part
 from oversquash_ext._convert.lazy_edges.reductions import Targets
 from oversquash_ext._convert.lazy_edges.scope import Scope
-from oversquash_ext._convert.lazy_edges.softmax import attention_sum
 from oversquash_ext._convert.rules.common import is_lazy, pieces_of, rule, shape_of, split_like
 from oversquash_ext._layers.neighbours import per_row
 from oversquash_ext.ops._rows import as_dtype
