@@ -132,7 +132,8 @@ struct SortedByTarget : SourcesAsInputs<T> {
   OX_INLINE void finish(Index node, Index head, const ScanQuery<T>& query, Sides<S> sums,
                         Sides<S> dots) const {
     const S low = query.factors.below, high = query.factors.above;
-    const S grad_lse = grad_lse_of<S>(this->args, node, head);
+    const Matrix& given = this->args.grad_lse;
+    const S grad_lse = given.data ? given.row<S>(node)[head] : 0;
     deltas[this->place(node, head)] = low * dots.below + high * dots.above - grad_lse;
     this->args.grad_query.template row<S>(node)[head] =
         static_cast<S>(1 - this->args.slope) *

@@ -29,11 +29,6 @@ OX_INLINE U reciprocal_or_zero(U row_sum) {
   return row_sum == 0 ? U{} : 1 / row_sum;
 }
 
-template <class S>
-OX_INLINE S grad_lse_of(const AttentionArgs& args, Index target, int64_t head) {
-  return args.grad_lse.data ? args.grad_lse.row<S>(target)[head] : 0;
-}
-
 // Returns the gradient of a pair's raw score, which is its score before `activate`.
 template <class Score, class U, class S>
 OX_INLINE U raw_gradient(U raw, U prob, U keep, U grad_prob, U delta, S slope) {

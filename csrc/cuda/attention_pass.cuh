@@ -83,6 +83,9 @@ struct AttentionPass {
   S scale, slope;
   S* deltas;  // [targets, heads]: the pass by target writes it, and the pass by source reads it
   Matrix grad_weight_partials;  // each target's part of grad_weight
+  // An absent grad_lse is zero times inv_sum. With a branch, GATv2's pass by target would spill.
+  Matrix grad_lse;
+  S grad_lse_factor;
   Matrix weights{};  // prob * keep of each edge: the pass by target writes it, if it is not null
 
   AttentionPass(const AttentionArgs& given, S* scratch = nullptr, Matrix partials = {})
@@ -92,7 +95,11 @@ struct AttentionPass {
         scale(static_cast<S>(given.scale)),
         slope(static_cast<S>(given.slope)),
         deltas(scratch),
-        grad_weight_partials(partials) {}
+        grad_weight_partials(partials),
+        grad_lse(given.grad_lse.data
+                     ? given.grad_lse
+                     : Matrix{given.stats.row<S>(0) + given.heads, given.stats.stride}),
+        grad_lse_factor(given.grad_lse.data ? 1 : 0) {}
 
   // Returns the lane groups that a node needs: one for each stripe of each head.
   OX_INLINE Index parts() const { return static_cast<Index>(args.heads) * layout.stripes; }

@@ -42,7 +42,7 @@ class RowWorker {
       const T* const out = pass.head_of(pass.args.out, node, head_);
       own_.delta =
           lane_group_sum(partial_dot(out, load(out, stripe_), NoVector{}), pass.layout.lanes()) -
-          grad_lse_of<S>(pass.args, node, head_);
+          pass.grad_lse_factor * pass.grad_lse.template row<S>(node)[head_];
     }
   }
 
