@@ -9,6 +9,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import oversquash_ext as ox
 from oversquash_ext.ops import _flash
+from oversquash_ext.ops._attend import attend_with_lse
 
 from gpu_support import needs_gpu
 from support import assert_equal, with_gradients
@@ -86,6 +87,19 @@ def test_it_repeats_its_bits_when_asked_to(flash_calls):
         ]
     assert flash_calls == ["forward"] * 3
     torch.testing.assert_close(runs[1:], runs[:-1], rtol=0, atol=0)
+
+
+def test_its_lse_has_a_gradient_through_our_backward_kernel(flash_calls):
+    inputs, graph = problem()
+
+    def lse(*heads):
+        return attend_with_lse("dot", *heads, graph, scale=0.25)[1]
+
+    ours, upstream = with_gradients(lse, inputs)
+    assert flash_calls == ["forward"]
+    exact, _ = with_gradients(lse, [x.double() for x in inputs], upstream)
+    for actual, expected in zip(ours, exact, strict=True):
+        assert (actual - expected).norm() <= torch.finfo(torch.bfloat16).eps * expected.norm()
 
 
 def test_nan_stays_in_its_graph(flash_calls):
