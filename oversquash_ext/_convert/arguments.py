@@ -85,14 +85,21 @@ class Call(NamedTuple):
         lent = {name: self.arguments[name] for name in own if self.arguments[name] is not own[name]}
         try:
             for name, value in lent.items():
-                setattr(data, name, value)
+                _put(data, name, value)
             out = forward(layer, *args, **kwargs)
         finally:  # What the layer did not replace goes back, in a Data that it returns too.
             for holder in [data, *(out if isinstance(out, (tuple, list)) else [out])]:
                 for name, value in lent.items() if _holds_edges(holder) else ():
                     if getattr(holder, name, None) is value:
-                        setattr(holder, name, own[name])
+                        _put(holder, name, own[name])
         return out
+
+
+def _put(data: Any, name: str, value: Any) -> None:
+    if hasattr(data, "edge_stores"):  # torch.compile cannot trace the setters of PyG's Data.
+        data[name] = value
+    else:
+        setattr(data, name, value)
 
 
 def _holds_edges(value: Any) -> bool:

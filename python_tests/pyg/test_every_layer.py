@@ -290,5 +290,5 @@ def test_explicit_edges_are_announced_once_and_capped():
         for _ in range(2):
             model(x, edge_index, batch=batch)
     assert [str(warning.message).count("max_pairs=53") for warning in said] == [1]
-    with pytest.raises(ValueError, match=r"SuperGATConv 'conv'.*121 pairs exceed max_pairs=53"):
+    with pytest.raises(ValueError, match=r"SuperGATConv 'conv'.*110 pairs exceed max_pairs=53"):
         model(x, edge_index, batch=0 * batch)

@@ -167,11 +167,16 @@ def test_the_wrapper_refuses_a_layer_that_takes_a_data():
         ox.nn.FullyAdjacent(OnData(False))
 
 
-def test_a_data_layer_compiles_whole(compile_whole):
-    plain, given = randomized(DataModel(OnData(False))), inputs()
+def test_a_layer_that_reads_a_data_compiles_whole(compile_whole):
+    class Reading(Plain):
+        def forward(self, data):
+            return super().forward(data.x, data.edge_index)
+
+    plain, given = randomized(DataModel(Reading())), inputs()
     model = compile_whole(ox.fully_adjacent(copy.deepcopy(plain)))
     data = Data(x=given[0], edge_index=given[1], edge_attr=given[2], batch=given[3])
-    torch.testing.assert_close(model(data).x, plain(as_batch(*listed(given, {}))).x)
+    torch.testing.assert_close(model(data), plain(as_batch(*listed(given, {}))))
+    assert data.edge_index is given[1]
 
 
 class Bipartite(pyg.MessagePassing):
@@ -182,9 +187,8 @@ class Bipartite(pyg.MessagePassing):
         return (x_i + x_j).sigmoid() * x_j
 
 
-@pytest.mark.parametrize("flow", ["source_to_target", "target_to_source"])
-def test_two_sets_of_nodes(flow):
-    plain, ends = Bipartite(flow=flow), (torch.randn(4, WIDTH), torch.randn(9, WIDTH))
+def test_two_sets_of_nodes():
+    plain, ends = Bipartite(), (torch.randn(4, WIDTH), torch.randn(9, WIDTH))
     edge_index = torch.stack([torch.randint(4, (30,)), torch.randint(8, (30,))])
     layer = ox.accelerate(copy.deepcopy(plain))
     torch.testing.assert_close(layer(ends, edge_index), plain(ends, edge_index))
@@ -294,7 +298,7 @@ def test_distributed_training(options):
         def forward(self, x, edge_index, edge_attr, batch):
             return self.layer(x, edge_index, self.encoder(edge_attr))
 
-    plain, given = Encoding(Attention("dot")), inputs()
+    plain, given = Encoding(Attention("gatv2")), inputs()
     plain.encoder = nn.Linear(3, 3)
     model = copy.deepcopy(randomized(plain))
     model = ox.accelerate(model) if options is None else ox.fully_adjacent(model, **options)

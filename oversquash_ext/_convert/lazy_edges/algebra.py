@@ -167,6 +167,13 @@ def narrowed(expr: Expr, dim: int, start: int, length: int) -> Expr:
             rows, *weights = expr.operands
             kept = [None if own is None else own.narrow(0, start, length) for own in weights]
             return apply(op, expr.function, rows, *kept)
+        if op == "cat" and expr.option == dim:
+            for column in expr.operands:
+                size = column.tail[back]
+                if 0 <= start <= size - length and column.dtype == expr.dtype:
+                    return narrowed(column, dim, start, length)
+                start -= size
+            start += expr.tail[back]
         if op in ("add", "sub", "mul", "div", "activation"):
             given = [_narrowed_operand(own, back, start, length) for own in expr.operands]
             return apply(op, expr.function, *given, option=expr.option)

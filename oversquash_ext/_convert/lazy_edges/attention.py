@@ -141,7 +141,7 @@ def _attention_over_pairs(
         target, source, slope = found
         query, key = target.reshape(-1, heads), source.reshape(-1, heads)
         return _Attention("gat", query, key, values, {"slope": slope})
-    if op_of(core) != "sum" or not core.option or core.operands[0].width != value.width:
+    if op_of(core) != "sum" or core.operands[0].width != value.width:
         return None
     terms = core.operands[0]
 

@@ -55,7 +55,7 @@ def _rows_of(expr: Any) -> Tensor | None:
     if (known := expr.known()) is not None:
         return known
     heads, whole = None, expr
-    if expr.op == "sum" and expr.option:  # over the last dimension, as in a score
+    if expr.op == "sum":  # over the last dimension, as in a score
         heads, whole = expr.width, expr.operands[0]
     elif expr.op not in ("add", "mul", "activation"):
         return None

@@ -1,13 +1,31 @@
 """Ops that mix the channels of each row, and ops that reduce over all the edges."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from functools import reduce as fold
+from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from oversquash_ext._convert.lazy_edges.expression import Expr, Index, NoRule, detached
-from oversquash_ext._convert.lazy_edges.forms import Ends
+from oversquash_ext._convert.lazy_edges.algebra import (
+    factors_of,
+    is_uniform,
+    narrowed,
+    op_of,
+    operand_of,
+    plus,
+)
+from oversquash_ext._convert.lazy_edges.expression import (
+    Expr,
+    Index,
+    NoRule,
+    apply,
+    detached,
+    is_autocasting,
+)
+from oversquash_ext._convert.lazy_edges.forms import Ends, lazy_rows
 from oversquash_ext._convert.lazy_edges.fusion import evaluate
 from oversquash_ext._convert.lazy_edges.modes import without_autocast
 from oversquash_ext._convert.lazy_edges.parts import AllPairs
@@ -93,8 +111,24 @@ def sum_or_mean(scope: Scope, func: Any, tensor: LazyTensor, *args: Any, **kwarg
     if dims in (0, None):
         return over_edges(scope, func, tensor, *args, **kwargs)
     is_last = _channel_dims(dims, tensor) == [tensor.dim() - 1] and "dtype" not in kwargs
-    op = "sum" if func.__name__ == "sum" else "channels"
-    return call_on_rows(scope, op, func, (tensor, *args), kwargs, option=is_last)
+    if func.__name__ != "sum" or not is_last or not tensor.is_floating_point():
+        return call_on_rows(scope, "channels", func, (tensor, *args), kwargs)
+    pieces = pieces_of(scope, tensor)
+    return lazy_rows(
+        scope, [_summed(own, lambda rows: func(rows, *args, **kwargs)) for own in pieces]
+    )
+
+
+def _summed(expr: Expr, total: Callable[[Tensor], Tensor]) -> Expr:
+    """Sums the last dimension. A score such as (cat([xᵢ, xⱼ]) * att).sum(-1) splits by its ends."""
+    varying = [own for own in factors_of(expr) if not is_uniform(operand_of(own))]
+    joined: Any = varying[0] if len(varying) == 1 else None
+    dim = len(expr.tail)
+    if op_of(joined) != "cat" or joined.option != dim or is_autocasting(expr.part.device):
+        return apply("sum", total, expr)
+    sizes = [own.tail[-1] for own in joined.operands]
+    columns = map(partial(narrowed, expr, dim), accumulate(sizes, initial=0), sizes)
+    return fold(plus, [_summed(own, total) for own in columns])
 
 
 @rule("var std")

@@ -1,5 +1,6 @@
 """Linear maps and products of matrices. A map of several parts splits into a term for each."""
 
+from collections.abc import Sequence
 from functools import reduce as fold
 from typing import Any
 
@@ -21,6 +22,7 @@ from oversquash_ext._convert.lazy_edges.expression import (
     Gather,
     NoRule,
     apply,
+    is_autocasting,
 )
 from oversquash_ext._convert.lazy_edges.forms import lazy_rows
 from oversquash_ext._convert.lazy_edges.scope import Scope
@@ -180,4 +182,25 @@ def einsum(scope: Scope, func: Any, equation: str, *tensors: Any) -> Tensor:
         if letters.count(edges) != has_rows or (is_lazy(tensor) and not has_rows):
             raise NoRule
         operands.append(PerEdge(tensor) if has_rows and not is_lazy(tensor) else tensor)
+    is_same_type = len({own.dtype for own in tensors}) == 1 and not is_autocasting(scope.device)
+    if is_same_type and (out := _as_product(subscripts, output, tensors)) is not None:
+        return out
     return row_wise(scope, "matmul", lambda *rows: func(equation, *rows), *operands)
+
+
+def _as_product(subscripts: list[str], output: str, tensors: Sequence[Tensor]) -> Tensor | None:
+    """Writes an einsum such as ehc,ehc->eh or eh,ehc->ehc with ops that a kernel may absorb."""
+    whole = max(subscripts, key=len)
+    if output not in (whole, whole[:-1]) or len(set(whole)) < len(whole) or len(tensors) < 2:
+        return None
+    factors = []
+    for tensor, letters in zip(tensors, subscripts, strict=True):
+        if (
+            letters != "".join(own for own in whole if own in letters)
+            or len(letters) != tensor.dim()
+        ):
+            return None
+        sizes = dict(zip(letters, tensor.shape, strict=True))
+        factors.append(tensor.reshape([sizes.get(own, 1) for own in whole]))
+    out = fold(torch.mul, factors)
+    return out if output == whole else out.sum(-1)
