@@ -1,7 +1,10 @@
 """Writes docs/layers.md from what the adapters answer. Run it after changing one."""
 
 import textwrap
+import warnings
+from collections import defaultdict
 
+import torch
 import torch_geometric.nn as pyg
 from torch import nn
 
@@ -11,11 +14,22 @@ from oversquash_ext._convert.on_pairs import FullyAdjacentForward
 from oversquash_ext._convert.pair_values import PairValues
 from oversquash_ext._convert.plans import Plan
 
-from pyg_support import ALL_CLASSES, FAST, edge_conv, make_default, mlp
+from pyg_support import (
+    ALL_CLASSES,
+    FAST,
+    Holder,
+    edge_conv,
+    edge_inputs,
+    make_default,
+    mlp,
+    node_inputs,
+    problem,
+)
 from support import ROOT
 
 PAGE = ROOT / "docs" / "layers.md"
 NEED_OTHER_LIBRARIES = ("CuGraph", "DynamicEdge", "FusedGAT", "GravNet", "Spline", "XConv")
+NEED_OTHER_LIBRARIES += ("PANConv",)
 BLOCKS = ("AntiSymmetricConv", "DirGNNConv", "GPSConv", "HeteroConv")
 DENSE = ("DenseGCNConv", "DenseGINConv", "DenseGraphConv", "DenseSAGEConv", "DenseGATConv")
 
@@ -44,18 +58,36 @@ def _plan(layer):
 
 def _row(name, option, layer):
     plan, sparse = _plan(layer), plans_on_edges(layer)[1]
-    how = plan[1:3] if isinstance(plan, Plan) else ("explicit edges", "n² d time and memory")
+    how = (
+        plan[1:3] if isinstance(plan, Plan) else ("its own code, in tiles", "n² d time, n d memory")
+    )
     cells = [
         ", ".join(filter(None, [f"`{name}`", option])),
         *how,
-        "yes" if isinstance(sparse, Plan) else "",
+        "fast form" if isinstance(sparse, Plan) else "" if name in DENSE else "its own code",
         "yes" if name in ox.nn.__all__ else "",
     ]
     return f"| {' | '.join(cells)} |"
 
 
+def _listed(names):
+    return ", ".join(f"`{name}`" for name in sorted(names))
+
+
 def _paragraph(start, names):
-    return textwrap.fill(f"{start} {', '.join(f'`{name}`' for name in sorted(names))}.", 100)
+    return textwrap.fill(f"{start} {_listed(names)}.", 100)
+
+
+def _cost_of_own_code(conv):
+    _plan(conv)
+    x, edge_index, batch = problem()
+    if isinstance(conv, pyg.DNAConv):
+        x = torch.stack([x, x], 1)
+    model = ox.fully_adjacent(Holder(conv.double()))
+    others = node_inputs(conv, len(x)) | edge_inputs(conv, edge_index.size(1))
+    with warnings.catch_warnings(action="ignore"):
+        model(batch if isinstance(conv, pyg.WLConv) else x, edge_index, others, batch=batch)
+    return ox.explain(model).rpartition("cost ")[2]
 
 
 def page():
@@ -68,32 +100,34 @@ def page():
     for name in DENSE:
         arguments = [nn.Identity()] if name == "DenseGINConv" else [5, 6]
         rows.append(_row(name, "", getattr(pyg, name)(*arguments)))
-    explicit, refused = [], []
+    by_cost, refused = defaultdict(list), []
     for name in sorted(set(ALL_CLASSES) - {*fast, *BLOCKS}):
         if not name.startswith(NEED_OTHER_LIBRARIES):
             try:
-                _plan(make_default(name))
-                explicit.append(name)
+                by_cost[_cost_of_own_code(make_default(name))].append(name)
             except TypeError as error:
                 refused.append(f"| `{name}` | {str(error).partition(': ')[2].rstrip('.')} |")
+    lowered = [f"| {cost} | {_listed(names)} |" for cost, names in sorted(by_cost.items())]
     parts = [
         "# Layers",
         "`python python_tests/layer_table.py` writes this page from the adapters. For the layers "
         "of your own\nmodel, with their options, call `explain`.",
         "## With a fast form",
         "Costs are for one graph of n nodes and width d, with K hops, and leave out the linear "
-        "maps. The\ncolumns on the right say which layers `accelerate` speeds up, and which "
+        "maps. The\ncolumns on the right say how `accelerate` runs each, and which "
         "`ox.nn` has too.",
         "\n".join(
             ["| layer | FA method | cost | `accelerate` | `ox.nn` |", "|---" * 5 + "|", *rows]
         ),
-        "## On explicit edges",
-        _paragraph("Subclasses and your own layers run on explicit edges, and so do", explicit),
+        "## By their own code",
+        "These run [on lazy edges](your-own-layer.md), as subclasses and your own layers do. The "
+        "costs are those of FA\nwith their default options.",
+        "\n".join(["| cost | layers |", "|---|---|", *lowered]),
         _paragraph("These blocks are served through the layers within them:", BLOCKS),
         "`accelerate` also speeds up the [attention of `GPSConv`](accelerate.md).",
         "## Refused",
         "\n".join(["| layer | reason |", "|---|---|", *refused]),
-        "Layers that need a library beside PyG are not listed. They run on explicit edges if they "
+        "Layers that need a library beside PyG are not listed. They run their own code if they "
         "take an\n`edge_index`, and are refused otherwise.",
     ]
     return "\n\n".join(parts) + "\n"

@@ -176,6 +176,15 @@ def edge_inputs(conv, count, device="cpu"):
     return {key: value.to(device) for key, value in inputs.items()}
 
 
+def node_inputs(conv, nodes, device="cpu"):
+    shapes = {"x_0": 5, "pos": 3, "normal": 3}
+    taken = inspect.signature(conv.forward).parameters
+    inputs = {key: torch.randn(nodes, shapes[key]).double() for key in shapes if key in taken}
+    if "node_type" in taken:
+        inputs["node_type"] = torch.randint(2, (nodes,))
+    return {key: value.to(device) for key, value in inputs.items()}
+
+
 def values_of_pairs(inputs, count, edge_weight=1.0, edge_attr=0.0, edge_type=0):
     """What the docs promise for `count` pairs, in place of each of `inputs`."""
     values = {"edge_weight": edge_weight, "edge_attr": edge_attr, "edge_type": edge_type}

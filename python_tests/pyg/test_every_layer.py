@@ -1,7 +1,6 @@
 """Each PyG layer, made fully adjacent, against itself on explicit edges in float64."""
 
 import copy
-import inspect
 import warnings
 
 import pytest
@@ -22,6 +21,7 @@ from pyg_support import (
     edge_conv,
     edge_inputs,
     make_default,
+    node_inputs,
     problem,
     ran_fast,
     values_of_pairs,
@@ -41,15 +41,6 @@ REFUSED = {
     "SignedConv": "takes no edge_index",
     "XConv": "holds no graph layer",
 }
-
-
-def node_inputs(conv, nodes, device):
-    shapes = {"x_0": 5, "pos": 3, "normal": 3}
-    taken = inspect.signature(conv.forward).parameters
-    inputs = {key: torch.randn(nodes, shapes[key]).double() for key in shapes if key in taken}
-    if "node_type" in taken:
-        inputs["node_type"] = torch.randint(2, (nodes,))
-    return {key: value.to(device) for key, value in inputs.items()}
 
 
 def assert_equals_explicit_edges(

@@ -105,22 +105,27 @@ class Listed(Edges):
     def has_sizes(self) -> bool:
         return None not in self.sizes
 
+    def _fits(self, nodes: int, end: int) -> bool:
+        """Whether the numbers at `end` are in range. Only for the CPU, where asking is free."""
+        row = self._edge_index[end]
+        lowest, highest = self.kept(("range", end), lambda: [int(own) for own in row.aminmax()])
+        return lowest >= 0 and highest < nodes
+
     def takes(self, nodes: int, end: int) -> bool:
-        if self.sizes[end] is None:
-            if self._edge_index.is_cpu:  # Then torch itself deals with an index out of range.
-                lowest, highest = self._edge_index[end].aminmax()
-                if lowest < 0 or highest >= nodes:
-                    return False
+        # Torch itself then deals with an index that is out of range, or counts from the end.
+        if self.sizes[end] is None and (not self._edge_index.is_cpu or self._fits(nodes, end)):
             self.sizes[end] = nodes
         return nodes == self.sizes[end]
 
-    def graph(self, end: int) -> Adjacency:
+    def _sorted(self, sizes: tuple[int, int]) -> Adjacency:
         def build() -> Adjacency:
-            sizes = self.sizes[0], self.sizes[1]
             found = None if self.find_graph is None else self.find_graph(sizes)
             return found or Adjacency(self._edge_index, sizes)
 
-        graph: Adjacency = self.kept("graph", build)
+        return self.kept(sizes, build)
+
+    def graph(self, end: int) -> Adjacency:
+        graph = self._sorted((self.sizes[0], self.sizes[1]))
         return graph if end else graph._reversed()
 
     def segments(self, end: int) -> Segments:
@@ -133,11 +138,15 @@ class Listed(Edges):
         return self.kept(("degrees", end), lambda: self.segments(end).counts())
 
     def _is_read(self, end: int) -> Tensor | None:
-        index, size = self._edge_index[end].long(), self.sizes[end]
-        is_read = index.new_zeros(size, dtype=torch.bool)
-        if not index.is_cpu:
-            return is_read.index_fill_(0, index.clamp(0, size - 1), True)
-        return None if is_read.index_fill_(0, index, True).all() else is_read
+        size, is_cpu = self.sizes[end], self._edge_index.is_cpu
+        if self.has_sizes:
+            is_read = self.degrees(end) > 0
+        elif is_cpu and self._fits(size, 1 - end):  # Most likely, both ends are the same nodes.
+            is_read = self._sorted((size, size))._edges_by(end).counts() > 0
+        else:
+            index = self._edge_index[end].long().clamp(0, size - 1)
+            is_read = index.new_zeros(size, dtype=torch.bool).index_fill_(0, index, True)
+        return None if is_cpu and is_read.all() else is_read
 
 
 class AllPairs(Edges):
