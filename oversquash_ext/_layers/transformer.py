@@ -1,13 +1,17 @@
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.parametrize import is_parametrized
 
+from oversquash_ext._compat.modules import has_pre_hooks
 from oversquash_ext._layers import attention_layer as shared
 from oversquash_ext._layers.attention_parts import attend_parts, parts_of
 from oversquash_ext._layers.layer import Features, both_ends, widths
 from oversquash_ext._layers.linear import linear
 from oversquash_ext._layers.neighbours import Graph
+from oversquash_ext._layers.row_maps import is_linear_map
 from oversquash_ext.ops._rows import promoted
 
 
@@ -60,8 +64,8 @@ def transformer(
     parts = parts_of(layer, graph, edge_attr, pair_attr, weighs_pairs)
     if layer.lin_edge is not None and parts.edges is not None and edge_attr is None:
         raise ValueError("this TransformerConv was built with edge_dim, so it needs edge_attr")
-    projected = layer.lin_query(target), layer.lin_key(source), layer.lin_value(source)
-    query, key, value = (shared.split_heads(layer, rows) for rows in promoted(*projected))
+    projected = _projected(layer, source, target)
+    query, key, value = (shared.split_heads(layer, rows) for rows in promoted(*projected[:3]))
     heads = of_pairs = query, key, value
     if pair_attr is not None:
         vector = shared.split_heads(layer, layer.lin_edge(pair_attr)).to(value.dtype)
@@ -80,8 +84,25 @@ def transformer(
     out = shared.join_heads(layer, shared.averaged(out, parts.pairs) if mean else out)
     if not layer.root_weight:
         return out
-    root = layer.lin_skip(target)
+    root = projected[3]
     if layer.lin_beta is None:
         return out + root
     beta = layer.lin_beta(torch.cat([out, root, out - root], 1)).sigmoid()
     return beta * root + (1 - beta) * out
+
+
+def _projected(layer: Any, source: Tensor, target: Tensor) -> Sequence[Tensor]:
+    """The queries, keys, values and any root term. Where it can, it takes one matrix product."""
+    maps = [layer.lin_query, layer.lin_key, layer.lin_value, *[layer.lin_skip] * layer.root_weight]
+    if target is not source or not all(map(_is_stored_affine_map, maps)):
+        return [part(x) for part, x in zip(maps, (target, source, source, target), strict=False)]
+    weights, biases = [part.weight for part in maps], [part.bias for part in maps]
+    joined = torch.nn.functional.linear(source, torch.cat(weights), torch.cat(biases))
+    return joined.split([weight.size(0) for weight in weights], 1)
+
+
+def _is_stored_affine_map(part: Any) -> bool:
+    """Whether `part` is x Wᵀ + b for two plain parameters, which it does not compute first."""
+    if not is_linear_map(part) or has_pre_hooks(part) or is_parametrized(part):
+        return False
+    return type(part.weight) is torch.nn.Parameter and type(part.bias) is torch.nn.Parameter

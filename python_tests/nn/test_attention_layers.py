@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 import torch_geometric.nn as pyg
+from torch.nn.utils import prune
 
 import oversquash_ext as ox
 from oversquash_ext._layers import gat
@@ -103,6 +104,17 @@ def test_gat_with_all_but_one_parameter_frozen(device, learned):
         return torch.autograd.grad(layer(x, edge_index).sin().sum(), parameter)
 
     torch.testing.assert_close(*map(gradient, twins("GATConv", device)))
+
+
+def test_a_transformer_sees_the_weights_that_a_hook_computes(device):
+    x, edge_index = features(9, device), random_edges(9, 9, 30).to(device)
+
+    def result(layer):
+        prune.l1_unstructured(layer.lin_value, "bias", 0.5)
+        torch.nn.init.ones_(layer.lin_value.bias_orig)
+        return layer(x, edge_index)
+
+    torch.testing.assert_close(*map(result, twins("TransformerConv", device)))
 
 
 def test_gat_without_target_features(device):
