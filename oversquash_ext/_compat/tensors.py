@@ -9,6 +9,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 __all__ = ["tree_leaves", "tree_map_only"]
 
+# torch's own functions. PyG puts wrappers in the place of some, such as `torch.index_select`.
+builtin_functions = torch._C._VariableFunctions
 # Sees a tensor subclass as a plain tensor.
 without_subclass_overrides = torch._C.DisableTorchFunctionSubclass
 # Tells one run of backward from another. It is -1 outside any.

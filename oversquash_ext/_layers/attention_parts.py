@@ -63,7 +63,7 @@ def parts_of(
     if loops > 0:
         fill = layer.fill_value
         if pairs is not None and pair_attr is not None and isinstance(fill, str):
-            of_loops = _reduced_with_pairs(rows, edges, pair_attr, pairs, fill)
+            of_loops = _reduced_with_pairs(rows, edges, pair_attr, pairs, fill, weighs_pairs)
         else:
             of_loops = _loop_features(rows, edges, loops, fill)
         rows = torch.cat([rows, of_loops])
@@ -135,14 +135,21 @@ def _loop_features(rows: Tensor, graph: Adjacency, loops: int, fill: Any) -> Ten
 
 
 def _reduced_with_pairs(
-    rows: Tensor, edges: Adjacency, pair_attr: Tensor, pairs: Complete, fill: str
+    rows: Tensor,
+    edges: Adjacency,
+    pair_attr: Tensor,
+    pairs: Complete,
+    fill: str,
+    weighs_pairs: bool,
 ) -> Tensor:
     """The sum or mean of the features of each node's edges and pairs, but for loops."""
     segments, others = _by_loop(edges, edges.num_targets), degrees(pairs).unsqueeze(1)
     dtype = accumulator(rows.dtype)
+    others = others / graph_sizes(pairs, dtype) if weighs_pairs else others
     total = reduce_sources(rows.to(dtype), segments, "sum")[:-1] + others * pair_attr.to(dtype)
     if fill == "mean":
-        total = total / (segments.counts()[:-1, None] + others).clamp(min=1)
+        counts = segments.counts()[:-1, None] + others
+        total = total / counts.where(counts > 0, 1)
     return total.to(rows.dtype)
 
 

@@ -14,6 +14,7 @@ from oversquash_ext.ops._checks import (
     count_targets,
 )
 from oversquash_ext.ops._rows import promoted
+from oversquash_ext.ops._tables import table_rows
 
 
 def gat_attention(
@@ -178,6 +179,7 @@ def _checked_vectors(
                 f"{list(edge_attr.shape)}"
             )
         edge_attr = edge_attr.unsqueeze(1) if edge_attr.dim() == 1 else edge_attr
+        edge_attr = table_rows(edge_attr, edge_map.size(0), "edge_attr", "edge_map")
     return edge_attr, edge_map.unflatten(1, (heads, width))
 
 

@@ -2,20 +2,19 @@
 
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
-from oversquash_ext import _library, _native, reference
+from oversquash_ext import _native, reference
 from oversquash_ext.graph import Adjacency
 from oversquash_ext.graph._checks import (
     as_count,
     check_dense,
     check_index_type,
-    check_range,
     check_same_device,
 )
 from oversquash_ext.ops import _film_sum, _message_kernels
 from oversquash_ext.ops._checks import check_finite, check_floats, check_shape
+from oversquash_ext.ops._tables import table_rows
 
 ACTIVATIONS = (*_film_sum.ACTIVATIONS, "softplus")
 REDUCTIONS = ("sum", "add", "mean", "max", "min", "softmax")
@@ -148,12 +147,7 @@ def _run(
 def _edge(term: MessageTerm, name: str) -> Tensor | None:
     if term.edge is None or term.edge_map is None or term.edge.is_floating_point():
         return term.edge
-    return _table_rows_op(term.edge, term.edge_map.size(0), name)
-
-
-def _table_rows(rows: Tensor, size: int, name: str) -> Tensor:
-    check_range(rows, f"{name}.edge", size, f"the number of rows in {name}.edge_map")
-    return rows.to(torch.int32, memory_format=torch.contiguous_format, copy=True)
+    return table_rows(term.edge, term.edge_map.size(0), f"{name}.edge", f"{name}.edge_map")
 
 
 def _check_terms(value: MessageTerm, gate: MessageTerm | None, graph: Adjacency) -> int:
@@ -228,9 +222,3 @@ def _check_heads(heads: int, width: int, name: str) -> None:
 
 
 _NO_GATE = MessageTerm(activation="")
-_table_rows_op = _library.define(
-    "table_rows(Tensor rows, SymInt size, str name) -> Tensor",
-    _table_rows,
-    lambda rows, *_: rows.new_empty(rows.shape, dtype=torch.int32),
-    reads_back=True,
-)

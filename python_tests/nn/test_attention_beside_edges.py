@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import torch_geometric.nn as pyg
-from torch_geometric.utils import softmax
+from torch_geometric.utils import add_self_loops, scatter, softmax
 
 import oversquash_ext as ox
 
@@ -67,8 +67,17 @@ def on_one_list(model, x, edges, attr, batch, monkeypatch, self_pairs, keep_edge
     if attr is not None:
         attr = torch.cat([attr[:kept], model.pair_attr.expand(pairs.size(1), -1)])
     logs = torch.cat([x.new_zeros(kept), -batch.bincount()[batch[pairs[1]]].double().log()])
+    weights = logs[joined[0] != joined[1]].exp().unsqueeze(1)
     if getattr(model.conv, "add_self_loops", False):
         logs = torch.cat([logs[joined[0] != joined[1]], x.new_zeros(len(x))])
+
+    def with_weighted_loops(index, features, fill_value, num_nodes):
+        if features is not None and isinstance(fill_value, str):
+            sums, total = (
+                scatter(own, index[1], 0, len(x)) for own in (weights * features, weights)
+            )
+            fill_value = sums if fill_value == "sum" else sums / total.where(total > 0, 1)
+        return add_self_loops(index, features, fill_value, num_nodes)
 
     def weighted(scores, *rest):
         return softmax(scores + logs.unsqueeze(1), *rest)
@@ -76,6 +85,7 @@ def on_one_list(model, x, edges, attr, batch, monkeypatch, self_pairs, keep_edge
     with monkeypatch.context() as patch:
         if edge_weight == "mean":
             patch.setitem(model.conv.message.__globals__, "softmax", weighted)
+            patch.setitem(model.conv.message.__globals__, "add_self_loops", with_weighted_loops)
         return model.conv(x, joined, attr)
 
 
@@ -103,6 +113,18 @@ def test_it_is_the_layer_on_one_list(
         return on_one_list(plain, x, edges, attr, batch, monkeypatch, **how)
 
     assert_same_training_step(ours, plain, run_ours, run_plain, floats)
+
+
+@pytest.mark.parametrize("name", ["GATConv", "GATv2Conv", "TransformerConv"])
+def test_a_subclass_weighs_the_pairs_as_the_fast_form_does(name):
+    fast = randomized(Model(name, {"edge_dim": 3}))
+    own = copy.deepcopy(fast)
+    own.conv.__class__ = type("Mine", (type(fast.conv),), {})
+    floats, edges, batch = problem("cpu", 3)
+    x, attr = unpacked(floats)
+    how = {"keep_edges": True, "edge_weight": "mean"}
+    torch.testing.assert_close(*(one.changed(**how)(x, edges, attr, batch) for one in (own, fast)))
+    assert "its own code" in ox.explain(own)
 
 
 @pytest.mark.filterwarnings("ignore:A fully-adjacent GATConv")

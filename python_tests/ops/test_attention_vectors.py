@@ -16,7 +16,6 @@ from attention_support import (
     make_inputs,
 )
 from support import (
-    assert_equal,
     assert_same_with_gradients,
     fewer_examples,
     random_edges,
@@ -158,14 +157,10 @@ def test_a_table_compiles_whole_and_has_higher_derivatives(device, compile_whole
 X, EDGE = torch.ones(3, 2, 4), ox.Adjacency(torch.tensor([[0], [1]]), 3)
 
 
-@pytest.mark.gpu(on_stand_in=False)
-def test_on_a_gpu_a_row_outside_the_table_gives_nan():
-    x, keywords = (
-        X.cuda(),
-        {"edge_attr": torch.tensor([3]).cuda(), "edge_map": torch.ones(3, 8).cuda()},
-    )
-    out = ox.ops.dot_attention(x, x, x, EDGE.cuda(), **keywords)
-    assert_equal(out.isnan().flatten(1).all(1), [False, True, False])
+def test_a_row_outside_the_table_is_refused(device):
+    x, rows, table = (own.to(device) for own in (X, torch.tensor([3]), torch.ones(3, 8)))
+    with pytest.raises(IndexError, match=r"edge_attr.*the number of rows in edge_map"):
+        ox.ops.dot_attention(x, x, x, EDGE.to(device), edge_attr=rows, edge_map=table)
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from oversquash_ext._compat.tensors import builtin_functions
 from oversquash_ext._convert.lazy_edges.expression import Constant, Data, Expr, NoRule, apply
 from oversquash_ext._convert.lazy_edges.forms import lazy_rows, rebind
 from oversquash_ext._convert.lazy_edges.parts import Edges, Part
@@ -16,7 +17,7 @@ from oversquash_ext._convert.lazy_edges.tensor import LazyTensor
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 RULES: dict[Any, Rule] = {}
-_NAMESPACES = (torch, Tensor, functional, torch.linalg, torch.special)
+_NAMESPACES = (torch, builtin_functions, Tensor, functional, torch.linalg, torch.special)
 
 
 def rule(names: str, *, in_place: bool = False, **traits: bool) -> Callable[[Function], Function]:
