@@ -148,7 +148,21 @@ def reshaped(expr: Expr, tail: tuple[int, ...]) -> Expr:
         assert isinstance(expr, Apply)
         given = [reshaped(own, tail) if isinstance(own, Expr) else own for own in expr.operands]
         return apply(op, expr.function, *given)
+    if is_cat_of_columns(expr) and tail[-1:] == expr.tail[-1:]:
+        columns = [reshaped(own, (*tail[:-1], own.tail[-1])) for own in expr.operands]
+        return joined(columns, len(tail))
     return apply("reshape", lambda rows: rows.reshape(rows.size(0), *tail), expr)
+
+
+def is_cat_of_columns(expr: Any) -> bool:
+    """Whether `expr` joins its operands along the last dimension."""
+    return op_of(expr) == "cat" and expr.option == len(expr.tail)
+
+
+def joined(columns: Sequence[Expr], dim: int) -> Expr:
+    if len(columns) == 1:
+        return columns[0]
+    return apply("cat", lambda *rows: torch.cat(rows, dim), *columns, option=dim)
 
 
 def _follows(operand: Any, result: Expr) -> bool:
@@ -167,7 +181,9 @@ def narrowed(expr: Expr, dim: int, start: int, length: int) -> Expr:
             rows, *weights = expr.operands
             kept = [None if own is None else own.narrow(0, start, length) for own in weights]
             return apply(op, expr.function, rows, *kept)
-        if op == "cat" and expr.option == dim:
+        if op == "cat" and expr.option != dim:
+            return joined([narrowed(own, dim, start, length) for own in expr.operands], expr.option)
+        if op == "cat":
             for column in expr.operands:
                 size = column.tail[back]
                 if 0 <= start <= size - length and column.dtype == expr.dtype:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from oversquash_ext._compat.dispatch import watch
-from oversquash_ext._convert.lazy_edges.parts import AllPairs, Edges, Part
+from oversquash_ext._convert.lazy_edges.parts import AllPairs, Edges, Loops, Part
 
 
 class NoRule(Exception):
@@ -166,6 +166,8 @@ def apply(op: str, function: Callable[..., Any], *operands: Any, option: Any = N
     part, first = common_part(inner), varying[0] if varying else None
     if first is None:
         return Constant(part, function(*[_rows(own, 1) for own in given]))
+    if isinstance(part, Loops) and not any(isinstance(own, Apply) for own in varying):
+        return Gather(part, function(*[_rows(own, part.count) for own in given]), 1)
     if isinstance(first, Gather) and all(
         isinstance(own, Gather) and own.end == first.end for own in varying
     ):

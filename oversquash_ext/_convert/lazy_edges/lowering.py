@@ -34,7 +34,7 @@ from oversquash_ext._convert.lazy_edges.fusion import (
     gains_by_kernel,
     message_term,
 )
-from oversquash_ext._convert.lazy_edges.parts import AllPairs, gathered
+from oversquash_ext._convert.lazy_edges.parts import AllPairs, Loops, gathered
 from oversquash_ext._convert.lazy_edges.tiles import reduce_in_tiles
 from oversquash_ext._layers.neighbours import Reduce, reduce_sources
 from oversquash_ext.ops import aggregate, aggregate_messages, film_sum
@@ -75,12 +75,15 @@ class Lowering:
         kinds: tuple[list[Any], ...] = [], [], [], []
         for factor in factors:
             operand = operand_of(factor)
-            end = 1 + (operand.end != self.end) if isinstance(operand, Gather) else 3
+            end = 1 + self._is_far(operand) if isinstance(operand, Gather) else 3
             kinds[0 if is_uniform(operand) else end].append(factor)
         return kinds
 
     def _is_same_for_each_edge(self, operand: Any) -> bool:
-        return is_uniform(operand) or (isinstance(operand, Gather) and operand.end == self.end)
+        return is_uniform(operand) or (isinstance(operand, Gather) and not self._is_far(operand))
+
+    def _is_far(self, gather: Gather) -> bool:
+        return gather.end != self.end and not isinstance(self.part, Loops)
 
     def _at_nodes(self, operand: Any) -> Any:
         value = operand.tensor if isinstance(operand, Gather) else uniform_value(operand)
@@ -143,7 +146,7 @@ class Lowering:
         weight = product(weights) if weights else None
         if weight is not None and not _is_by_head(weight.tail, tail):
             return self._outer_product(factors, tail) if reduce == "sum" else None
-        is_far = isinstance(full[0], Gather) and full[0].end != self.end
+        is_far = isinstance(full[0], Gather) and self._is_far(full[0])
         if is_far and len(full) == 1 and weight is not None and weight.width == 1:
             return self._aggregate(full[0], reduce, self._rows(weight).reshape(-1))
         if not fits_kernel(self.part, tail, self.dtype):

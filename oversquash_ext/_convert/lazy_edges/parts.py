@@ -149,6 +149,24 @@ class Listed(Edges):
         return None if is_cpu and is_read.all() else is_read
 
 
+class Loops(Listed):
+    """A self loop for each node, in their order. Each op on them runs at once, as on one end."""
+
+    def __init__(self, nodes: int, device: torch.device) -> None:
+        super().__init__(torch.arange(nodes, device=device).expand(2, -1), nodes)
+
+    def degrees(self, end: int) -> Tensor:
+        return self.kept(
+            "degrees", lambda: self._edge_index.new_ones(self.count, dtype=torch.int32)
+        )
+
+    def _is_read(self, end: int) -> None:
+        return None
+
+    def gather(self, x: Tensor, end: int) -> Tensor:
+        return x.clone()
+
+
 class AllPairs(Edges):
     """The pairs of a `Complete`, sorted by `sorted_end`.
 

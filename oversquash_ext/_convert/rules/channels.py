@@ -11,9 +11,10 @@ from torch import Tensor
 
 from oversquash_ext._convert.lazy_edges.algebra import (
     factors_of,
+    is_cat_of_columns,
     is_uniform,
+    joined,
     narrowed,
-    op_of,
     operand_of,
     plus,
 )
@@ -22,7 +23,6 @@ from oversquash_ext._convert.lazy_edges.expression import (
     Index,
     NoRule,
     apply,
-    detached,
     is_autocasting,
 )
 from oversquash_ext._convert.lazy_edges.forms import Ends, lazy_rows
@@ -37,6 +37,7 @@ from oversquash_ext._convert.rules.common import (
     broadcast_operands,
     call_on_rows,
     channel_dim,
+    for_each_part,
     is_lazy,
     only_the_first,
     pieces_of,
@@ -122,11 +123,9 @@ def sum_or_mean(scope: Scope, func: Any, tensor: LazyTensor, *args: Any, **kwarg
 def _summed(expr: Expr, total: Callable[[Tensor], Tensor]) -> Expr:
     """Sums the last dimension. A score such as (cat([xᵢ, xⱼ]) * att).sum(-1) splits by its ends."""
     varying = [own for own in factors_of(expr) if not is_uniform(operand_of(own))]
-    joined: Any = varying[0] if len(varying) == 1 else None
-    dim = len(expr.tail)
-    if op_of(joined) != "cat" or joined.option != dim or is_autocasting(expr.part.device):
+    if len(varying) != 1 or not is_cat_of_columns(varying[0]) or is_autocasting(expr.part.device):
         return apply("sum", total, expr)
-    sizes = [own.tail[-1] for own in joined.operands]
+    sizes, dim = [own.tail[-1] for own in varying[0].operands], len(expr.tail)
     columns = map(partial(narrowed, expr, dim), accumulate(sizes, initial=0), sizes)
     return fold(plus, [_summed(own, total) for own in columns])
 
@@ -187,7 +186,6 @@ def reduce_all(scope: Scope, pieces: Sequence[Expr], reduce: str) -> Tensor:
     with without_autocast(scope.device):
         for piece in pieces:
             expr = piece.as_gather() if isinstance(piece, Index) else piece
-            expr = expr if torch.is_grad_enabled() else detached(expr)
             if isinstance(expr.part, AllPairs):
                 targets = Targets([expr.part], 1, scope.log)
                 rows = (
@@ -245,4 +243,4 @@ def join_channels(scope: Scope, tensors: Sequence[Tensor], dim: int, stacks: boo
     if stacks:
         tensors = [own.unsqueeze(dim) for own in tensors]
     operands = [own if is_lazy(own) else PerEdge(own) for own in tensors]
-    return row_wise(scope, "cat", lambda *rows: torch.cat(rows, dim), *operands, option=dim)
+    return lazy_rows(scope, for_each_part(scope, lambda *columns: joined(columns, dim), operands))

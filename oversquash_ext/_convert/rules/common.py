@@ -8,7 +8,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from oversquash_ext._compat.tensors import builtin_functions
-from oversquash_ext._convert.lazy_edges.expression import Constant, Data, Expr, NoRule, apply
+from oversquash_ext._convert.lazy_edges.expression import (
+    Constant,
+    Data,
+    Expr,
+    NoRule,
+    apply,
+    detached,
+)
 from oversquash_ext._convert.lazy_edges.forms import lazy_rows, rebind
 from oversquash_ext._convert.lazy_edges.parts import Edges, Part
 from oversquash_ext._convert.lazy_edges.scope import Rule, Scope
@@ -96,7 +103,7 @@ def pieces_of(scope: Scope, operand: Any) -> list[Expr]:
             return pieces_of(scope, operand.form.settled())
         if not isinstance(operand.form, list):
             raise NoRule
-        return operand.form
+        return operand.form if torch.is_grad_enabled() else list(map(detached, operand.form))
     tensor = operand.tensor if isinstance(operand, PerEdge) else operand
     if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
         raise NoRule

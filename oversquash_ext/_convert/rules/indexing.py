@@ -14,10 +14,9 @@ from oversquash_ext._convert.lazy_edges.expression import (
     Index,
     NoRule,
     apply,
-    detached,
 )
 from oversquash_ext._convert.lazy_edges.forms import Ends, lazy_edge_index, lazy_rows
-from oversquash_ext._convert.lazy_edges.parts import Edges, Listed
+from oversquash_ext._convert.lazy_edges.parts import Edges, Listed, Loops
 from oversquash_ext._convert.lazy_edges.scope import Scope, is_edge_list
 from oversquash_ext._convert.lazy_edges.tensor import LazyTensor
 from oversquash_ext._convert.rules.channels import join_channels
@@ -235,7 +234,7 @@ def cat(
     if not scope.has_pairs or len(kinds) > 1:
         raise NoRule
     pieces = [piece for own in tensors if len(own) for piece in pieces_of(scope, own)]
-    return lazy_rows(scope, pieces if torch.is_grad_enabled() else list(map(detached, pieces)))
+    return lazy_rows(scope, pieces)
 
 
 def _joined_ends(scope: Scope, tensors: Sequence[Any], dim: int) -> Tensor:
@@ -247,9 +246,17 @@ def _joined_ends(scope: Scope, tensors: Sequence[Any], dim: int) -> Tensor:
         if (ends := _ends(own)) is not None and ends.order == order:
             parts += ends.parts
         elif not is_lazy(own) and is_edge_list(own):
-            if own.is_cpu and not 0 <= own.min() <= own.max() < scope.nodes:
-                raise NoRule
-            parts.append(Listed(own if order == (0, 1) else own.flip(0), scope.nodes))
+            parts.append(_added(own if order == (0, 1) else own.flip(0), scope.nodes))
         elif is_lazy(own) or own.shape != (2, 0):
             raise NoRule
     return lazy_edge_index(scope, Ends(parts, order), tensors[0].dtype)
+
+
+def _added(edge_index: Tensor, nodes: int) -> Listed:
+    if edge_index.is_cpu and edge_index.size(1) == nodes:
+        loops = Loops(nodes, edge_index.device)
+        if loops.edge_index().equal(edge_index.long()):
+            return loops
+    if edge_index.is_cpu and not 0 <= edge_index.min() <= edge_index.max() < nodes:
+        raise NoRule
+    return Listed(edge_index, nodes)

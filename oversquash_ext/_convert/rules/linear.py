@@ -10,7 +10,9 @@ from torch.nn import functional
 
 from oversquash_ext._convert.lazy_edges.algebra import (
     NARROW,
+    is_cat_of_columns,
     is_uniform,
+    joined,
     op_of,
     plus,
     terms_of,
@@ -70,19 +72,14 @@ def _mapped(expr: Expr, weight: Tensor, bias: Tensor | None) -> Expr:
     if not terms:
         return apply("linear", functional.linear, expr, weight, bias)
     if rest:
-        dim, parts = len(expr.tail), [cast(own, expr.dtype) for own, _ in rest]
-        joined = (
-            apply("cat", lambda *rows: torch.cat(rows, dim), *parts, option=dim)
-            if parts[1:]
-            else parts[0]
-        )
-        block = torch.cat([own for _, own in rest], 1) if parts[1:] else rest[0][1]
-        terms.append(apply("linear", functional.linear, joined, block, None))
+        others = joined([cast(own, expr.dtype) for own, _ in rest], len(expr.tail))
+        block = torch.cat([own for _, own in rest], 1)
+        terms.append(apply("linear", functional.linear, others, block, None))
     return _sum(terms, bias)
 
 
 def _columns(expr: Expr) -> list[Expr]:
-    if op_of(expr) != "cat" or expr.option != len(expr.tail):  # type: ignore[attr-defined]
+    if not is_cat_of_columns(expr):
         return [expr]
     return [column for own in expr.operands for column in _columns(own)]
 

@@ -14,12 +14,11 @@ from oversquash_ext._convert.lazy_edges.expression import (
     Gather,
     Index,
     NoRule,
-    detached,
 )
 from oversquash_ext._convert.lazy_edges.forms import Ends, lazy_edge_index, lazy_rows
 from oversquash_ext._convert.lazy_edges.fusion import evaluate
 from oversquash_ext._convert.lazy_edges.modes import without_autocast
-from oversquash_ext._convert.lazy_edges.parts import AllPairs, Edges, Listed, Part
+from oversquash_ext._convert.lazy_edges.parts import AllPairs, Edges, Listed, Loops, Part
 from oversquash_ext._convert.lazy_edges.scope import Scope
 from oversquash_ext._convert.lazy_edges.tensor import LazyTensor
 from oversquash_ext._convert.lazy_edges.tiles import chosen_pairs
@@ -46,17 +45,17 @@ def _selected(scope: Scope, mask: Expr) -> Part | Tensor | None:
         return part.without_loops()
     if part.weighs_mean or mask.has_data:
         raise NoRule
+    if mask.op == "is_loop":
+        loops = part.kept("loops", lambda: Loops(scope.nodes, part.device))
+        return loops if part.pairs.self_pairs else None
 
     def check_count(count: int) -> None:
         if count > (scope.max_pairs or 0):
             scope.check_count(count)
 
     def choose() -> tuple[Listed, Expr]:
-        if mask.op != "is_loop":  # As a cutoff does, it may keep few pairs.
-            scope.log.add(methods.TILES)
-            return Listed(chosen_pairs(mask, part, check_count), scope.nodes), mask
-        nodes = torch.arange(scope.nodes * part.pairs.self_pairs, device=part.device)
-        return Listed(nodes.expand(2, -1), scope.nodes), mask
+        scope.log.add(methods.TILES)  # As a cutoff does, it may keep few pairs.
+        return Listed(chosen_pairs(mask, part, check_count), scope.nodes), mask
 
     return part.kept(("subset", id(mask)), choose)[0]
 
@@ -96,7 +95,6 @@ def masked_rows(scope: Scope, tensor: LazyTensor, mask: LazyTensor) -> Tensor:
     with without_autocast(scope.device):
         for piece, (of_mask, kept) in zip(given, selections, strict=True):
             _check_same_edges(piece.part, of_mask)
-            piece = piece if torch.is_grad_enabled() else detached(piece)
             if kept is of_mask:
                 pieces.append(piece)
             elif isinstance(kept, Tensor) and not isinstance(piece, Index):

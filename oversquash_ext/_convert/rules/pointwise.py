@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from oversquash_ext._convert.lazy_edges.expression import Index, NoRule, apply, detached
+from oversquash_ext._convert.lazy_edges.expression import Index, NoRule, apply
 from oversquash_ext._convert.lazy_edges.forms import Ends, lazy_edge_index, lazy_rows
 from oversquash_ext._convert.lazy_edges.scope import Scope
 from oversquash_ext._convert.lazy_edges.tensor import LazyTensor
@@ -177,5 +177,4 @@ def contiguous(scope: Scope, func: Any, tensor: LazyTensor) -> Tensor:
 def clone(scope: Scope, func: Any, tensor: LazyTensor) -> Tensor:
     if isinstance(tensor.form, Ends):
         return lazy_edge_index(scope, tensor.form, tensor.dtype)
-    pieces = pieces_of(scope, tensor)
-    return lazy_rows(scope, pieces if torch.is_grad_enabled() else list(map(detached, pieces)))
+    return lazy_rows(scope, pieces_of(scope, tensor))

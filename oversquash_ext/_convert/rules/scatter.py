@@ -13,7 +13,6 @@ from oversquash_ext._convert.lazy_edges.expression import (
     Gather,
     Index,
     NoRule,
-    detached,
 )
 from oversquash_ext._convert.lazy_edges.modes import without_autocast
 from oversquash_ext._convert.lazy_edges.parts import AllPairs, Edges, Listed, Part
@@ -140,7 +139,7 @@ def messages_for(scope: Scope, src: Any, parts: Any) -> list[Expr]:
             isinstance(piece.part, Edges) or isinstance(part, AllPairs)
         ):
             raise NoRule
-        pieces[place] = piece if torch.is_grad_enabled() else detached(piece)
+        pieces[place] = piece
     return pieces
 
 

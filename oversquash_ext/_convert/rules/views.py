@@ -92,6 +92,8 @@ def repeat(scope: Scope, func: Any, tensor: LazyTensor, *repeats: Any) -> Tensor
     _, *tail = shape_of(tensor)
     if first != 1 or len(others) != len(tail):
         raise NoRule
+    if set(others) <= {1}:
+        return tensor.clone()
     wider = tuple(size * times for size, times in zip(tail, others, strict=True))
     return lazy_rows(
         scope,
