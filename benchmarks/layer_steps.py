@@ -58,18 +58,19 @@ def step_of(model, problem):
 def layer_steps(case, workload, device, *changes, with_edges=False, same_result=True):
     """For each of `changes`, a step from the same weights.
 
-    Their results are compared here, so a race need not do it.
+    With `same_result`, the first is compared here with the untouched layer. That is done in
+    float64, since in float32 a few maxima and ReLUs fall the other way.
     """
     data = workloads.load(workload, device)
     problem = make_problem(data.edge_index, data.batch, data.width, EDGE_WIDTH)
     original = Model(case, data.width, EDGE_WIDTH, with_edges).to(device)
-    steps = [step_of(change(copy.deepcopy(original)), problem) for change in changes]
-    leaves = [*(getattr(problem, name) for name in LEARNED), *original.parameters()]
-    first, *others = (_comparable(*step(), leaves) for step in steps)
     if same_result and not case.has_dropout:
-        for other in others:
-            assert_agree(first, other)
-    return steps
+        exact = problem._make(own.double() if own.is_floating_point() else own for own in problem)
+        plain = copy.deepcopy(original).double()
+        leaves = [*(getattr(exact, name) for name in LEARNED), *plain.parameters()]
+        models = changes[0](copy.deepcopy(plain)), plain
+        assert_agree(*(_comparable(*step_of(own, exact)(), leaves) for own in models))
+    return [step_of(change(copy.deepcopy(original)), problem) for change in changes]
 
 
 def _comparable(outputs, grads, leaves):

@@ -60,6 +60,11 @@ def is_in_function_forward() -> bool:
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
+def qualified_op_name(func: Any) -> str | None:
+    """Returns "library::op" for `torch.ops.library.op`."""
+    return getattr(func, "_qualified_op_name", None)
+
+
 def mutates_arguments(op: Any) -> bool:
     return op._schema.is_mutable
 

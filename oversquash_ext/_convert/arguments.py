@@ -7,13 +7,28 @@ import torch
 from torch import Tensor
 
 from oversquash_ext._convert.bytecode import names_used
+from oversquash_ext._convert.packing import Packing, holds_edges
 from oversquash_ext._convert.patch import unchanged_type
 from oversquash_ext.graph import Adjacency
 
 # The arguments with a row for each edge, whose value for the pairs is known.
 EDGE_ARGUMENTS = ("edge_weight", "edge_attr", "edge_type")
-# What people call the argument that lists the edges.
-EDGE_NAMES = ("edge_index", "edge_indices", "edge_idx", "edge_list", "edges")
+# What else people call those arguments, the edge_index, and its two rows.
+_ALIASES = {
+    "edge_attr": (
+        *("edge_attrs", "edge_feature", "edge_features", "edge_feat", "edge_feats", "edge_fea"),
+        *("edge_emb", "edge_embedding", "edge_embeddings", "efeat", "efeats", "e"),
+    ),
+    "edge_weight": ("edge_weights",),
+    "edge_type": ("edge_types", "etype", "etypes"),
+}
+_EDGE_NAMES = ("edge_indices", "edge_idx", "edge_list", "edges")
+_ROW_NAMES = (
+    ("senders", "receivers"),
+    ("idx_j", "idx_i"),
+    ("edge_src", "edge_dst"),
+    ("row", "col"),
+)
 
 
 def is_index(value: Any, dimensions: int) -> bool:
@@ -46,67 +61,27 @@ def as_edge_index(edges: Any) -> Tensor | None:
 
 
 class Call(NamedTuple):
-    """The arguments of one call, by name. The first `positional` of them go by position.
-
-    Those in `held` are fields of the argument `holder`, a Data. The argument `rows` is shown as one
-    edge_index, and handed over as a list of its two rows.
-    """
+    """The arguments of one call, by name. The first `positional` of them go by position."""
 
     arguments: dict[str, Any]
     positional: int
-    holder: str = ""
-    held: tuple[str, ...] = ()
-    rows: str = ""
+    packing: Packing | None = None
 
     def changed(self, changes: dict[str, Any]) -> "Call":
-        return Call(
-            {**self.arguments, **changes}, self.positional, self.holder, self.held, self.rows
-        )
+        return Call({**self.arguments, **changes}, self.positional, self.packing)
 
     def unbind(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        given, count = self.arguments, self.positional
-        if self.rows:
-            given = {**given, self.rows: list(given[self.rows].unbind(0))}
-        items = (
-            [item for item in given.items() if item[0] not in self.held]
-            if self.held
-            else list(given.items())
-        )
+        given = self.arguments if self.packing is None else self.packing.for_forward(self.arguments)
+        items, count = list(given.items()), self.positional
         return tuple([value for _, value in items[:count]]), dict(items[count:])
 
     def run(self, layer: torch.nn.Module) -> Any:
         """Calls the `forward` that the layer's class had before any change."""
         args, kwargs = self.unbind()
         forward = unchanged_type(layer).forward
-        if not self.held:
+        if self.packing is None or not self.packing.held:
             return forward(layer, *args, **kwargs)
-        data, out = self.arguments[self.holder], None
-        own = {name: getattr(data, name) for name in self.held}
-        lent = {name: self.arguments[name] for name in own if self.arguments[name] is not own[name]}
-        try:
-            for name, value in lent.items():
-                _put(data, name, value)
-            out = forward(layer, *args, **kwargs)
-        finally:  # What the layer did not replace goes back, in a Data that it returns too.
-            for holder in [data, *(out if isinstance(out, (tuple, list)) else [out])]:
-                for name, value in lent.items() if _holds_edges(holder) else ():
-                    if getattr(holder, name, None) is value:
-                        _put(holder, name, own[name])
-        return out
-
-
-def _put(data: Any, name: str, value: Any) -> None:
-    if hasattr(data, "edge_stores"):  # torch.compile cannot trace the setters of PyG's Data.
-        data[name] = value
-    else:
-        setattr(data, name, value)
-
-
-def _holds_edges(value: Any) -> bool:
-    return (
-        not isinstance(value, (Tensor, Adjacency))
-        and getattr(value, "edge_index", None) is not None
-    )
+        return self.packing.lending_fields(self.arguments, lambda: forward(layer, *args, **kwargs))
 
 
 class Signature:
@@ -151,53 +126,82 @@ def model_signature(model: torch.nn.Module) -> Signature:
 class LayerSignature(Signature):
     """A graph layer's parameters. `edges` and `nodes` name the likeliest ones for those roles.
 
-    If the layer takes a Data, the `fields` that it reads count as parameters.
+    They are listed as a `Packing` shows them. If the layer takes a Data, `fields` names those that
+    it reads, and `mentions` has every name in its code.
     """
 
     def __init__(self, layer: torch.nn.Module) -> None:
         super().__init__(_parameters(unchanged_type(layer)))
-        package, choices = type(layer).__module__, ["edge_index"]
-        is_users = not package.startswith(("torch_geometric.", "oversquash_ext.", "torch."))
-        if package.startswith("torch_geometric.nn.dense."):
-            choices = ["adj"]
-        elif is_users:
-            choices += ["adj_t", "adj", *EDGE_NAMES] if hasattr(layer, "propagate") else EDGE_NAMES
-        self.edges = next((name for name in choices if name in self.names), None)
-        self.mentions = names_used(layer) if is_users and self.edges in (None, "edges") else set()
+        self.mentions: set[str] = set()
         self.fields: tuple[str, ...] = ()
-        if "edge_index" in self.mentions:
+        self.rows: tuple[str, ...] = ()
+        self.aliases: tuple[tuple[str, str], ...] = ()
+        package = type(layer).__module__
+        name = "adj" if package.startswith("torch_geometric.nn.dense.") else "edge_index"
+        self.edges = name if name in self.names else None
+        is_users = not package.startswith(("torch_geometric.", "oversquash_ext.", "torch."))
+        if is_users:
+            self._find_aliases()
+            self._find_edges(layer)
+        self.names_edges = self.edges is not None
+        if is_users and self.edges is None:
+            self.edges = next(iter(self.names[1:2]), None)
+        others = [name for name in self.names if name not in (self.edges, *self.rows)]
+        self.nodes = "x" if "x" in others else next(iter(others), None)
+
+    def _find_aliases(self) -> None:
+        for ours, others in _ALIASES.items():
+            found = [name for name in others if name in self.names]
+            if ours not in self.names and len(found) == 1:
+                self.aliases += ((ours, found[0]),)
+                for names in (self.names, self.positional, self.required):
+                    names[:] = [ours if name == found[0] else name for name in names]
+
+    def _find_edges(self, layer: torch.nn.Module) -> None:
+        choices = ["edge_index", *["adj_t", "adj"] * hasattr(layer, "propagate"), *_EDGE_NAMES]
+        self.edges = next((name for name in choices if name in self.names), None)
+        if self.edges is None:
+            self.rows = next((both for both in _ROW_NAMES if set(both) <= set(self.names)), ())
+        if self.rows:
+            self.names, self.edges = [*self.names, "edge_index"], "edge_index"
+        elif self.edges in (None, "edges") and "edge_index" in (mentions := names_used(layer)):
             known = [
                 "x",
                 "edge_index",
                 "batch",
-                *filter(self.mentions.__contains__, EDGE_ARGUMENTS),
+                *(own for own in EDGE_ARGUMENTS if own in mentions),
             ]
             self.fields = tuple(name for name in known if name not in self.names)
-            self.edges = self.edges or "edge_index"
-        self.names_edges = self.edges is not None
-        if is_users and self.edges is None:
-            self.edges = next(iter(self.names[1:2]), None)
-        self.names += self.fields
-        others = [name for name in self.names if name != self.edges]
-        self.nodes = "x" if "x" in others else next(iter(others), None)
+            self.names, self.edges = [*self.names, *self.fields], self.edges or "edge_index"
+            self.mentions = mentions
+
+    def in_order(self, arguments: dict[str, Any]) -> Call:
+        call = super().in_order(arguments)
+        return Call(call.arguments, call.positional, Packing(aliases=self.aliases))
 
     def bind_layer(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
-        """Also finds the edges in a Data, or as a list of two rows."""
-        call = self.bind(args, kwargs)
-        given, name = call.arguments, self.edges or ""
-        rows: Any = given.get(name)
+        """Also finds the edges in a Data, or as two rows."""
+        if self.aliases:
+            ours = {theirs: name for name, theirs in self.aliases}
+            kwargs = {ours.get(name, name): value for name, value in kwargs.items()}
+        given, positional, _ = self.bind(args, kwargs)
+        name = self.edges or ""
+        rows: Any = [given.get(own) for own in self.rows] or given.get(name)
         if type(rows) in (list, tuple) and len(rows) == 2 and all(is_index(own, 1) for own in rows):
-            return Call({**given, name: torch.stack(list(rows))}, call.positional, rows=name)
-        if not self.fields or any(map(lists_edges, given.values())):
-            return call
-        for holder, data in given.items():
-            if _holds_edges(data):
-                found = {
-                    name: getattr(data, name, None) for name in self.fields if name not in given
-                }
-                found = {name: own for name, own in found.items() if own is not None}
-                return Call({**given, **found}, call.positional, holder, tuple(found))
-        return call
+            # The rows keep their places, and are filled in again.
+            given = {**given, **dict.fromkeys(self.rows), name: torch.stack(list(rows))}
+            return Call(given, positional, Packing(rows=self.rows or (name,), aliases=self.aliases))
+        if self.fields and not any(map(lists_edges, given.values())):
+            for holder, data in given.items():
+                if holds_edges(data):
+                    found = {
+                        own: getattr(data, own, None) for own in self.fields if own not in given
+                    }
+                    found = {own: value for own, value in found.items() if value is not None}
+                    return Call(
+                        given | found, positional, Packing(holder, tuple(found), (), self.aliases)
+                    )
+        return Call(given, positional, Packing(aliases=self.aliases) if self.aliases else None)
 
     def edges_in(self, call: Call) -> str:
         """Names the argument that holds the edges. A call shows it better than the names do."""

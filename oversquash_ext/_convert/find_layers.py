@@ -89,8 +89,9 @@ def find_graph_layers(model: torch.nn.Module, named: Sequence[str] = ()) -> Laye
             runner_of(module), (AcceleratedForward, FullyAdjacentForward)
         )
         if not is_layer and _is_plain_layer(module):
-            is_whole = name == "" or any(own != name and is_within(own, name) for own in named)
-            is_layer = not (is_whole and any(map(_passes_messages, list(module.modules())[1:])))
+            holds_named = any(own != name and is_within(own, name) for own in named)
+            is_stack = name == "" and any(map(_passes_messages, list(module.modules())[1:]))
+            is_layer = not (holds_named or is_stack)
         if not is_layer and name and name in named and is_users_code(type(module).__module__):
             is_layer = not any(
                 _is_known_layer(own) or _is_plain_layer(own) for own in module.modules()

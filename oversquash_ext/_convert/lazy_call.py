@@ -48,7 +48,7 @@ def route_of(scope: Scope, why: Unsupported) -> Route:
     if scope.stopped_by is not None and (scope.has_pairs or not scope.log):
         return also(why, f"{scope.stopped_by} has no rule")
     if not (scope.log or scope.has_pairs):
-        return also(why, "it reduces no message")
+        return also(why, "no rule took its reductions")
     used = sorted(scope.log)
     text = f"{LOWERED} {', and '.join(own.text for own in used) or 'work on the nodes'}"
     if scope.stopped_by is not None:

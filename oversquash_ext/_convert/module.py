@@ -162,7 +162,7 @@ class FullyAdjacent(torch.nn.Module):
             out, route = runner.run_listed(conv, listed, scope, pairs, why, _call_with_hooks)
             return runner.noted(conv, route, out)
         args, kwargs = modules.run_pre_hooks(conv, *listed.unbind())
-        hooked = signature.bind(args, kwargs)
+        hooked = signature.bind_layer(args, kwargs)
         lazy = {name: own for name, own in listed.arguments.items() if name not in call.arguments}
         is_intact = (
             hooked.arguments.get(name) is own and is_unread(own) for name, own in lazy.items()

@@ -1,6 +1,7 @@
 """Rewrites a layer's arguments so that they describe all pairs."""
 
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -101,7 +102,7 @@ class PairArguments:
         if is_dense:
             return self._on_matrix(bound, scope), scope
         name = self.signature.edges_in(bound.call)
-        self._check_arguments(bound.call, name, complete.num_nodes)
+        call = self._without_unknown_rows(bound.call, name, complete.num_nodes, scope)
         weighs_sums = self.weighs_sums(given)
         if scope is not None and complete._count_pairs() > 0:
             edges: Any = LazyPairs(scope, graph, is_reversed(layer), weighs_sums)
@@ -122,7 +123,7 @@ class PairArguments:
                 row, real = keep_in_backward(row, leaves_of(real)), None
             is_mean = own == "edge_weight" and self.values.is_mean
             changes[own] = edges.per_edge(row, real, is_mean)
-        return bound.call.changed(changes), scope
+        return call.changed(changes), scope
 
     def weighs_sums(self, given: dict[str, Any]) -> bool:
         """Whether the layer's reductions must weigh the pairs, since no argument can."""
@@ -163,19 +164,25 @@ class PairArguments:
             return edge_type
         return row.new_full((graph.edges.num_edges,), int(name == "edge_weight"))
 
-    def _check_arguments(self, call: Call, edges_name: str, nodes: int) -> None:
-        given, real = call.arguments, call.arguments.get(edges_name)
+    def _without_unknown_rows(
+        self, call: Call, edges_name: str, nodes: int, scope: Scope | None
+    ) -> Call:
+        """Refuses per-edge arguments whose value for the pairs is unknown.
+
+        Such a field of a Data is refused only if it is read: the layer may just write it anew.
+        """
+        given, real, packing = call.arguments, call.arguments.get(edges_name), call.packing
         if not (real is None or lists_edges(real) or isinstance(real, (Complete, EdgesAndPairs))):
             raise TypeError(
-                f"{self.label} runs on explicit pairs, so its argument '{edges_name}' must be an "
-                "integer edge_index of shape [2, E], and no sparse matrix."
+                f"{self.label} has no fast form, so its argument '{edges_name}' must be an integer "
+                "edge_index of shape [2, E], and no sparse or dense matrix."
             )
         if not isinstance(real, Tensor) or torch.compiler.is_compiling():  # It may not know sizes.
-            return
-        if hasattr(data := given.get(call.holder), "keys"):
-            read = self.signature.mentions.intersection(data.keys())  # type: ignore[union-attr]
-            given = {name: getattr(data, name) for name in sorted(read)} | given
-        for name, value in given.items():
+            return call
+        data: Any = None if packing is None else given.get(packing.holder)
+        keys = self.signature.mentions.intersection(data.keys()) if hasattr(data, "keys") else ()
+        unreadable = {}
+        for name, value in ({key: getattr(data, key) for key in sorted(keys)} | given).items():
             if (
                 name in (*EDGE_ARGUMENTS, "x")
                 or not isinstance(value, Tensor)
@@ -183,10 +190,23 @@ class PairArguments:
             ):
                 continue
             if value.shape[:1] == real.shape[1:] and real.size(1) not in (1, nodes):
-                raise ValueError(
-                    f"{self.label} takes '{name}' with a row for each edge, and its value for the "
-                    "new pairs is unknown. Name that argument edge_weight, edge_attr or edge_type."
+                refuse = partial(self._refuse, name)
+                if name in given or scope is None:
+                    self._refuse(name)
+                unreadable[name] = LazyTensor.of(
+                    scope, Storage(refuse), None, value.shape, value.dtype
                 )
+        if packing is None or not unreadable:
+            return call
+        return Call(
+            given | unreadable, call.positional, packing._replace(held=(*packing.held, *unreadable))
+        )
+
+    def _refuse(self, name: str) -> NoReturn:
+        raise ValueError(
+            f"{self.label} takes '{name}' with a row for each edge, and its value for the new pairs "
+            "is unknown. Name that argument edge_weight, edge_attr or edge_type."
+        )
 
     def _on_matrix(self, bound: Bound, scope: Scope | None) -> Call:
         """Returns a dense layer's call with a matrix of ones among each graph's nodes."""

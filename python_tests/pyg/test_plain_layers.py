@@ -19,6 +19,7 @@ from lazy_support import (
     each_change,
     inputs,
     listed,
+    network,
     results,
     twins,
 )
@@ -160,6 +161,70 @@ def test_another_field_of_the_edges_is_refused():
     data.length = torch.rand(20, 1)
     with pytest.raises(ValueError, match="'length' with a row for each edge"):
         ox.fully_adjacent(DataModel(WithLengths()))(data)
+
+
+def test_a_field_that_the_layer_writes_anew_is_not_refused():
+    class Scratching(OnData):
+        def forward(self, data):
+            row, col = data.edge_index
+            data.gate = self.inner.edge(data.edge_attr).sigmoid()
+            return scatter(data.gate * data.x[row], col, 0, data.num_nodes)
+
+    plain, given = randomized(DataModel(Scratching(False))), inputs()
+    data = as_batch(*given)
+    plain(data)
+    out = ox.fully_adjacent(copy.deepcopy(plain), max_pairs=0)(data)
+    torch.testing.assert_close(out, plain(as_batch(*listed(given, {}))))
+
+
+class OtherNames(Layer):
+    def forward(self, nodes, receivers, senders, *, edge_features):
+        return nodes.index_add(
+            0, receivers, network(self, nodes, senders, receivers, edge_features)
+        )
+
+
+@each_change
+def test_two_rows_and_features_under_other_names(options):
+    class Calling(Model):
+        def forward(self, x, edge_index, edge_attr, batch):
+            return self.layer(x, edge_index[1], senders=edge_index[0], edge_features=edge_attr)
+
+    plain, given = randomized(Calling(OtherNames(None))), inputs()
+    model = copy.deepcopy(plain)
+    model = (
+        ox.accelerate(model)
+        if options is None
+        else ox.fully_adjacent(model, max_pairs=0, **options)
+    )
+    torch.testing.assert_close(results(model, given), results(plain, given, options))
+    assert "lowered" in ox.explain(model)
+
+
+@pytest.mark.parametrize("hooked", [False, True])
+def test_the_wrapper_knows_other_names_too(hooked):
+    class Short(Layer):
+        def forward(self, x, edge_index, e):
+            return super().forward(x, edge_index, e)
+
+    plain, given = randomized(Short(network)), inputs()
+    if hooked:
+        plain.register_forward_hook(lambda _, args, out: out * len(args))
+    out = ox.nn.FullyAdjacent(plain, edge_attr=[0, 0, 0], max_pairs=0)(given[0], given[3])
+    torch.testing.assert_close(out, plain(*listed(given, {})[:3]))
+
+
+def test_pairs_that_meet_the_real_edges_later_are_explained():
+    class Returning(Layer):
+        def forward(self, x, edge_index, edge_attr):
+            return super().forward(x, edge_index, edge_attr), x[edge_index[0]]
+
+    x, edge_index, *others = inputs()
+    _, of_pairs = twins(Returning(network), {})[0](x, edge_index, *others)
+    with pytest.raises(
+        RuntimeError, match="Returning 'layer' gave a tensor with a row for each pair"
+    ):
+        of_pairs + x[edge_index[0]]
 
 
 def test_the_wrapper_refuses_a_layer_that_takes_a_data():

@@ -44,8 +44,7 @@ class GatedGCN(MessagePassing):
         return weighted / (scatter(gate, index, 0, v.shape[0], reduce="sum") + 1e-6)
 
     def update(self, aggr_out, own):
-        scores = self.scores
-        del self.scores
+        scores, self.scores = self.scores, None
         return own + aggr_out, scores
 
 

@@ -59,7 +59,7 @@ def terms_of(expr: Any) -> list[Any]:
             return [*terms_of(left), -uniform_value(right)]
         if isinstance(left, Gather) and isinstance(right, Gather):
             return _ends_of_difference(expr)
-    if op == "cast" and expr.dtype.is_floating_point:
+    if op == "cast":
         terms = terms_of(expr.operands[0])
         if all(isinstance(own, (Gather, Constant)) for own in terms):
             return [apply(op, expr.function, own) for own in terms]
@@ -81,6 +81,7 @@ def _ends_of_difference(expr: Apply) -> list[Any]:
     far, own = as_matrix(left.tensor), as_matrix(right.tensor)
     if isinstance(part, AllPairs):
         centre = aggregate(far.detach(), part.pairs._with_self_pairs(True), "mean")
+        centre = centre.nan_to_num(0, 0, 0)
         far, own = far - centre, own - centre
     elif not keeps_digits(far, own, part.graph(right.end)):
         return [expr]

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from oversquash_ext._compat.dispatch import watch
 from oversquash_ext._convert.lazy_edges.parts import AllPairs, Edges, Loops, Part
 
 
@@ -20,13 +19,16 @@ class Expr:
 
     op = ""
     operands: Sequence[Any] = ()
-    depth = uses = 0
-    has_data = is_handed_over = False
+    depth = 0
+    uses = 0  # by other expressions
+    owners = 0  # lazy tensors that are it, and no views of each other
+    has_data = is_strided = False
     holder: Callable[[], Any] | None = None  # a weak reference, live while the user's code has it
 
     def __init__(self, part: Any, like: Tensor) -> None:
         self.part, self.tail, self.dtype = part, like.shape[1:], like.dtype
         self.width = self.widest = math.prod(self.tail)
+        self.is_strided = like.dim() > 2 and not like.is_contiguous()
         self.leaves = {id(like): like} if like.requires_grad else {}
 
     def known(self) -> Tensor | None:
@@ -105,6 +107,9 @@ class Apply(Expr):
             raise NoRule from error
         super().__init__(part, empty)
         self.leaves = {}
+        self.is_strided = len(self.tail) > 1 and (
+            op == "view" or any(own.is_strided for own in inner)
+        )
         has_gradient = op != "detach" and (empty.is_floating_point() or empty.is_complex())
         for own in operands:
             if isinstance(own, Expr):
@@ -114,7 +119,7 @@ class Apply(Expr):
                     self.leaves.update(own.leaves)
             elif has_gradient and isinstance(own, Tensor) and own.requires_grad:
                 self.leaves[id(own)] = own
-        self._value: tuple[Tensor, Callable[[], bool] | None] | None = None
+        self.value: Tensor | None = None
 
     def call(self, *operands: Any) -> Tensor:
         """Runs the op as it would have run when it was recorded. Autocast must be off."""
@@ -124,18 +129,7 @@ class Apply(Expr):
             return self.function(*operands)
 
     def known(self) -> Tensor | None:
-        if self._value is not None and self._value[1] is not None and self._value[1]():
-            self._value = None
-        return None if self._value is None else self._value[0]
-
-    def remember(self, value: Tensor) -> None:
-        self._value = value, watch(value)
-
-    def hand_over(self) -> None:
-        """Notes that the user's code has the known rows, and so may change them."""
-        self.is_handed_over = True
-        if self._value is not None and self._value[1] is None:
-            self._value = None
+        return self.value
 
 
 def is_autocasting(device: torch.device) -> bool:
@@ -181,6 +175,15 @@ def apply(op: str, function: Callable[..., Any], *operands: Any, option: Any = N
     return Apply(
         op, function, [own.clone() if isinstance(own, Tensor) else own for own in given], option
     )
+
+
+def cast(expr: Expr, dtype: torch.dtype) -> Expr:
+    """Only a cast that loses nothing is known to lowering, which may move it or leave it out."""
+    if expr.dtype == dtype:
+        return expr
+    is_widening = dtype.is_floating_point and torch.promote_types(expr.dtype, dtype) == dtype
+    op = "cast" if is_widening and expr.dtype.is_floating_point else "pointwise"
+    return apply(op, lambda rows: rows.to(dtype), expr)
 
 
 def detached(expr: Expr) -> Expr:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from oversquash_ext._convert.lazy_edges import methods
+from oversquash_ext._convert.lazy_edges.algebra import reshaped
 from oversquash_ext._convert.lazy_edges.expression import (
     Apply,
     Constant,
@@ -64,6 +65,8 @@ def lazy_rows(
         raise NoRule
     if base is None or view is None:
         storage = Storage(partial(_real_rows, scope, pieces), isinstance(first, Index))
+        for own in pieces:
+            own.owners += 1
     else:
         storage, view = base.storage_of, _chained(base.as_view, view)
     tensor = LazyTensor.of(scope, storage, list(pieces), (count, *first.tail), first.dtype, view)
@@ -72,14 +75,21 @@ def lazy_rows(
 
 
 def rebind(tensor: LazyTensor, pieces: Pieces) -> None:
-    """Gives a tensor new rows, as an op in place does. No view of it may be alive."""
-    storage = Storage(partial(_real_rows, tensor.scope, pieces))
+    """Gives a tensor new rows, as an op in place does. Its live views must only be reshapes."""
+    storage, members = (
+        Storage(partial(_real_rows, tensor.scope, pieces)),
+        tensor.storage_of.live_members(),
+    )
     storage.shape = tensor.shape
-    storage.members.append(weakref.ref(tensor))
-    for own in tensor.form:
-        own.holder = None
-    tensor.storage_of, tensor.form, tensor.as_view = storage, list(pieces), None
-    _tie(tensor, pieces)
+    for member in members:
+        shape = member.shape
+        for own in member.form:
+            own.holder = None
+        member.storage_of, member.is_whole = storage, True
+        member.form = [reshaped(own, shape[1:]) for own in pieces]
+        member.as_view = None if member is tensor else partial(Tensor.reshape, shape=shape)
+        storage.members.append(weakref.ref(member))
+        _tie(member, member.form)
 
 
 def _chained(first: Callable[[Tensor], Tensor] | None, then: Callable[[Tensor], Tensor]) -> Any:
@@ -112,14 +122,12 @@ def _real_rows(scope: Any, pieces: Pieces) -> Tensor:
     rows = evaluate(only)
     if isinstance(only, Gather):
         return rows
-    if not isinstance(only, Apply) or only.is_handed_over or only.op in _VIEWS:
-        return rows.clone(memory_format=torch.contiguous_format)
-    only.hand_over()
-    return rows
+    is_shared = not isinstance(only, Apply) or only.uses or only.owners > 1 or only.op in _VIEWS
+    return rows.clone(memory_format=torch.contiguous_format) if is_shared else rows.contiguous()
 
 
 # Their results may share memory with what other expressions read.
-_VIEWS = ("reshape", "narrow", "view", "detach", "cast", "softmax")
+_VIEWS = ("reshape", "narrow", "view", "detach", "softmax")
 
 
 def _from_leaves(pieces: Pieces, keys: list[int], *leaves: Tensor) -> Tensor:

@@ -42,8 +42,8 @@ def evaluate(expr: Expr) -> Tensor:
         may_recur = (
             own is expr or own.uses > 1 or (own.holder is not None and own.holder() is not None)
         )
-        if may_recur and (value.requires_grad or not own.leaves) and own.known() is None:
-            own.remember(value)
+        if may_recur and (value.requires_grad or not own.leaves):
+            own.value = value
 
     with recording(bool(expr.leaves)), without_autocast(expr.part.device):
         return compute(expr, _rows_of, keep)
@@ -95,7 +95,8 @@ def _flat_terms(expr: Any) -> list[tuple[Any, tuple[int, ...]]]:
         if op_of(term) == "reshape" and term.tail == expr.tail:
             found += _flat_terms(term)
         else:
-            found.append((term, expr.tail))
+            is_cast = op_of(term) == "cast" and _is_projection(term.operands[0])
+            found.append((term.operands[0] if is_cast else term, expr.tail))
     return found
 
 

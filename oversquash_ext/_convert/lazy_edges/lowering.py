@@ -27,7 +27,7 @@ from oversquash_ext._convert.lazy_edges.algebra import (
     uniform_value,
     unshaped,
 )
-from oversquash_ext._convert.lazy_edges.expression import Expr, Gather
+from oversquash_ext._convert.lazy_edges.expression import Expr, Gather, cast
 from oversquash_ext._convert.lazy_edges.fusion import (
     evaluate,
     fits_kernel,
@@ -63,12 +63,26 @@ class Lowering:
     def sum(self, factors: Sequence[Any], dims: int) -> Tensor:
         """Sums a product, whose rows have `dims` dimensions."""
         uniform, own, far, others = self.sort(factors)
-        varying = [product([one]) for one in others] + ([product(far)] if far else [])
+        # In 16 bits, a reciprocal or a product of some of the factors could overflow.
+        varying = [self._product([one]) if isinstance(one, Divisor) else one for one in others]
+        varying += [self._product(far)] if far else []
         out = self._sum_of_varying(varying, dims)
-        for factor in (*own, *uniform):
-            value = self._at_nodes(operand_of(factor))
-            out = out / value if isinstance(factor, Divisor) else out * value
-        return out
+        # Narrow factors meet first, so that the wide ones are read once.
+        values = [(self._at_nodes(operand_of(one)), one) for one in (*own, *uniform)]
+        scales = [value for value, one in values if not isinstance(one, Divisor)]
+        out = fold(operator.mul, sorted([out, *scales], key=lambda one: getattr(one, "nbytes", 0)))
+        return fold(
+            operator.truediv, [value for value, one in values if isinstance(one, Divisor)], out
+        )
+
+    def _product(self, factors: list[Any]) -> Expr:
+        wide = [cast(operand_of(own), self.dtype) for own in factors]
+        return product(
+            [
+                Divisor(new) if isinstance(old, Divisor) else new
+                for old, new in zip(factors, wide, strict=True)
+            ]
+        )
 
     def sort(self, factors: Sequence[Any]) -> tuple[list[Any], ...]:
         """Returns the constant factors, those of the target, those of the source, and the rest."""
@@ -122,7 +136,7 @@ class Lowering:
             return out if bias is None else out.addcmul(total(), as_dtype(bias, self.dtype))
         if op == "reshape":
             return self._whole(total(*expr.operands), *expr.operands).reshape(-1, *expr.tail)
-        if op == "cast" and expr.dtype.is_floating_point:
+        if op == "cast":
             return total(*expr.operands)
         if op == "cat":
             return torch.cat([self._whole(total(own), own) for own in expr.operands], expr.option)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from oversquash_ext._compat import tensors
 from oversquash_ext._compat.dispatch import watch
+from oversquash_ext._compat.pyg import is_generated_module
 from oversquash_ext._convert.lazy_edges.algebra import NARROW
 from oversquash_ext._convert.lazy_edges.expression import Data, NoRule
 from oversquash_ext._convert.lazy_edges.forms import Ends, lazy_edge_index
@@ -49,6 +50,7 @@ class Scope:
         self.weighted_counts: list[Tensor] = []
         self._reader: Any = None
         self._copies: dict[int, tuple[Tensor, Any, Data]] = {}
+        self._watched: set[int] = set()
         self._hook, self._backward = tensors.saved_tensor_hook(), tensors.backward_pass_id()
         self.began_in_function = tensors.is_in_function_forward()
 
@@ -72,7 +74,9 @@ class Scope:
         return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
 
     def by_rule(self, func: Any, args: Any, kwargs: dict[str, Any], found: list[LazyTensor]) -> Any:
-        rule = self.rules[func]
+        rule = self.rules.get(func) or self.rules.get(tensors.qualified_op_name(func))
+        if rule is None or kwargs.get("out") is not None or not self.takes_rules():
+            raise NoRule
         symbolic = [own for own in found if own.scope is self and own.is_symbolic]
         if not (symbolic or (rule.widens and len(found) == 1 and found[0].scope is self)):
             raise NoRule
@@ -104,7 +108,17 @@ class Scope:
         reals = {id(own): self.read(own, func) for own in found}
         given, options = replaced((args, kwargs), lambda own: reals[id(own)])
         nodes = [real.grad_fn for real in reals.values()]
-        out = func(*given, **options)
+        self._copies.clear()  # The op may give a way to change them that leaves no trace.
+        try:
+            out = func(*given, **options)
+        except RuntimeError as error:
+            if self.has_pairs and not self.is_open and "size" in str(error):
+                raise RuntimeError(
+                    f"{error}. {self.label} gave a tensor with a row for each pair, which does not "
+                    "fit the real edges. Make the last layer fully adjacent, or go on with the "
+                    "edge features that this one was handed."
+                ) from error
+            raise
         by_id = {id(own): own for own in found}
         for (key, real), node in zip(reals.items(), nodes, strict=True):
             if real.grad_fn is not node:  # It was changed in place.
@@ -135,6 +149,7 @@ class Scope:
             return tensor
         if tensor.size(0) not in self.counts or tensor.numel() > NARROW * tensor.size(0):
             return tensor
+        self._watched.add(id(tensor))
         storage = Storage(lambda: tensor)
         storage.set(tensor)
         lazy = LazyTensor.of(self, storage, None, tensor.shape, tensor.dtype)
@@ -152,7 +167,11 @@ class Scope:
         ):
             return kept[2]
         data = Data(Part(tensor.size(0), tensor.device), tensor.clone())
-        if self.is_open and (is_changed := watch(tensor)) is not None:
+        if (
+            self.is_open
+            and id(tensor) in self._watched
+            and (is_changed := watch(tensor)) is not None
+        ):
             self._copies[id(tensor)] = tensor, is_changed, data
         return data
 
@@ -204,7 +223,9 @@ def _describe(func: Any) -> str:
         package = frame.f_globals.get("__name__", "").partition(".")[0]
         if package == "oversquash_ext" and frame.f_code.co_name == "run_lazily":
             break
-        if package.startswith("torch_geometric"):
+        if package.startswith("torch_geometric") or is_generated_module(
+            frame.f_globals.get("__name__", "")
+        ):
             best = best or frame
         elif package not in ("torch", "oversquash_ext"):
             best = frame

@@ -22,6 +22,8 @@ class Softmax:
         if any(own.has_data and isinstance(own.part, AllPairs) for own in scores):
             raise NoRule
         self.scores, self.targets, self.epsilon = scores, targets, epsilon
+        for own in scores:
+            own.uses += 1
         self.leaves = {key: leaf for own in scores for key, leaf in own.leaves.items()}
 
     @cached_property
@@ -63,7 +65,7 @@ class Weights(Apply):
         self.softmax, self.place, self.part = softmax, place, softmax.targets.parts[place]
         self.tail, self.dtype, self.leaves = score.tail, score.dtype, softmax.leaves
         self.width, self.widest, self.depth = score.width, score.widest, score.depth + 3
-        self.op, self.function, self.autocast, self._value = "softmax", _itself, None, None
+        self.op, self.function, self.autocast, self.value = "softmax", _itself, None, None
 
     @property
     def operands(self) -> list[Expr]:  # type: ignore[override]

@@ -57,6 +57,7 @@ class LazyTensor(Tensor):
     storage_of: Storage
     form: Any
     as_view: Callable[[Tensor], Tensor] | None
+    is_whole: bool  # It holds all the values of its storage, in their order.
     computed: Tensor | None
     node: Any  # the grad_fn that we gave it
 
@@ -78,6 +79,7 @@ class LazyTensor(Tensor):
         vars(tensor).update(
             scope=scope, storage_of=storage, form=form, as_view=as_view, computed=None, node=None
         )
+        tensor.is_whole = as_view is None
         storage.members.append(weakref.ref(tensor))
         return tensor
 
@@ -131,11 +133,10 @@ class LazyTensor(Tensor):
                 return func(own, *args[1:], **kwargs)
         found = lazy_tensors_in([*args, *kwargs.values()])
         scope = next((own.scope for own in found if own.scope.is_open), found[0].scope)
-        if func in scope.rules and kwargs.get("out") is None and scope.takes_rules():
-            try:
-                return scope.by_rule(func, args, kwargs, found)
-            except NoRule:
-                pass
+        try:
+            return scope.by_rule(func, args, kwargs, found)
+        except NoRule:
+            pass
         if func in _ASKS_FOR_GRADIENT and len(args) > (place := _ASKS_FOR_GRADIENT[func]):
             _check_not_bypassed(lazy_tensors_in([args[place]]))
         return scope.on_real_tensors(func, args, kwargs, found)

@@ -29,7 +29,7 @@ from oversquash_ext._convert.lazy_edges.forms import Ends, lazy_rows
 from oversquash_ext._convert.lazy_edges.fusion import evaluate
 from oversquash_ext._convert.lazy_edges.modes import without_autocast
 from oversquash_ext._convert.lazy_edges.parts import AllPairs
-from oversquash_ext._convert.lazy_edges.reductions import Targets
+from oversquash_ext._convert.lazy_edges.reductions import Targets, check_fits_floats
 from oversquash_ext._convert.lazy_edges.scope import Scope
 from oversquash_ext._convert.lazy_edges.tensor import LazyTensor
 from oversquash_ext._convert.rules.common import (
@@ -46,6 +46,7 @@ from oversquash_ext._convert.rules.common import (
     shape_of,
 )
 from oversquash_ext._convert.rules.pointwise import any_pointwise
+from oversquash_ext._layers.neighbours import per_row
 from oversquash_ext.reference import accumulator
 
 # Where each op has its `dim`, and its default.
@@ -182,6 +183,7 @@ def over_edges(
 
 def reduce_all(scope: Scope, pieces: Sequence[Expr], reduce: str) -> Tensor:
     """Reduces all rows to one, in a wide type."""
+    check_fits_floats(pieces)
     outs = []
     with without_autocast(scope.device):
         for piece in pieces:
@@ -193,7 +195,10 @@ def reduce_all(scope: Scope, pieces: Sequence[Expr], reduce: str) -> Tensor:
                     if reduce == "sum"
                     else targets.extreme([expr], reduce)
                 )
-                rows = rows if reduce == "sum" else expr.part.snapshot(rows, 1)
+                if reduce != "sum" and (is_read := expr.part.is_read(1)) is not None:
+                    rows = rows.where(
+                        per_row(is_read, rows), -torch.inf if reduce == "max" else torch.inf
+                    )
             else:
                 rows = evaluate(expr)
                 rows = rows.to(

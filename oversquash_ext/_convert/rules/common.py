@@ -14,12 +14,13 @@ from oversquash_ext._convert.lazy_edges.expression import (
     Expr,
     NoRule,
     apply,
+    cast,
     detached,
 )
 from oversquash_ext._convert.lazy_edges.forms import lazy_rows, rebind
 from oversquash_ext._convert.lazy_edges.parts import Edges, Part
 from oversquash_ext._convert.lazy_edges.scope import Rule, Scope
-from oversquash_ext._convert.lazy_edges.tensor import LazyTensor
+from oversquash_ext._convert.lazy_edges.tensor import LazyTensor, replaced
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -60,7 +61,12 @@ def _in_place(run: Callable[..., Any], func: Any) -> Callable[..., Any]:
             raise NoRule
         storage, first = tensor.storage_of, tensor.form[0]
         keeps_history = first.leaves and not torch.is_grad_enabled()
-        if storage.is_index or keeps_history or len(storage.live_members()) > 1:
+        members = storage.live_members()
+        if (
+            storage.is_index
+            or keeps_history
+            or (members[1:] and not all(own.is_whole for own in members))
+        ):
             raise NoRule
         out = run(scope, func, tensor, *args, **kwargs)
         if out is tensor:
@@ -72,10 +78,6 @@ def _in_place(run: Callable[..., Any], func: Any) -> Callable[..., Any]:
         return tensor
 
     return change
-
-
-def cast(expr: Expr, dtype: torch.dtype) -> Expr:
-    return expr if expr.dtype == dtype else apply("cast", lambda rows: rows.to(dtype), expr)
 
 
 class PerEdge(NamedTuple):
@@ -213,13 +215,29 @@ def only_the_first(tensors: list[Tensor]) -> list[Tensor]:
 
 def channel_dim(dim: Any, dims: int) -> int:
     """Counts `dim` from the front. It must not be that of the edges."""
-    if not isinstance(dim, int) or not -dims <= dim < dims or dim % dims == 0:
+    if type(dim) is not int or not -dims <= dim < dims or dim % dims == 0:
         raise NoRule
     return dim % dims
 
 
-def stand_in(tensor: Any) -> Any:
-    """Replaces a lazy tensor by one of its shape, type and device that takes no memory."""
-    if not is_lazy(tensor):
-        return tensor
-    return torch.empty((), dtype=tensor.dtype, device=tensor.scope.device).expand(shape_of(tensor))
+def stand_in(value: Any) -> Any:
+    """Replaces each lazy tensor by one of its shape, type and device that takes no memory."""
+    return replaced(
+        value,
+        lambda own: torch.empty((), dtype=own.dtype, device=own.scope.device).expand(shape_of(own)),
+    )
+
+
+def is_dense(tensor: LazyTensor, shape: Sequence[int] | None = None) -> bool:
+    """Whether the real tensor would be contiguous, or else have a view of that shape."""
+    if isinstance(tensor.form, list) and tensor.as_view is None and tensor.form[0].is_strided:
+        return False
+    whole = tensor.storage_of.real
+    if whole is None and tensor.is_whole:
+        return True
+    whole = torch.empty(tensor.storage_of.shape, device="meta") if whole is None else whole
+    own = whole if tensor.as_view is None else tensor.as_view(whole)
+    try:
+        return own.is_contiguous() if shape is None else own.view(shape) is not None
+    except RuntimeError:
+        return False

@@ -16,6 +16,7 @@ from oversquash_ext._convert.rules.common import is_lazy, pieces_of, rule, stand
 _FILLED = {torch.ones: 0, torch.zeros: 0, torch.full: 0}
 _FILLED |= {Tensor.new_ones: 1, Tensor.new_zeros: 1, Tensor.new_full: 1, Tensor.repeat: 1}
 _UNIQUE = {torch.rand, torch.randn, torch.empty}
+_LESS = {Tensor.lt, Tensor.__lt__}
 _CLAMPS = {
     torch.clamp,
     torch.clamp_min,
@@ -82,6 +83,8 @@ class WatchingFactories(TorchFunctionMode):
         if self.scope.weighted_counts and func in _CLAMPS and self._guards_a_mean(args, kwargs):
             out = args[0].where(args[0] > 0, 1)
             return args[0].copy_(out) if func.__name__.endswith("_") else out
+        if self.scope.weighted_counts and func in _LESS and self._guards_a_mean(args, kwargs):
+            return args[0] <= 0
         return func(*args, **kwargs)
 
     def _guards_a_mean(self, args: Any, kwargs: dict[str, Any]) -> bool:

@@ -246,13 +246,13 @@ def _joined_ends(scope: Scope, tensors: Sequence[Any], dim: int) -> Tensor:
         if (ends := _ends(own)) is not None and ends.order == order:
             parts += ends.parts
         elif not is_lazy(own) and is_edge_list(own):
-            parts.append(_added(own if order == (0, 1) else own.flip(0), scope.nodes))
+            parts.append(added_edges(own if order == (0, 1) else own.flip(0), scope.nodes))
         elif is_lazy(own) or own.shape != (2, 0):
             raise NoRule
     return lazy_edge_index(scope, Ends(parts, order), tensors[0].dtype)
 
 
-def _added(edge_index: Tensor, nodes: int) -> Listed:
+def added_edges(edge_index: Tensor, nodes: int) -> Listed:
     if edge_index.is_cpu and edge_index.size(1) == nodes:
         loops = Loops(nodes, edge_index.device)
         if loops.edge_index().equal(edge_index.long()):

@@ -24,6 +24,7 @@ from oversquash_ext._convert.lazy_edges.expression import (
     Gather,
     NoRule,
     apply,
+    cast,
     is_autocasting,
 )
 from oversquash_ext._convert.lazy_edges.forms import lazy_rows
@@ -31,7 +32,6 @@ from oversquash_ext._convert.lazy_edges.scope import Scope
 from oversquash_ext._convert.rules.common import (
     PerEdge,
     broadcast_operands,
-    cast,
     is_lazy,
     pieces_of,
     row_wise,
@@ -180,6 +180,7 @@ def einsum(scope: Scope, func: Any, equation: str, *tensors: Any) -> Tensor:
             raise NoRule
         operands.append(PerEdge(tensor) if has_rows and not is_lazy(tensor) else tensor)
     is_same_type = len({own.dtype for own in tensors}) == 1 and not is_autocasting(scope.device)
+    is_same_type = is_same_type and tensors[0].is_floating_point()
     if is_same_type and (out := _as_product(subscripts, output, tensors)) is not None:
         return out
     return row_wise(scope, "matmul", lambda *rows: func(equation, *rows), *operands)

@@ -7,21 +7,22 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from oversquash_ext._convert.lazy_edges.expression import Index, NoRule, apply
+from oversquash_ext._convert.lazy_edges.expression import Expr, Index, NoRule, apply, cast
 from oversquash_ext._convert.lazy_edges.forms import Ends, lazy_edge_index, lazy_rows
 from oversquash_ext._convert.lazy_edges.scope import Scope
 from oversquash_ext._convert.lazy_edges.tensor import LazyTensor
 from oversquash_ext._convert.rules.common import (
     broadcast_operands,
     call_on_rows,
-    cast,
     for_each_part,
+    is_dense,
     is_lazy,
     pieces_of,
     row_wise,
     rule,
     stand_in,
 )
+from oversquash_ext.ops._rows import as_dtype
 
 _ARITHMETIC = {
     **dict.fromkeys(["add", "__radd__"], ("add", operator.add)),
@@ -48,10 +49,22 @@ def arithmetic(scope: Scope, func: Any, *args: Any, **kwargs: Any) -> Tensor:
     operands = broadcast_operands(args[::-1] if func.__name__.startswith("__r") else args)
     if not all(isinstance(own, (Tensor, int, float)) for own in args):
         return any_pointwise(scope, func, *args)
-    out = row_wise(scope, op, function, *operands)
-    if not out.form[0].dtype.is_floating_point:  # The algebra of lowering is that of floats.
+    _leave_listed_indices(scope, args)
+    dtypes = {own.dtype for own in args if isinstance(own, Tensor)}
+    dtype = dtypes.pop() if len(dtypes) == 1 else torch.result_type(*stand_in(args))
+    if not dtype.is_floating_point:  # The algebra of lowering is that of one type of floats.
         return any_pointwise(scope, func, *args)
-    return out
+
+    def build(*given: Any) -> Expr:
+        return apply(op, function, *(_promoted(own, dtype) for own in given))
+
+    return lazy_rows(scope, for_each_part(scope, build, operands))
+
+
+def _promoted(operand: Any, dtype: torch.dtype) -> Any:
+    if isinstance(operand, Tensor) and not (operand.dim() == 0 and operand.is_floating_point()):
+        return as_dtype(operand, dtype)
+    return cast(operand, dtype) if isinstance(operand, Expr) else operand
 
 
 @rule("neg negative __neg__", in_place=True)
@@ -137,7 +150,7 @@ def invert(scope: Scope, func: Any, mask: Tensor) -> Tensor:
 
 @rule("to type type_as float double half bfloat16 long int bool cpu cuda")
 def convert(scope: Scope, func: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
-    args = tuple(map(stand_in, args))
+    args, kwargs = stand_in((args, kwargs))
     if not is_lazy(tensor):
         return func(tensor, *args, **kwargs)
     empty = torch.empty(0, dtype=tensor.dtype, device=scope.device)
@@ -165,12 +178,7 @@ def convert(scope: Scope, func: Any, tensor: Any, *args: Any, **kwargs: Any) -> 
 @rule("contiguous")
 def contiguous(scope: Scope, func: Any, tensor: LazyTensor) -> Tensor:
     """A strided view gives a copy, and any other tensor itself."""
-    if tensor.as_view is None:
-        is_dense = tensor.storage_of.real is None or tensor.storage_of.real.is_contiguous()
-    else:
-        whole = torch.empty(tensor.storage_of.shape, device="meta")
-        is_dense = tensor.as_view(whole).is_contiguous()
-    return tensor if is_dense else clone(scope, func, tensor)
+    return tensor if is_dense(tensor) else clone(scope, func, tensor)
 
 
 @rule("clone")

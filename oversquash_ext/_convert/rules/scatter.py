@@ -15,10 +15,19 @@ from oversquash_ext._convert.lazy_edges.expression import (
     NoRule,
 )
 from oversquash_ext._convert.lazy_edges.modes import without_autocast
-from oversquash_ext._convert.lazy_edges.parts import AllPairs, Edges, Listed, Part
-from oversquash_ext._convert.lazy_edges.reductions import Targets
-from oversquash_ext._convert.lazy_edges.scope import Scope
-from oversquash_ext._convert.rules.common import is_lazy, pieces_of, rule, shape_of, split_like
+from oversquash_ext._convert.lazy_edges.parts import AllPairs, Edges, Part
+from oversquash_ext._convert.lazy_edges.reductions import Targets, check_fits_floats
+from oversquash_ext._convert.lazy_edges.scope import Rule, Scope
+from oversquash_ext._convert.lazy_edges.tensor import LazyTensor, Storage
+from oversquash_ext._convert.rules.common import (
+    RULES,
+    is_lazy,
+    pieces_of,
+    rule,
+    shape_of,
+    split_like,
+)
+from oversquash_ext._convert.rules.indexing import added_edges
 from oversquash_ext._layers.neighbours import per_row
 from oversquash_ext.ops._rows import as_dtype
 
@@ -88,18 +97,42 @@ def bincount(
 ) -> Tensor:
     if not scope.has_pairs or not is_lazy(index) or len(shape_of(index)) != 1:
         raise NoRule
-    size = minlength if minlength >= scope.nodes else max(minlength, int(index.max()) + 1)
+    is_of_nodes = minlength >= scope.nodes and all(
+        isinstance(own, Index) for own in pieces_of(scope, index)
+    )
+    size = minlength if is_of_nodes else max(minlength, int(index.max()) + 1)
     if weights is not None and not weights.is_floating_point():
         raise NoRule
-    counted = torch.ones_like(index) if weights is None else weights
-    return index_add(
-        scope,
-        Tensor.index_add_,
-        torch.zeros(size, dtype=counted.dtype, device=scope.device),
-        0,
-        index,
-        counted,
+    counted = torch.ones_like(index, dtype=torch.int64) if weights is None else weights
+    out = torch.zeros(size, dtype=counted.dtype, device=scope.device)
+    return index_add(scope, Tensor.index_add_, out, 0, index, counted)
+
+
+def torch_scatter_extreme(
+    scope: Scope, func: Any, src: Any, index: Any, dim: int, out: Any, dim_size: int | None
+) -> tuple[Tensor, Tensor]:
+    """Serves torch_scatter's compiled ops. Which edge attained the result is found only if read."""
+    shape = shape_of(src)
+    if out is not None or not is_lazy(index) or shape_of(index) not in (shape[:1], shape):
+        raise NoRule
+    size = int(index.max()) + 1 if dim_size is None else dim_size
+    zeros = torch.zeros(size, *shape[1:], dtype=src.dtype, device=scope.device)
+    how = f"a{func.__name__[-3:]}"
+    found = _reduce_into(scope, Tensor.scatter_reduce, zeros, dim, index, src, how, False)
+    kept = src.detach().clone(), index.clone()
+    places = Storage(
+        lambda: func(
+            *(scope.read(own, func) if is_lazy(own) else own for own in kept), dim, None, size
+        )[1]
     )
+    return found, LazyTensor.of(scope, places, None, zeros.shape, torch.int64)
+
+
+RULES.update(
+    dict.fromkeys(
+        ["torch_scatter::scatter_max", "torch_scatter::scatter_min"], Rule(torch_scatter_extreme)
+    )
+)
 
 
 def targets_of(scope: Scope, index: Any, size: int) -> Targets:
@@ -113,7 +146,7 @@ def targets_of(scope: Scope, index: Any, size: int) -> Targets:
         if isinstance(piece, Index):
             parts.append(piece.part)
         elif isinstance(piece, Data) and not piece.tail:  # Such as self loops, added by hand.
-            parts.append(Listed(piece.tensor.expand(2, -1), scope.nodes))
+            parts.append(added_edges(piece.tensor.expand(2, -1), scope.nodes))
         else:
             raise NoRule
     nodes = parts[0].sizes[end]
@@ -127,6 +160,7 @@ def targets_of(scope: Scope, index: Any, size: int) -> Targets:
 def messages_for(scope: Scope, src: Any, parts: Any) -> list[Expr]:
     # Real rows are reduced at once, so they need no copy.
     given = pieces_of(scope, src) if is_lazy(src) else [Data(Part(len(src), src.device), src)]
+    check_fits_floats(given)
     pieces = list(split_like(given, [part.count for part in parts]))
     for place, (piece, part) in enumerate(zip(pieces, parts, strict=True)):
         if isinstance(piece, Index):
@@ -167,11 +201,14 @@ def _reduce_into(
         return _sum_by_group(scope, func, out, groups, src)
     targets = targets_of(scope, index, len(out))
     messages = messages_for(scope, src, targets.parts)
+    if include_self and reduce != "sum" and not out.is_floating_point():
+        check_fits_floats([Data(Part(len(out), out.device), out)])
     if targets.is_weighted and reduce in ("sum", "mean") and not out.is_floating_point():
         scope.check_reading_index(targets.parts)
     with without_autocast(scope.device):
         if reduce in ("max", "min"):
-            found = targets.extreme(messages, reduce)
+            initial = _with_rows(out, targets.size).clone() if include_self else None
+            found = targets.extreme(messages, reduce, initial)
         elif (found := attention_sum(messages, targets)) is None:  # type: ignore[assignment]
             found = targets.sum(messages)
         found = _with_rows(found, len(out))
@@ -196,14 +233,8 @@ def _joined(
 ) -> Tensor:
     """A node without edges keeps its initial value."""
     counts = per_row(_with_rows(targets.total_weights(), len(initial)), found)
-    if include_self:
-        initial_wide = as_dtype(initial, found.dtype)
-        found = (
-            initial_wide + found
-            if reduce == "mean"
-            else getattr(torch, f"{reduce}imum")(initial_wide, found)
-        )
     if reduce == "mean":
+        found = found + initial if include_self else found
         found = found / (counts + include_self).where(counts > 0, 1).to(found.dtype)
         found = found if initial.is_floating_point() else found.floor()
     return as_dtype(found, initial.dtype).where(counts > 0, initial)
@@ -220,7 +251,9 @@ def _sum_by_group(scope: Scope, func: Any, out: Tensor, groups: list[Gather], sr
     out = out if func.__name__.endswith("_") else out.clone()
     with without_autocast(scope.device):
         for group, message in zip(groups, messages, strict=True):
-            sums = Targets([group.part], group.end, scope.log).sum([message], weighted=False)
+            sums = Targets([group.part], group.end, scope.log).sum([message])
             places = per_row(group.tensor, sums) if not group.tail else group.tensor
+            if "put" in func.__name__:  # It counts a negative number from the end.
+                places = places.where(places >= 0, places + len(out))
             out.scatter_add_(0, places.long().expand_as(sums), as_dtype(sums, out.dtype))
     return out

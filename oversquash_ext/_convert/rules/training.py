@@ -11,13 +11,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from oversquash_ext._convert.lazy_edges.algebra import plus, terms_of, times
-from oversquash_ext._convert.lazy_edges.expression import Data, Expr, Gather, NoRule, apply
+from oversquash_ext._convert.lazy_edges.expression import Data, Expr, Gather, NoRule, apply, cast
 from oversquash_ext._convert.lazy_edges.forms import lazy_rows
 from oversquash_ext._convert.lazy_edges.parts import AllPairs
 from oversquash_ext._convert.lazy_edges.scope import Scope
 from oversquash_ext._convert.lazy_edges.tensor import LazyTensor, lazy_tensors_in
 from oversquash_ext._convert.rules.channels import reduce_all
-from oversquash_ext._convert.rules.common import cast, pieces_of, rule
+from oversquash_ext._convert.rules.common import pieces_of, rule
 from oversquash_ext.reference import accumulator
 
 

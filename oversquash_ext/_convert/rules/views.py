@@ -10,9 +10,10 @@ from oversquash_ext._convert.lazy_edges.algebra import narrowed, reshaped
 from oversquash_ext._convert.lazy_edges.expression import Expr, Index, NoRule, apply
 from oversquash_ext._convert.lazy_edges.forms import lazy_rows
 from oversquash_ext._convert.lazy_edges.scope import Scope
-from oversquash_ext._convert.lazy_edges.tensor import LazyTensor
+from oversquash_ext._convert.lazy_edges.tensor import LazyTensor, lazy_tensors_in
 from oversquash_ext._convert.rules.common import (
     channel_dim,
+    is_dense,
     is_lazy,
     pieces_of,
     rule,
@@ -41,6 +42,8 @@ def _result_shape(func: Any, tensor: LazyTensor, args: Any, kwargs: Any) -> tupl
     shape = shape_of(tensor)
     if any(isinstance(own, torch.dtype) for own in (*args, *kwargs.values())):
         raise NoRule
+    if lazy_tensors_in(kwargs.values()):
+        raise NoRule
     given = [_ONE_VALUE.expand(shape_of(own)) if is_lazy(own) else own for own in args]
     try:
         out = func(_ONE_VALUE.expand(shape), *given, **kwargs).shape
@@ -62,17 +65,21 @@ def _with_tail(expr: Expr, tail: tuple[int, ...]) -> Expr:
 @rule("view reshape view_as reshape_as flatten unflatten squeeze unsqueeze", reads_values=False)
 def reshape(scope: Scope, func: Any, tensor: Any, *args: Any, **kwargs: Any) -> Tensor:
     if not is_lazy(tensor):
-        return func(tensor, *map(stand_in, args), **kwargs)
+        return func(tensor, *stand_in(args), **stand_in(kwargs))
     shape = _result_shape(func, tensor, args, kwargs)
-    return view_of(
+    if func.__name__ in ("reshape", "reshape_as", "flatten") and not is_dense(tensor, shape):
+        return lazy_rows(scope, [_with_tail(own, shape[1:]) for own in pieces_of(scope, tensor)])
+    out = view_of(
         scope, tensor, lambda base: base.reshape(shape), lambda own: _with_tail(own, shape[1:])
     )
+    out.is_whole = tensor.is_whole and out.requires_grad == tensor.requires_grad
+    return out
 
 
 @rule("expand expand_as broadcast_to", reads_values=False)
 def expand(scope: Scope, func: Any, tensor: Any, *args: Any, **kwargs: Any) -> Tensor:
     if not is_lazy(tensor):
-        return func(tensor, *map(stand_in, args), **kwargs)
+        return func(tensor, *stand_in(args), **stand_in(kwargs))
     _, *tail = _result_shape(func, tensor, args, kwargs)
     if len(tail) != len(shape_of(tensor)) - 1:
         raise NoRule
@@ -178,6 +185,8 @@ def index_channels(scope: Scope, tensor: LazyTensor, items: tuple[Any, ...]) -> 
         if is_basic.count(False) > 1 or any(type(own) in (int, bool) for own in items):
             raise NoRule
         chosen = torch.as_tensor(items[place], device=scope.device)
+        if chosen.dim() != 1:
+            raise NoRule
 
         def take(rows: Tensor, chosen: Tensor) -> Tensor:
             return rows[(*items[:place], chosen, *items[place + 1 :])]
