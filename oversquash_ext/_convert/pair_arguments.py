@@ -204,8 +204,8 @@ class PairArguments:
 
     def _refuse(self, name: str) -> NoReturn:
         raise ValueError(
-            f"{self.label} takes '{name}' with a row for each edge, and its value for the new pairs "
-            "is unknown. Name that argument edge_weight, edge_attr or edge_type."
+            f"{self.label} takes '{name}' with a row for each edge, and its value for the new "
+            "pairs is unknown. Name that argument edge_weight, edge_attr or edge_type."
         )
 
     def _on_matrix(self, bound: Bound, scope: Scope | None) -> Call:

@@ -41,7 +41,7 @@ def test_explain_reports_the_route_of_the_latest_call(change):
 
 def test_explain_claims_no_call_that_failed():
     model, (x, edge_index, batch) = (
-        ox.fully_adjacent(Chain(pyg.ARMAConv(5, 5).double()), max_pairs=3),
+        ox.fully_adjacent(Chain(pyg.SuperGATConv(5, 5).double()), max_pairs=3),
         problem(),
     )
     with pytest.raises(ValueError, match="max_pairs"):

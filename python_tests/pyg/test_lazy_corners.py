@@ -179,7 +179,9 @@ def two_masks_in_a_sum(layer, x, row, col, edge_attr):
 
 
 def a_map_of_mixed_types(layer, x, row, col, edge_attr):
-    return layer.lin(x[row] + F.linear(edge_attr.detach().float(), torch.ones(WIDTH, 3).triu()))
+    return layer.lin(
+        x[row] + F.linear(edge_attr.detach().round().float(), torch.ones(WIDTH, 3).triu())
+    )
 
 
 def data_of_real_rows_changes(layer, x, row, col, edge_attr):

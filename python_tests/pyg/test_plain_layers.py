@@ -165,8 +165,11 @@ def test_another_field_of_the_edges_is_refused():
 
 def test_a_field_that_the_layer_writes_anew_is_not_refused():
     class Scratching(OnData):
+        calls = 0
+
         def forward(self, data):
             row, col = data.edge_index
+            self.calls += 1  # So its state is tried on copies of the Data.
             data.gate = self.inner.edge(data.edge_attr).sigmoid()
             return scatter(data.gate * data.x[row], col, 0, data.num_nodes)
 
@@ -258,6 +261,33 @@ def test_two_sets_of_nodes():
     layer = ox.accelerate(copy.deepcopy(plain))
     torch.testing.assert_close(layer(ends, edge_index), plain(ends, edge_index))
     assert "fused messages" in ox.explain(layer)
+
+
+class OverSamples(pyg.MessagePassing):
+    def __init__(self, aggr, is_plain):
+        super().__init__(aggr)
+        self.inner, self.is_plain = Layer(None), is_plain
+
+    def forward(self, x, edge_index, edge_attr):
+        x = torch.stack([x, x.cos(), -x])
+        if not self.is_plain:
+            return self.propagate(edge_index, x=x, edge_attr=edge_attr, index_of=edge_index[1])
+        row, col = edge_index
+        messages = self.message(x[:, col], x[:, row, :], edge_attr, col)
+        with_loops = torch.cat([col, torch.arange(11)])
+        return x.index_add(1, with_loops, torch.cat([messages, x.sin()], dim=-2))
+
+    def message(self, x_i, x_j, edge_attr, index_of):
+        out = self.inner.pair(torch.cat([x_i, x_j], -1)) + self.inner.edge(edge_attr)
+        by_head = out.view(3, -1, 2, WIDTH // 2).tanh()
+        weights = softmax(by_head.sum(-1, keepdim=True), index_of, num_nodes=11, dim=1)
+        return (by_head * weights).flatten(2) * edge_attr[:, 0].exp().view(1, -1, 1) + 0.1
+
+
+@each_change
+@pytest.mark.parametrize(("aggr", "is_plain"), [("mean", False), ("max", False), ("sum", True)])
+def test_samples_before_the_nodes(aggr, is_plain, options):
+    assert "lowered" in ox.explain(assert_exact(OverSamples(aggr, is_plain), options, max_pairs=0))
 
 
 class Attention(nn.Module):

@@ -63,7 +63,7 @@ def test_a_part_that_tells_samples_apart_gets_them():
     plain.conv.lin_l.register_forward_hook(lambda _module, _args, out: out.softmax(0))
     model, x = ox.fully_adjacent(copy.deepcopy(plain)), torch.randn(3, 11, 5)
     torch.testing.assert_close(model(x, edge_index, batch=batch), plain(x, complete_edges(batch)))
-    assert "its lin_l may mix them" in ox.explain(model)
+    assert "its own code" in ox.explain(model)
 
 
 @pytest.mark.parametrize("name", ["EdgeConv", "EdgeConv linear", "EdgeConv mean", "EdgeConv deep"])

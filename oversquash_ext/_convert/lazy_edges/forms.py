@@ -68,7 +68,7 @@ def lazy_rows(
         for own in pieces:
             own.owners += 1
     else:
-        storage, view = base.storage_of, _chained(base.as_view, view)
+        storage, view = base.storage_of, chained(base.as_view, view)
     tensor = LazyTensor.of(scope, storage, list(pieces), (count, *first.tail), first.dtype, view)
     _tie(tensor, pieces)
     return tensor
@@ -92,7 +92,7 @@ def rebind(tensor: LazyTensor, pieces: Pieces) -> None:
         _tie(member, member.form)
 
 
-def _chained(first: Callable[[Tensor], Tensor] | None, then: Callable[[Tensor], Tensor]) -> Any:
+def chained(first: Callable[[Tensor], Tensor] | None, then: Callable[[Tensor], Tensor]) -> Any:
     if torch.is_grad_enabled():
         return then if first is None else lambda base: then(first(base))
     return lambda base: then(base if first is None else first(base)).detach()

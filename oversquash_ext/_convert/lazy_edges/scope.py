@@ -29,6 +29,7 @@ class Rule(NamedTuple):
     run: Callable[..., Any]
     widens: bool = False  # It is worth running on real features, to keep a wider result lazy.
     reads_values: bool = True
+    is_pointwise: bool = False
 
 
 class Scope:
@@ -86,8 +87,13 @@ class Scope:
                 (args, kwargs), lambda own: own if id(own) in kept else self.read(own, func)
             )
         storages, self._reader = [own.storage_of for own in symbolic], func
+        # A form other than expressions or ends may have a way of its own with the op.
+        special = next((own.form for own in symbolic if hasattr(own.form, "answer")), None)
         try:
-            out = rule.run(self, func, *args, **kwargs)
+            if special is None:
+                out = rule.run(self, func, *args, **kwargs)
+            else:
+                out = special.answer(self, rule, func, args, kwargs)
         except TypeError as error:  # Arguments that the rule does not know, or that torch refuses.
             raise NoRule from error
         if rule.reads_values:

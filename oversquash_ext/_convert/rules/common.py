@@ -101,8 +101,6 @@ def pieces_of(scope: Scope, operand: Any) -> list[Expr]:
     if isinstance(operand, LazyTensor):
         if operand.form is None:
             return [scope.copy_of(operand.materialize())]
-        if hasattr(operand.form, "settled"):
-            return pieces_of(scope, operand.form.settled())
         if not isinstance(operand.form, list):
             raise NoRule
         return operand.form if torch.is_grad_enabled() else list(map(detached, operand.form))

@@ -27,7 +27,7 @@ _CLAMPS = {
 }
 
 
-@rule("ones_like zeros_like full_like", reads_values=False)
+@rule("ones_like zeros_like full_like", reads_values=False, is_pointwise=True)
 def filled_like(scope: Scope, func: Any, tensor: LazyTensor, *args: Any, **kwargs: Any) -> Tensor:
     pieces = pieces_of(scope, tensor)
     row = func(stand_in(tensor)[:1], *args, **kwargs)

@@ -31,6 +31,7 @@ from oversquash_ext._convert.rules.common import (
     shape_of,
 )
 from oversquash_ext._convert.rules.masks import masked_ends, masked_rows
+from oversquash_ext._convert.rules.samples import moved
 from oversquash_ext._convert.rules.views import index_channels, select_channel
 
 _ALL = slice(None)
@@ -72,6 +73,15 @@ def getitem(scope: Scope, func: Any, tensor: Any, index: Any) -> Tensor:
         if is_lazy(first) and all(map(_is_everything, rest)):
             return masked_rows(scope, tensor, first)
         return index_channels(scope, tensor, items)
+    if (
+        rest
+        and is_lazy(rest[0])
+        and type(first) is slice
+        and all(map(_is_everything, (first, *rest[1:])))
+    ):
+        if not rest[0].storage_of.is_index:
+            raise NoRule
+        return index_select(scope, func, tensor, 1, rest[0])
     if not is_lazy(first) or first.dtype not in (torch.int64, torch.int32):
         raise NoRule
     if rest and all(
@@ -90,9 +100,17 @@ def index_select(scope: Scope, func: Any, tensor: Any, dim: int, index: Any) -> 
             raise NoRule
         channel_dim(dim, tensor.dim())
         return call_on_rows(scope, "channels", func, (tensor, dim, index), {}, mark=only_the_first)
-    if dim not in (0, -tensor.dim()) or len(shape_of(index)) != 1:
+    if not -tensor.dim() <= dim < tensor.dim() or len(shape_of(index)) != 1:
         raise NoRule
-    return _gather(scope, tensor, index, lambda table, rows: table.index_select(0, rows))
+    if (dim := dim % tensor.dim()) == 0:
+        return _gather(scope, tensor, index, _take_rows)
+    if index.form is None:
+        raise NoRule
+    return moved(scope, _gather(scope, tensor.movedim(dim, 0).contiguous(), index, _take_rows), dim)
+
+
+def _take_rows(table: Tensor, rows: Tensor) -> Tensor:
+    return table.index_select(0, rows)
 
 
 @rule("embedding", widens=True)

@@ -41,7 +41,7 @@ _ACTIVATIONS: dict[str, dict[str, Any]] = {
 }
 
 
-@rule(" ".join(_ARITHMETIC), in_place=True)
+@rule(" ".join(_ARITHMETIC), in_place=True, is_pointwise=True)
 def arithmetic(scope: Scope, func: Any, *args: Any, **kwargs: Any) -> Tensor:
     if kwargs or len(args) != 2:
         return any_pointwise(scope, func, *args, **kwargs)
@@ -67,14 +67,14 @@ def _promoted(operand: Any, dtype: torch.dtype) -> Any:
     return cast(operand, dtype) if isinstance(operand, Expr) else operand
 
 
-@rule("neg negative __neg__", in_place=True)
+@rule("neg negative __neg__", in_place=True, is_pointwise=True)
 def negative(scope: Scope, func: Any, tensor: Tensor) -> Tensor:
     if not tensor.is_floating_point():
         return any_pointwise(scope, func, tensor)
     return row_wise(scope, "mul", operator.mul, tensor, -1.0)
 
 
-@rule(" ".join(_ACTIVATIONS), in_place=True)
+@rule(" ".join(_ACTIVATIONS), in_place=True, is_pointwise=True)
 def activation(scope: Scope, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     usual = _ACTIVATIONS[func.__name__]
     given = {**usual, **dict(zip(usual, args, strict=False)), **kwargs}
@@ -83,7 +83,7 @@ def activation(scope: Scope, func: Any, tensor: Tensor, *args: Any, **kwargs: An
     return row_wise(scope, "activation", func, tensor, option=(func.__name__, 0.0))
 
 
-@rule("leaky_relu", in_place=True)
+@rule("leaky_relu", in_place=True, is_pointwise=True)
 def leaky_relu(scope: Scope, func: Any, tensor: Tensor, negative_slope: float = 0.01) -> Tensor:
     slope = float(negative_slope)
     return row_wise(
@@ -106,6 +106,7 @@ def leaky_relu(scope: Scope, func: Any, tensor: Tensor, negative_slope: float = 
     "tanhshrink threshold trunc xlogy __and__ __or__ __xor__ __pow__ __rpow__ __floordiv__ "
     "__rfloordiv__ __mod__ __rmod__ __lt__ __le__ __gt__ __ge__",
     in_place=True,
+    is_pointwise=True,
 )
 def any_pointwise(scope: Scope, func: Any, *args: Any, **kwargs: Any) -> Tensor:
     _leave_listed_indices(scope, args)
@@ -118,14 +119,14 @@ def _leave_listed_indices(scope: Scope, args: Any) -> None:
         raise NoRule
 
 
-@rule("where")
+@rule("where", is_pointwise=True)
 def where(scope: Scope, func: Any, *args: Any, **kwargs: Any) -> Tensor:
     if len(args) + len(kwargs) != 3:
         raise NoRule
     return any_pointwise(scope, func, *args, **kwargs)
 
 
-@rule("eq ne not_equal __eq__ __ne__")
+@rule("eq ne not_equal __eq__ __ne__", is_pointwise=True)
 def equality(scope: Scope, func: Any, left: Any, right: Any) -> Tensor:
     """Knows the mask of the self loops, which a graph can answer for itself."""
     _leave_listed_indices(scope, (left, right))
@@ -141,14 +142,14 @@ def equality(scope: Scope, func: Any, left: Any, right: Any) -> Tensor:
     return lazy_rows(scope, for_each_part(scope, compare, broadcast_operands([left, right])))
 
 
-@rule("__invert__ logical_not bitwise_not")
+@rule("__invert__ logical_not bitwise_not", is_pointwise=True)
 def invert(scope: Scope, func: Any, mask: Tensor) -> Tensor:
     opposite = {"is_loop": "is_no_loop", "is_no_loop": "is_loop"}
     pieces = pieces_of(scope, mask)
     return lazy_rows(scope, [apply(opposite.get(own.op, "pointwise"), func, own) for own in pieces])
 
 
-@rule("to type type_as float double half bfloat16 long int bool cpu cuda")
+@rule("to type type_as float double half bfloat16 long int bool cpu cuda", is_pointwise=True)
 def convert(scope: Scope, func: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
     args, kwargs = stand_in((args, kwargs))
     if not is_lazy(tensor):
@@ -175,13 +176,13 @@ def convert(scope: Scope, func: Any, tensor: Any, *args: Any, **kwargs: Any) -> 
     )
 
 
-@rule("contiguous")
+@rule("contiguous", is_pointwise=True)
 def contiguous(scope: Scope, func: Any, tensor: LazyTensor) -> Tensor:
     """A strided view gives a copy, and any other tensor itself."""
     return tensor if is_dense(tensor) else clone(scope, func, tensor)
 
 
-@rule("clone")
+@rule("clone", is_pointwise=True)
 def clone(scope: Scope, func: Any, tensor: LazyTensor) -> Tensor:
     if isinstance(tensor.form, Ends):
         return lazy_edge_index(scope, tensor.form, tensor.dtype)

@@ -21,7 +21,7 @@ from oversquash_ext._convert.rules.common import pieces_of, rule
 from oversquash_ext.reference import accumulator
 
 
-@rule("dropout", in_place=True)
+@rule("dropout", in_place=True, is_pointwise=True)
 def dropout(
     scope: Scope, func: Any, tensor: LazyTensor, p: float = 0.5, training: bool = True
 ) -> Tensor:

@@ -20,6 +20,7 @@ from oversquash_ext._convert.rules.common import (
     shape_of,
     stand_in,
 )
+from oversquash_ext._convert.rules.samples import moved
 
 with torch.inference_mode(False):
     _ONE_VALUE = torch.zeros((), device="cpu")
@@ -38,7 +39,7 @@ def view_of(
 
 
 def _result_shape(func: Any, tensor: LazyTensor, args: Any, kwargs: Any) -> tuple[int, ...]:
-    """Asks torch itself. The edges must stay the first dimension."""
+    """Asks torch itself. Only dimensions of size 1 may come before the edges."""
     shape = shape_of(tensor)
     if any(isinstance(own, torch.dtype) for own in (*args, *kwargs.values())):
         raise NoRule
@@ -49,9 +50,13 @@ def _result_shape(func: Any, tensor: LazyTensor, args: Any, kwargs: Any) -> tupl
         out = func(_ONE_VALUE.expand(shape), *given, **kwargs).shape
     except (RuntimeError, IndexError) as error:
         raise NoRule from error
-    if out[:1] != shape[:1] or 0 in out:
+    if 0 in out or out[_edge_dim(out, shape[0]) :][:1] != shape[:1]:
         raise NoRule
     return tuple(out)
+
+
+def _edge_dim(shape: tuple[int, ...], edges: int) -> int:
+    return next((dim for dim, size in enumerate(shape) if size != 1 or size == edges), 0)
 
 
 def _with_tail(expr: Expr, tail: tuple[int, ...]) -> Expr:
@@ -67,6 +72,9 @@ def reshape(scope: Scope, func: Any, tensor: Any, *args: Any, **kwargs: Any) -> 
     if not is_lazy(tensor):
         return func(tensor, *stand_in(args), **stand_in(kwargs))
     shape = _result_shape(func, tensor, args, kwargs)
+    if dim := _edge_dim(shape, len(tensor)):
+        rows = tensor.reshape(shape[dim], *shape[:dim], *shape[dim + 1 :])
+        return moved(scope, rows, dim, tensor, lambda base: base.reshape(shape))
     if func.__name__ in ("reshape", "reshape_as", "flatten") and not is_dense(tensor, shape):
         return lazy_rows(scope, [_with_tail(own, shape[1:]) for own in pieces_of(scope, tensor)])
     out = view_of(

@@ -82,6 +82,9 @@ class GraphMemory:
             rows = {name: _first_row(call.arguments.get(name)) for name in EDGE_ARGUMENTS}
             rows[edges_name] = torch.empty(2, 0, device=call.arguments[edges_name].device)
             changes = {name: row for name, row in rows.items() if row is not None}
+            for name in () if call.packing is None else call.packing.held:
+                if name not in changes:  # Such as a field that must not be read on the pairs.
+                    changes[name] = getattr(call.arguments[call.packing.holder], name)  # type: ignore[union-attr]
             self.run_trials(layer, call.changed(changes), edges_name, nodes)
 
     def run_trials(self, layer: nn.Module, call: Call, edges_name: str, nodes: int) -> None:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from oversquash_ext._convert.bytecode import reachable
 from oversquash_ext._convert.state.attributes import Attribute, is_users_code, owners
 
+_DATA_NAMES = ("batch", "data", "graph")
 _BY_NAME = {"setattr", "register_buffer", "__dict__", "vars"}
 _IN_PLACE = {"setdefault", "update", "append", "extend", "insert", "add", "copy_", "fill_", "add_"}
 
@@ -22,8 +23,12 @@ def find_suspects(layer: nn.Module) -> list[Attribute]:
         texts = {
             value for value in code.co_consts if isinstance(value, str) and value.isidentifier()
         }
-        # What `forward` stores in an argument, such as a Data, is no state of the layer.
-        arguments = code.co_varnames[1 : code.co_argcount] if code.co_name == "forward" else ()
+        # What is stored in a Data, or in any argument of `forward`, is no state of the layer.
+        arguments = [
+            name
+            for name in code.co_varnames[1 : code.co_argcount]
+            if code.co_name == "forward" or name in _DATA_NAMES
+        ]
         for before, step in pairwise(dis.get_instructions(code)):
             if step.opname == "STORE_ATTR":
                 if not (before.opname == "LOAD_FAST" and before.argval in arguments):
