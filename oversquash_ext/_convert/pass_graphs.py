@@ -17,7 +17,7 @@ from oversquash_ext._library import is_eager
 from oversquash_ext.graph import Adjacency, Complete
 from oversquash_ext.graph._cache import GraphCache
 from oversquash_ext.graph._crossing import CrossingCheck, checked_batch
-from oversquash_ext.graph._csr import MeasuredSegments, can_check_later
+from oversquash_ext.graph._csr import MeasuredSegments, Segments, can_check_later
 from oversquash_ext.graph._sorting import Limit, RangeCheck, SegmentSort
 from oversquash_ext.graph._transfers import is_capturing
 
@@ -137,8 +137,8 @@ class PassGraphs:
         elif check is not None:
             (self.late_checks if must_not_wait else self.checks).append(check)
         elif not must_not_wait and (listed := _on_device(edges, pairs.device)) is not None:
-            graphs, pairs = pairs._graphs, pairs._copy()  # The call is traced.
-            pairs._graphs = graphs._replace(segment_of=checked_batch(graphs.segment_of, listed))
+            (ptr, perm, graph_of), pairs = pairs._graphs, pairs._copy()  # The call is traced.
+            pairs._graphs = Segments(ptr, perm, checked_batch(graph_of, listed))
         return pairs
 
 
