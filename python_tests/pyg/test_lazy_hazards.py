@@ -1,6 +1,7 @@
 """Code that could tell a lazy per-edge tensor from a real one."""
 
 import copy
+import gc
 import io
 
 import pytest
@@ -556,3 +557,19 @@ def test_int32_edges():
     given = inputs()
     given[1] = given[1].int()
     assert "lowered" in ox.explain(assert_exact(Layer(network), None, given))
+
+
+@each_change
+@pytest.mark.parametrize("message", [network, batch_norm, custom_function_of_a_softmax])
+def test_a_call_leaves_no_tensor_for_the_collector(message, options):
+    model, given = twins(message, options)[0], inputs()
+    results(model, given)
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        results(model, given)
+        gc.collect()
+        assert [own for own in gc.garbage if isinstance(own, torch.Tensor)] == []
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()

@@ -279,6 +279,7 @@ class OverSamples(pyg.MessagePassing):
 
     def message(self, x_i, x_j, edge_attr, index_of):
         out = self.inner.pair(torch.cat([x_i, x_j], -1)) + self.inner.edge(edge_attr)
+        out = out.type_as(self.inner.lin.weight[None, None]) * self.inner.lin.bias.to(out)
         by_head = out.view(3, -1, 2, WIDTH // 2).tanh()
         weights = softmax(by_head.sum(-1, keepdim=True), index_of, num_nodes=11, dim=1)
         return (by_head * weights).flatten(2) * edge_attr[:, 0].exp().view(1, -1, 1) + 0.1

@@ -40,7 +40,7 @@ def test_sparse_matrix_input_is_right_or_refused():
     expected = with_explicit_edges(model, batch)(x, matrix)
     torch.testing.assert_close(ox.fully_adjacent(model)(x, matrix, batch=batch), expected)
     for conv, keep_edges in ((pyg.LEConv(5, 6), False), (pyg.SAGEConv(5, 6), True)):
-        with pytest.raises(TypeError, match="no sparse matrix"):
+        with pytest.raises(TypeError, match=r"no sparse (or dense )?matrix"):
             ox.fully_adjacent(Holder(conv), keep_edges=keep_edges)(x, matrix, batch=batch)
 
 

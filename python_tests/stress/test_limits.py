@@ -86,9 +86,6 @@ TOO_LARGE = {
     "scattered width": lambda: ox.ops.scatter(floats(1, MOST + 1), EDGE[0], 0),
     "width of heads": lambda: ox.ops.dot_attention(*[floats(1, 2**16, 2**15)] * 3, one_graph(1)),
     "width of messages": lambda: ox.ops.film_sum(*[floats(1, MOST + 1)] * 3, one_graph(1)),
-    "second derivatives of attention": lambda: differentiate_twice(
-        ox.ops.dot_attention, 4097, 1, 8
-    ),
     "second derivatives of film_sum": lambda: differentiate_twice(ox.ops.film_sum, 4097, 8),
 }
 

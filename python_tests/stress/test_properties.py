@@ -138,7 +138,7 @@ def rounding(reference, *leaves):
     with mock.patch.object(_attention, "_softmax", wraps=_attention._softmax) as softmax:
         out = reference(*leaves)
     scores, target, targets = softmax.call_args.args
-    normalised = scores, _attention._softmax(scores, target, targets), target
+    normalised = scores, _attention._softmax(scores, target, targets)[0], target
     unrounded = reference(*(x.detach().float() for x in leaves))
     # Its product with the gradient is rounded too, which plain PyTorch may cancel exactly.
     product = misreading(unrounded.abs() * torch.finfo().eps / 4, *normalised)
@@ -256,8 +256,26 @@ def test_attention(
     case.check(op, inputs, set_threads, is_attention=True)
 
 
+@pytest.mark.parametrize("over", OVER[1:])
+@fewer_examples(4)
+@given(data=st.data(), heads=st.integers(1, 5), width=widths(40), knots=st.integers(2, 20))
+def test_radial_attention(backend, set_threads, over, data, heads, width, knots):
+    case = Case(data, backend)
+    build, nodes, _, _ = case.graph(over, case.work // (heads * (width + 8)))
+    inputs = [
+        *torch.randn(3, nodes, heads, width),
+        torch.randn(nodes, 3),
+        torch.randn(heads, knots),
+    ]
+
+    def op(query, key, value, pos, radial):
+        return ox.ops.radial_attention(query, key, value, build(), pos, radial, 2.5)
+
+    case.check(op, inputs, set_threads, has_kinks=False)
+
+
 def test_every_public_op_is_here():
-    attentions = [f"{score}_attention" for score in SCORES]
+    attentions = [f"{score}_attention" for score in (*SCORES, "radial")]
     messages = "MessageTerm", "aggregate_messages", "edge_messages", "film_sum"
     assert {*ox.ops.__all__} == {"aggregate", "scatter", "scatter_sum", *attentions, *messages}
 

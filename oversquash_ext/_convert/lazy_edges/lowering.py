@@ -67,22 +67,19 @@ class Lowering:
         varying = [self._product([one]) if isinstance(one, Divisor) else one for one in others]
         varying += [self._product(far)] if far else []
         out = self._sum_of_varying(varying, dims)
+        outer = [*own, *uniform]
+        scales = [self._at_nodes(one) for one in outer if not isinstance(one, Divisor)]
+        divisors = [self._at_nodes(one.operand) for one in outer if isinstance(one, Divisor)]
         # Narrow factors meet first, so that the wide ones are read once.
-        values = [(self._at_nodes(operand_of(one)), one) for one in (*own, *uniform)]
-        scales = [value for value, one in values if not isinstance(one, Divisor)]
-        out = fold(operator.mul, sorted([out, *scales], key=lambda one: getattr(one, "nbytes", 0)))
-        return fold(
-            operator.truediv, [value for value, one in values if isinstance(one, Divisor)], out
-        )
+        by_size = sorted([out, *scales], key=lambda one: getattr(one, "nbytes", 0))
+        return fold(operator.truediv, divisors, fold(operator.mul, by_size))
 
     def _product(self, factors: list[Any]) -> Expr:
-        wide = [cast(operand_of(own), self.dtype) for own in factors]
-        return product(
-            [
-                Divisor(new) if isinstance(old, Divisor) else new
-                for old, new in zip(factors, wide, strict=True)
-            ]
-        )
+        def widened(factor: Any) -> Any:
+            wide = cast(operand_of(factor), self.dtype)
+            return Divisor(wide) if isinstance(factor, Divisor) else wide
+
+        return product(list(map(widened, factors)))
 
     def sort(self, factors: Sequence[Any]) -> tuple[list[Any], ...]:
         """Returns the constant factors, those of the target, those of the source, and the rest."""
@@ -214,11 +211,8 @@ class Lowering:
         terms = terms_of(expr)
         own = [term for term in terms if self._is_same_for_each_edge(term)]
         far = [term for term in terms if isinstance(term, Gather) and term.end != self.end]
-        if (
-            len(own) + len(far) < len(terms)
-            or not far
-            or not any(isinstance(one, Gather) for one in own)
-        ):
+        has_both = far and any(isinstance(one, Gather) for one in own)
+        if not has_both or len(own) + len(far) < len(terms):
             return None
         target, source = (fold(operator.add, map(self._at_nodes, one)) for one in (own, far))
         return self._whole(target, expr), self._whole(source, expr)

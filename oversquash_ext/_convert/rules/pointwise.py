@@ -149,7 +149,7 @@ def invert(scope: Scope, func: Any, mask: Tensor) -> Tensor:
     return lazy_rows(scope, [apply(opposite.get(own.op, "pointwise"), func, own) for own in pieces])
 
 
-@rule("to type type_as float double half bfloat16 long int bool cpu cuda", is_pointwise=True)
+@rule("to type type_as float double half bfloat16 long int bool cpu cuda")
 def convert(scope: Scope, func: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
     args, kwargs = stand_in((args, kwargs))
     if not is_lazy(tensor):

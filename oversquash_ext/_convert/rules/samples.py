@@ -15,16 +15,8 @@ from oversquash_ext._convert.lazy_edges.scope import Rule, Scope
 from oversquash_ext._convert.lazy_edges.tensor import LazyTensor, Storage
 from oversquash_ext._convert.rules.common import is_lazy, stand_in
 
-_RESHAPES = {
-    "view",
-    "reshape",
-    "view_as",
-    "reshape_as",
-    "flatten",
-    "unflatten",
-    "squeeze",
-    "unsqueeze",
-}
+_RESHAPES = {"view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze"}
+_CASTS = {"to", "type", "type_as", "float", "double", "half", "bfloat16", "long", "int", "bool"}
 _EXPANDS = {"expand", "expand_as", "broadcast_to"}
 _SCATTERS = {"scatter_add", "scatter_reduce", "index_add", "index_reduce"}
 _ALONG_A_DIM = {"sum", "mean", "amax", "amin", "softmax", "cat", "concat"}
@@ -37,44 +29,36 @@ class Moved(NamedTuple):
     dim: int
 
     def answer(self, scope: Scope, rule: Rule, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        name, first, dims = func.__name__, args[0], self.rows.dim()
-        is_mine = is_lazy(first) and first.form is self
-        if name.rstrip("_") in _SCATTERS and not is_lazy(first) and len(args) > 3:
+        name, dims = func.__name__, self.rows.dim()
+        is_first = bool(args) and is_lazy(args[0]) and args[0].form is self
+        along = args[1] if args[1:] else kwargs.get("dim")
+        along = along % dims if type(along) is int and -dims <= along < dims else -1
+        if (
+            not args
+            or kwargs.get("inplace")
+            or any(isinstance(own, Tensor) for own in kwargs.values())
+        ):
+            raise NoRule
+        if name.rstrip("_") in _SCATTERS and not is_lazy(args[0]) and len(args) > 3:
             return self._scatter(scope, rule, func, args, kwargs)
-        if is_mine and (name in _RESHAPES or name in _EXPANDS):
+        if is_first and name in _RESHAPES | _EXPANDS:
             return self._reshaped(scope, func, args, kwargs)
-        if name == "cat" and (args[1] if args[1:] else kwargs.get("dim")) in (
-            self.dim,
-            self.dim - dims,
-        ):
-            return moved(scope, torch.cat(_edges_first(first, self.dim, dims)), self.dim)
-        if not (rule.reads_values or rule.is_pointwise):
+        if name == "cat" and along == self.dim:
+            return moved(scope, torch.cat(_edges_first(args[0], along, dims)), along)
+        is_map = name in ("linear", "matmul") and args[1].dim() == 2 and self.dim < dims - 1
+        if is_first and (is_map or name in _CASTS):
+            given, dim = [self.rows, *args[1:]], self.dim
+        elif rule.is_pointwise or (name in _ALONG_A_DIM and along > self.dim):
+            widest = max([dims, *(own.dim() for own in args if isinstance(own, Tensor))])
+            dim = self.dim + widest - dims
+            given = [_edges_first(own, dim, widest) for own in args]
+        elif rule.reads_values and name not in _CASTS:
+            raise NoRule
+        else:  # It asks only for a type or a shape.
             return rule.run(scope, func, *args, **kwargs)
-        if rule.is_pointwise and not kwargs.get("inplace"):
-            dims = max(own.dim() for own in args if isinstance(own, Tensor))
-        elif (
-            name in ("linear", "matmul") and is_mine and args[1].dim() == 2 and self.dim < dims - 1
-        ):
-            return moved(scope, rule.run(scope, func, self.rows, *args[1:], **kwargs), self.dim)
-        elif name not in _ALONG_A_DIM or not self._is_after_edges(
-            args[1] if args[1:] else kwargs.get("dim")
-        ):
-            raise NoRule
-        if any(isinstance(own, Tensor) for own in kwargs.values()):
-            raise NoRule
-        dim = self.dim + dims - self.rows.dim()
-        given = [_edges_first(own, dim, dims) for own in args]
-        out = rule.run(scope, func, *given, **kwargs)
-        return (
-            first
-            if out is given[0]
-            else moved(scope, out, dim)
-            if is_lazy(out)
-            else _real(out, dim)
-        )
-
-    def _is_after_edges(self, dim: Any) -> bool:
-        return type(dim) is int and dim % self.rows.dim() > self.dim
+        if (out := rule.run(scope, func, *given, **kwargs)) is given[0]:
+            return args[0]
+        return moved(scope, out, dim) if is_lazy(out) else _real(out, dim)
 
     def _reshaped(self, scope: Scope, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
         try:
