@@ -564,7 +564,8 @@ def test_int32_edges():
 def test_a_call_leaves_no_tensor_for_the_collector(message, options):
     model, given = twins(message, options)[0], inputs()
     results(model, given)
-    gc.collect()
+    while gc.collect():  # What a compiler left in other tests goes in several rounds.
+        pass
     gc.set_debug(gc.DEBUG_SAVEALL)
     try:
         results(model, given)

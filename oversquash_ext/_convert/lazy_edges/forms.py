@@ -132,18 +132,16 @@ _VIEWS = ("reshape", "narrow", "view", "detach", "softmax")
 
 def _from_leaves(pieces: Pieces, keys: list[int], *leaves: Tensor) -> Tensor:
     """Computes the rows from other tensors in place of their leaves."""
-    by_key = dict(zip(keys, leaves, strict=True))
-
-    def rows_of(own: Any) -> Tensor | None:
-        if isinstance(own, Weights):
-            return own.softmax.of_rows(whole)[own.place]
-        return leaf_rows(own, lambda tensor: by_key.get(id(tensor), tensor))
-
-    def whole(expr: Expr) -> Tensor:
-        return compute(expr, rows_of)
-
+    rows_of = partial(_rows_from, dict(zip(keys, leaves, strict=True)))
     with without_autocast(pieces[0].part.device):
-        return torch.cat([whole(own) for own in pieces])
+        return torch.cat([compute(own, rows_of) for own in pieces])
+
+
+def _rows_from(by_key: dict[int, Tensor], expr: Any) -> Tensor | None:
+    if isinstance(expr, Weights):
+        whole = partial(compute, rows_of=partial(_rows_from, by_key))
+        return expr.softmax.of_rows(whole)[expr.place]
+    return leaf_rows(expr, lambda tensor: by_key.get(id(tensor), tensor))
 
 
 def constant_rows(scope: Any, row: Tensor, count: int) -> LazyTensor:

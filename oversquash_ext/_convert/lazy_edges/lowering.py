@@ -66,12 +66,14 @@ class Lowering:
         # In 16 bits, a reciprocal or a product of some of the factors could overflow.
         varying = [self._product([one]) if isinstance(one, Divisor) else one for one in others]
         varying += [self._product(far)] if far else []
-        out = self._sum_of_varying(varying, dims)
         outer = [*own, *uniform]
         scales = [self._at_nodes(one) for one in outer if not isinstance(one, Divisor)]
         divisors = [self._at_nodes(one.operand) for one in outer if isinstance(one, Divisor)]
+        is_sole_edge = isinstance(self.part, Loops) and any(isinstance(one, Gather) for one in own)
+        if varying or not is_sole_edge:
+            scales.append(self._sum_of_varying(varying, dims))
         # Narrow factors meet first, so that the wide ones are read once.
-        by_size = sorted([out, *scales], key=lambda one: getattr(one, "nbytes", 0))
+        by_size = sorted(scales, key=lambda one: getattr(one, "nbytes", 0))
         return fold(operator.truediv, divisors, fold(operator.mul, by_size))
 
     def _product(self, factors: list[Any]) -> Expr:

@@ -39,11 +39,14 @@ class Targets:
         return fold(torch.add, (_weighted(part.degrees(self.end), part) for part in self.parts))
 
     def sum(self, pieces: Pieces, weighted: bool = True) -> Tensor:
+        return fold(torch.add, self.sums_by_part(pieces, weighted))
+
+    def sums_by_part(self, pieces: Pieces, weighted: bool = True) -> list[Tensor]:
         sums = []
         for lowering, expr in zip(self.lowerings(pieces[0].dtype), pieces, strict=True):
             out = lowering.sum(factors_of(expr), len(expr.tail))
             sums.append(_weighted(out, lowering.part) if weighted else out)
-        return fold(torch.add, sums).expand(self.size, *pieces[0].tail)
+        return [own.expand(self.size, *pieces[0].tail) for own in sums]
 
     def extreme(self, pieces: Pieces, reduce: str, initial: Tensor | None = None) -> Tensor:
         """`initial` joins as one more edge of each node. A node without any gets a finite value."""

@@ -146,7 +146,7 @@ def gather(scope: Scope, func: Any, tensor: Any, dim: int, index: Any) -> Tensor
     pieces: Any = pieces_of(scope, index)
     if not all(isinstance(own, Index) for own in pieces):
         raise NoRule
-    return lazy_rows(scope, [_at_end(tensor, own) for own in pieces])
+    return lazy_rows(scope, [_at_end(tensor, own, []) for own in pieces])
 
 
 def _gather(scope: Scope, table: Tensor, index: LazyTensor, look_up: Any) -> Tensor:
@@ -161,9 +161,11 @@ def _gather(scope: Scope, table: Tensor, index: LazyTensor, look_up: Any) -> Ten
     if index.form is None and not (is_small and index.dtype in (torch.int64, torch.int32)):
         raise NoRule
 
+    copies: list[Tensor] = []
+
     def of_piece(rows: Expr) -> Expr:
         if isinstance(rows, Index) and not rows.tail:
-            return _at_end(table, rows)
+            return _at_end(table, rows, copies)
         fits_kernel = is_small and not rows.tail and isinstance(rows, Data)
         if fits_kernel and scope.device.type == "cpu":  # Then torch deals with a wrong number.
             lowest, highest = rows.tensor.aminmax()  # type: ignore[attr-defined]
@@ -182,13 +184,18 @@ def _gather(scope: Scope, table: Tensor, index: LazyTensor, look_up: Any) -> Ten
     return lazy_rows(scope, [of_piece(own) for own in pieces_of(scope, index)])
 
 
-def _at_end(nodes: Tensor, index: Index) -> Gather:
+def _at_end(nodes: Tensor, index: Index, copies: list[Tensor]) -> Gather:
+    """The parts that read every node share one copy, which is kept in `copies`."""
     part, end = index.part, index.end
     if type(nodes) not in (Tensor, torch.nn.Parameter) or not part.takes(len(nodes), end):
         if part.sizes[end] is None or len(nodes) < part.sizes[end] or type(nodes) is not Tensor:
             raise NoRule
         nodes = nodes[: part.sizes[end]]
-    return Gather(part, part.snapshot(nodes, end), end)
+    if part.is_read(end) is not None:
+        return Gather(part, part.snapshot(nodes, end), end)
+    if not copies:
+        copies.append(nodes.clone())
+    return Gather(part, copies[0], end)
 
 
 @rule("select")

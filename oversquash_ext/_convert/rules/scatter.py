@@ -1,5 +1,6 @@
 """Reductions into the nodes, in each of torch's spellings."""
 
+from functools import reduce as fold
 from typing import Any
 
 import torch
@@ -208,18 +209,20 @@ def _reduce_into(
     with without_autocast(scope.device):
         if reduce in ("max", "min"):
             initial = _with_rows(out, targets.size).clone() if include_self else None
-            found = targets.extreme(messages, reduce, initial)
-        elif (found := attention_sum(messages, targets)) is None:  # type: ignore[assignment]
-            found = targets.sum(messages)
-        found = _with_rows(found, len(out))
-        if reduce == "sum" and include_self:
-            found = as_dtype(found, out.dtype)
-            if targets.is_weighted and all(isinstance(own, Constant) for own in messages):
-                scope.weighted_counts.append(out := out.add_(found) if in_place else out + found)
-                return out
-            return out.add_(found) if in_place else out + found
-        result = _joined(out.clone(), found, targets, reduce, include_self)
-    return out.copy_(result) if in_place else as_dtype(result, out.dtype)
+            parts = [targets.extreme(messages, reduce, initial)]
+        else:
+            fused = attention_sum(messages, targets)
+            parts = targets.sums_by_part(messages) if fused is None else [fused]
+        parts = [_with_rows(own, len(out)) for own in parts]
+        if reduce != "sum" or not include_self:
+            result = _joined(out.clone(), fold(torch.add, parts), targets, reduce, include_self)
+            return out.copy_(result) if in_place else result
+        if parts[0].dtype != out.dtype:
+            parts = [as_dtype(fold(torch.add, parts), out.dtype)]
+        out = fold(Tensor.add_, parts[1:], out.add_(parts[0]) if in_place else out + parts[0])
+    if targets.is_weighted and all(isinstance(own, Constant) for own in messages):
+        scope.weighted_counts.append(out)
+    return out
 
 
 def _with_rows(rows: Tensor, count: int) -> Tensor:
