@@ -9,7 +9,13 @@ from oversquash_ext._compat.dispatch import watch
 from oversquash_ext._compat.pyg import cached_graph
 from oversquash_ext._compat.tracing import is_jit_tracing
 from oversquash_ext._convert.adapters import adapter_of
-from oversquash_ext._convert.arguments import Call, LayerSignature, is_edge_index, lists_edges
+from oversquash_ext._convert.arguments import (
+    Call,
+    LayerSignature,
+    as_edge_index,
+    is_edge_index,
+    lists_edges,
+)
 from oversquash_ext._convert.call import (
     JIT_TRACED,
     NOT_FLOATS,
@@ -105,6 +111,10 @@ class AcceleratedForward(LayerRunner):
             return plan
         if isinstance(bound.x, tuple) and not (plan.takes_bipartite and not is_reversed(layer)):
             return Unsupported("it got bipartite input")
+        if plan.only_if_small and can_be_lazy():
+            edges = as_edge_index(bound.inputs["edge_index"])
+            if edges is not None and _is_worth_lowering(edges, bound.inputs):
+                return Unsupported("its fast form suits only small graphs")
         if plan.on_cached_graph and not is_edge_index((cached_graph(layer) or [None])[0]):
             return Unsupported("its first call fills its cache")
         return plan

@@ -45,6 +45,7 @@ class Plan(NamedTuple):
     unused: tuple[str, ...] = ()
     on_cached_graph: bool = False  # It runs on the graph that the layer kept, not on the call's.
     saves_input: bool = False  # for the backward pass
+    only_if_small: bool = False  # On many real edges, the layer's own code lowers to less work.
     weighs_pairs: bool = False  # It honours `CallSpec.pairs_weigh_mean`.
 
 

@@ -23,6 +23,7 @@ from lazy_support import (
     results,
     twins,
 )
+from pyg_support import FAST
 from support import randomized
 
 pytestmark = pytest.mark.usefixtures("always_lazy")
@@ -317,6 +318,20 @@ def test_a_known_score_runs_in_a_kernel(device, score, options):
     text = ox.explain(assert_exact(Attention(score), options, device=device, max_pairs=0))
     assert ("fused messages" if options is None else "fused attention") in text
     assert "tiles" not in text
+
+
+def test_a_softmax_of_the_sources_alone_is_a_pooling():
+    def weighed(layer, x, row, col, edge_attr):
+        return softmax(layer.lin(x[row]), col, num_nodes=len(x)) * x[row]
+
+    assert ox.explain(assert_exact(weighed, {})).endswith("pool and broadcast; cost n d")
+
+
+def test_a_deep_edge_conv_runs_its_own_code_on_many_edges():
+    plain, (x, edge_index, *_) = randomized(FAST["EdgeConv deep"]()), inputs()
+    layer = ox.accelerate(copy.deepcopy(plain))
+    torch.testing.assert_close(layer(x[:, :5], edge_index), plain(x[:, :5], edge_index))
+    assert "lowered" in ox.explain(layer)
 
 
 def weighted_by_hand(layer, x, edge_index, weight):

@@ -83,7 +83,7 @@ def _edge_conv(layer: Any, spec: CallSpec) -> Plan | Unsupported:
             return planned(_split_reduce, SPLIT, "n d", "fused aggregation")
         if basic in ("sum", "mean"):
             return planned(fused_messages, FUSED, QUADRATIC, "fused messages")
-    return planned(None, IN_TILES, QUADRATIC, _PER_EDGE)
+    return planned(None, IN_TILES, QUADRATIC, _PER_EDGE)._replace(only_if_small=basic is not None)
 
 
 def _edge_conv_formula(

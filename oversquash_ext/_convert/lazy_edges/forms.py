@@ -13,7 +13,6 @@ from oversquash_ext._convert.lazy_edges.algebra import reshaped
 from oversquash_ext._convert.lazy_edges.expression import (
     Apply,
     Constant,
-    Expr,
     Gather,
     Index,
     NoRule,

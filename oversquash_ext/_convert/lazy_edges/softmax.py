@@ -26,13 +26,20 @@ class Softmax:
             own.uses += 1
         self.leaves = {key: leaf for own in scores for key, leaf in own.leaves.items()}
 
+    @property
+    def is_of_sources(self) -> bool:
+        """Whether all targets of a graph give a source the same weight, so no pair is needed."""
+        (score, *others), part = self.scores, self.targets.parts[0]
+        is_far = isinstance(score, Gather) and score.end != self.targets.end
+        return is_far and not others and isinstance(part, AllPairs) and part.pairs.self_pairs
+
     @cached_property
     def weights(self) -> list[Expr]:
         """Takes a pass for each target's highest score, and one for its normaliser."""
         targets, dtype = self.targets, self.scores[0].dtype
 
         def at_edges(rows: Tensor) -> list[Gather]:
-            rows, end = as_dtype(rows, dtype), targets.end
+            rows, end = as_dtype(rows, dtype), targets.end ^ self.is_of_sources
             return [Gather(part, part.snapshot(rows, end), end) for part in targets.parts]
 
         with without_autocast(targets.parts[0].device), recording(bool(self.leaves)):

@@ -100,4 +100,6 @@ def _weights(scope: Scope, trace: _Trace) -> Tensor:
         raise NoRule
     targets = targets_of(scope, trace.calls[2][2], size[0])
     softmax = Softmax(messages_for(scope, trace.scores, targets.parts), targets, epsilon)
+    if softmax.is_of_sources:
+        return lazy_rows(scope, softmax.weights)
     return lazy_rows(scope, [Weights(softmax, place) for place in range(len(targets.parts))])
