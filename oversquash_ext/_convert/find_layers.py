@@ -66,14 +66,12 @@ def _is_plain_layer(module: torch.nn.Module) -> bool:
     """Tells a layer, with perhaps a block for its edges and one for its nodes, from a stack."""
     if not _passes_messages(module) or any(map(_is_known_layer, module.modules())):
         return False
-    inner = [
-        (name.rpartition(".")[0], type(own))
-        for name, own in module.named_modules()
-        if name and _passes_messages(own)
-    ]
-    return len(set(inner)) == len(inner) and not any(
-        isinstance(module.get_submodule(owner), _CONTAINERS) for owner, _ in inner
+    inner = [name for name, own in module.named_modules() if name and _passes_messages(own)]
+    owners = [module.get_submodule(name.rpartition(".")[0]) for name in inner]
+    is_one_step = all(is_within(inner[-1], name) for name in inner) or _is_one_of(
+        module, _META_LAYER
     )
+    return is_one_step and not any(isinstance(owner, _CONTAINERS) for owner in owners)
 
 
 def find_graph_layers(model: torch.nn.Module, named: Sequence[str] = ()) -> Layers:
@@ -85,9 +83,8 @@ def find_graph_layers(model: torch.nn.Module, named: Sequence[str] = ()) -> Laye
     for name, module in model.named_modules():
         if any(is_within(name, outer) for outer in layers):
             continue
-        is_layer = _is_known_layer(module) or isinstance(
-            runner_of(module), (AcceleratedForward, FullyAdjacentForward)
-        )
+        is_changed = isinstance(runner_of(module), (AcceleratedForward, FullyAdjacentForward))
+        is_layer = is_changed or _is_known_layer(module)
         if not is_layer and _is_plain_layer(module):
             holds_named = any(own != name and is_within(own, name) for own in named)
             is_stack = name == "" and any(map(_passes_messages, list(module.modules())[1:]))

@@ -1,5 +1,6 @@
 """Runs a layer on its real edges, for `accelerate`."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from oversquash_ext._convert.arguments import (
     is_edge_index,
     lists_edges,
 )
+from oversquash_ext._convert.bytecode import names_used
 from oversquash_ext._convert.call import (
     JIT_TRACED,
     NOT_FLOATS,
@@ -65,6 +67,8 @@ class AcceleratedForward(LayerRunner):
     def __init__(self, layer: torch.nn.Module, context: ModelContext) -> None:
         super().__init__(layer)
         self.context = context
+        # Each call's lazy edge_index is a new object, and may get the address of an earlier one.
+        self.goes_by_identity = "id" in names_used(layer)
         self.kept_graphs = GraphCache()  # for a layer with cached=True
 
     def static_plans(self, layer: Any) -> list[Plan | Unsupported]:
@@ -134,7 +138,7 @@ class AcceleratedForward(LayerRunner):
 
     def run_own_forward(self, layer: Any, bound: Bound, why: Unsupported) -> tuple[Any, Route]:
         call = with_tensors(layer, self.signature, bound.call, self.context)
-        if not can_be_lowered(layer):
+        if self.goes_by_identity or not can_be_lowered(layer):
             return call.run(layer), why
         if not can_be_lazy():
             return call.run(layer), also(why, TRACED)
@@ -146,7 +150,9 @@ class AcceleratedForward(LayerRunner):
         if not _is_worth_lowering(edges, call.arguments):
             return call.run(layer), also(why, "the graph has too few edges to gain")
         scope = Scope(RULES, edges.device, f"The accelerated {type(layer).__name__}")
-        finder = _GraphFinder(self.context.graphs(), edges, id(self))
+        built = bound.call.arguments[name]
+        source = built if isinstance(built, Adjacency) else edges
+        finder = _GraphFinder(self.context.graphs(), source, watch(edges), id(self))
         changes: dict[str, Tensor] = {name: scope.listed(edges, finder)}
         for own, value in call.arguments.items():
             if type(value) is Tensor and "edge" in own and own != name:
@@ -180,9 +186,15 @@ def _is_worth_lowering(edges: Tensor, given: dict[str, Any]) -> bool:
 class _GraphFinder:
     """Shares the pass's `Adjacency` while the call runs, and the layer leaves its edges alone."""
 
-    def __init__(self, graphs: PassGraphs, edges: Tensor, user: int) -> None:
+    def __init__(
+        self,
+        graphs: PassGraphs,
+        edges: Tensor | Adjacency,
+        is_changed: Callable[[], bool] | None,
+        user: int,
+    ) -> None:
         self.graphs: PassGraphs | None = graphs
-        self.edges, self.user, self.is_changed = edges, user, watch(edges)
+        self.edges, self.user, self.is_changed = edges, user, is_changed
 
     def __call__(self, sizes: tuple[int, int]) -> Adjacency | None:
         if self.graphs is None or self.is_changed is None or self.is_changed():

@@ -78,6 +78,35 @@ def test_the_last_layer_is_found_in_a_stack_and_is_no_decoder(first):
     assert changed(ox.restore(model)) == ["No"]
 
 
+def test_two_layers_of_different_classes_are_a_stack():
+    class Two(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.last = Layer(network), Plain()
+
+        def forward(self, x, edge_index, edge_attr):
+            return self.last(self.first(x, edge_index, edge_attr), edge_index)
+
+    assert changed(ox.fully_adjacent(Model(Two()))) == ["layer.last"]
+
+
+def test_a_cache_that_goes_by_the_identity_of_the_edges_stays_right():
+    class Caching(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.degrees = {}
+
+        def forward(self, x, edge_index):
+            if id(edge_index) not in self.degrees:
+                self.degrees[id(edge_index)] = edge_index[1].bincount(minlength=len(x)) + 1
+            sums = x.index_add(0, edge_index[1], x[edge_index[0]])
+            return sums / self.degrees[id(edge_index)].unsqueeze(1)
+
+    layer, graphs = ox.accelerate(Caching()), [inputs()[:2] for _ in range(5)]
+    torch.testing.assert_close([layer(*own) for own in graphs], [Caching()(*own) for own in graphs])
+    assert set(layer.degrees) == {id(edge_index) for _, edge_index in graphs}
+
+
 def test_any_module_that_is_handed_edges_can_be_named():
     model, (x, edge_index, _, batch) = randomized(Network(Plain())), inputs()
     expected = model.decoder(
@@ -91,11 +120,15 @@ def inputs_with(x, edge_index, batch):
     return x, edge_index, x.new_zeros(edge_index.size(1), 1), batch
 
 
-def test_a_layer_alone_is_accelerated_or_wrapped():
+def test_a_layer_alone_is_accelerated_or_wrapped(monkeypatch):
     plain, (x, edge_index, _, batch) = randomized(Plain()), inputs()
     layer = ox.accelerate(copy.deepcopy(plain))
     torch.testing.assert_close(layer(x, edge_index), plain(x, edge_index))
-    torch.testing.assert_close(layer(x, ox.Adjacency(edge_index, len(x))), plain(x, edge_index))
+    graph = ox.Adjacency(edge_index, len(x))
+    with monkeypatch.context() as patch:
+        patch.setattr(ox.Adjacency, "_build", None)  # It must not sort the edges again.
+        for out in (layer(x, graph), layer.forward(x, graph)):
+            torch.testing.assert_close(out, plain(x, edge_index))
     assert "fused messages" in ox.explain(layer)
     pairs = listed(inputs_with(x, edge_index, batch), {})[1]
     torch.testing.assert_close(ox.nn.FullyAdjacent(plain, max_pairs=0)(x, batch), plain(x, pairs))
