@@ -8,7 +8,6 @@ import torch
 import torch_geometric.nn as pyg
 
 import oversquash_ext as ox
-from oversquash_ext._convert.patch import runner_of
 from oversquash_ext.experiments._relational.config import NAMES
 from oversquash_ext.experiments.tu._config import MODELS
 from oversquash_ext.training._stepper import Stepper
@@ -62,7 +61,7 @@ def test_an_accelerated_layer_launches_no_more_than_pygs_and_waits_at_most_once(
         )
         assert len(ours.launch) <= len(theirs.launch), (ours.launch, theirs.launch)
         if not any(kernel.startswith("ours.") for kernel in ours.launch):  # It ran PyG's code.
-            assert runner_of(model.conv) is None or "edge_attr" in given.others
+            assert "too few edges to gain" in ox.explain(model)
         else:
             assert ours.wait == ["event"]
             with stand_in.capturing():

@@ -52,8 +52,13 @@ def step(model, problem, pairs=None, order=1):
     return results | {"buffers": dict(model.named_buffers())}
 
 
-def assert_same_step(model, plain, pairs=None, order=1):
+def assert_same_step(model, plain, pairs=None, order=1, device="cpu"):
     problem = tiny_problem(*WIDTHS)
+    problem, model, plain = (
+        problem._make(own.to(device) for own in problem),
+        model.to(device),
+        plain.to(device),
+    )
     expected = step(plain, problem, pairs, order)
     torch.testing.assert_close(step(model, problem, None, order), expected)
 
@@ -87,10 +92,21 @@ def test_dropout_on_all_pairs_draws_anew_and_lists_no_pair(case):
     assert all(grad.isfinite().all() for grad in first["derivative 1"].values())
 
 
+@pytest.mark.gpu
+@each_case()
+def test_on_a_gpu(case):
+    """Kept edges take the routes of real edges and of pairs at once."""
+    model, plain = twins(case)
+    model = ox.fully_adjacent(model, "layer", max_pairs=0, keep_edges=True)
+    assert_same_step(model, plain, {"keep_edges": True}, device="cuda")
+    assert_same_step(ox.accelerate(ox.restore(model)), plain, device="cuda")
+
+
 @each_case()
 def test_accelerate_changes_no_result(case):
     model, plain = twins(case)
     assert_same_step(ox.accelerate(model), plain)
+    assert "lowered" in ox.explain(model)
 
 
 @each_case(lambda case: case.twice_differentiable)
