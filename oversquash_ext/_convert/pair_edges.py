@@ -10,7 +10,7 @@ from oversquash_ext._convert.lazy_edges.forms import Ends, lazy_edge_index, lazy
 from oversquash_ext._convert.lazy_edges.parts import AllPairs, Listed
 from oversquash_ext._convert.lazy_edges.scope import Scope
 from oversquash_ext._layers.layer import is_reversed, promise_batch_norm_enough_rows
-from oversquash_ext._layers.neighbours import degrees, per_row
+from oversquash_ext._layers.neighbours import graph_sizes, per_row
 from oversquash_ext.graph import Complete, EdgesAndPairs
 
 
@@ -62,7 +62,7 @@ class ListedPairs:
     def per_edge(self, row: Tensor, of_real_edges: Tensor | None, is_mean: bool) -> Tensor:
         rows = row.expand(self.listed.size(1), *row.shape[1:])
         if is_mean:
-            rows = _shares(row, degrees(self.pairs._with_self_pairs(True))[self.listed[1]])
+            rows = _shares(row, graph_sizes(self.pairs)[self.listed[1]])
         return torch.cat([rows] if of_real_edges is None else [of_real_edges, rows])
 
 

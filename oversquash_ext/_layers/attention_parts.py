@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from oversquash_ext._layers.neighbours import Graph, degrees, reduce_sources
+from oversquash_ext._layers.neighbours import Graph, degrees, graph_sizes, reduce_sources
 from oversquash_ext.graph import Adjacency, Complete, EdgesAndPairs
 from oversquash_ext.graph._checks import check_dense, check_same_device
 from oversquash_ext.graph._csr import Segments, group_unchecked
@@ -89,13 +89,8 @@ def attend_parts(
     listed = attend_with_lse(score, query, key, value, parts.edges, **of_edges)
     out, lse = attend_with_lse(score, *of_pairs, parts.pairs, **options)
     if parts.weighs_pairs:
-        lse = lse - graph_sizes(parts.pairs, lse.dtype).log()
+        lse = lse - graph_sizes(parts.pairs).unsqueeze(1).to(lse.dtype).log()
     return merge_attention([listed, (out, lse)])
-
-
-def graph_sizes(pairs: Complete, dtype: torch.dtype) -> Tensor:
-    """The size of each node's graph, as [N, 1]."""
-    return degrees(pairs._with_self_pairs(True)).unsqueeze(1).to(dtype)
 
 
 def _check_both_have_features(
@@ -145,7 +140,7 @@ def _reduced_with_pairs(
     """The sum or mean of the features of each node's edges and pairs, but for loops."""
     segments, others = _by_loop(edges, edges.num_targets), degrees(pairs).unsqueeze(1)
     dtype = accumulator(rows.dtype)
-    others = others / graph_sizes(pairs, dtype) if weighs_pairs else others
+    others = others / graph_sizes(pairs).unsqueeze(1).to(dtype) if weighs_pairs else others
     total = reduce_sources(rows.to(dtype), segments, "sum")[:-1] + others * pair_attr.to(dtype)
     if fill == "mean":
         counts = segments.counts()[:-1, None] + others

@@ -7,11 +7,11 @@ from torch import Tensor
 from torch.nn.functional import leaky_relu
 
 from oversquash_ext._layers import attention_layer as shared
-from oversquash_ext._layers.attention_parts import Heads, Parts, attend_parts, graph_sizes, parts_of
+from oversquash_ext._layers.attention_parts import Heads, Parts, attend_parts, parts_of
 from oversquash_ext._layers.gat_scores import scores, value_and_scores
 from oversquash_ext._layers.layer import Features, as_bipartite, widths
 from oversquash_ext._layers.linear import linear
-from oversquash_ext._layers.neighbours import Graph
+from oversquash_ext._layers.neighbours import Graph, graph_sizes
 from oversquash_ext.graph import Complete, EdgesAndPairs
 from oversquash_ext.ops._attend import attend_with_lse, merge_attention
 from oversquash_ext.ops._checks import check_finite, count_targets
@@ -146,7 +146,7 @@ def _with_loops_as_pairs(parts: Parts, heads: Heads, slope: float) -> Tensor:
     if not parts.weighs_pairs:
         return merge_attention([listed, (out, lse)])
     # A loop weighs 1, of which its self pair brings 1/n.
-    sizes = graph_sizes(parts.pairs, lse.dtype)
+    sizes = graph_sizes(parts.pairs).unsqueeze(1).to(lse.dtype)
     rest = leaky_relu(dst_score + src_score, slope) + (-1 / sizes).log1p()
     return merge_attention([listed, (out, lse - sizes.log()), (value, rest)])
 

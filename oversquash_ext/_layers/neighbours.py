@@ -30,7 +30,7 @@ class PairWeight(NamedTuple):
         """Returns the weight of each node's pairs, in a type wide enough to sum `dtype` in."""
         dtype = accumulator(dtype)
         if self.value == "mean":
-            return degrees(pairs._with_self_pairs(True)).to(dtype).reciprocal()
+            return graph_sizes(pairs).to(dtype).reciprocal()
         return torch.full((pairs.num_nodes,), self.value, dtype=dtype, device=pairs.device)
 
 
@@ -48,6 +48,11 @@ def degrees(over: Graph | Segments) -> Tensor:
         sizes = over._graphs.counts()[over._graphs.segment_of]
         return sizes if over.self_pairs else sizes - 1
     return degrees(over.edges) + degrees(over.pairs)
+
+
+def graph_sizes(pairs: Complete) -> Tensor:
+    """How many nodes each node's graph has."""
+    return degrees(pairs._with_self_pairs(True))
 
 
 def per_row(values: Tensor, like: Tensor) -> Tensor:
@@ -119,7 +124,7 @@ def weigh_pairs(
 
 def total_pair_weight(pairs: Complete, dtype: torch.dtype) -> Tensor:
     """Returns what each node's pairs weigh together, at 1/n each."""
-    return degrees(pairs).to(accumulator(dtype)) / degrees(pairs._with_self_pairs(True))
+    return degrees(pairs).to(accumulator(dtype)) / graph_sizes(pairs)
 
 
 def merge(reduce: str, a: Tensor, b: Tensor, count_a: Tensor, count_b: Tensor) -> Tensor:

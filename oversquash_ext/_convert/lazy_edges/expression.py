@@ -186,6 +186,10 @@ def cast(expr: Expr, dtype: torch.dtype) -> Expr:
     return apply(op, lambda rows: rows.to(dtype), expr)
 
 
+def itself(rows: Tensor) -> Tensor:
+    return rows
+
+
 def detached(expr: Expr) -> Expr:
     return apply("detach", Tensor.detach, expr) if expr.leaves else expr
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from oversquash_ext._layers.neighbours import degrees, per_row
+from oversquash_ext._layers.neighbours import degrees, graph_sizes, per_row
 from oversquash_ext.graph import Adjacency, Complete
 from oversquash_ext.graph._cache import built_for_training
 from oversquash_ext.graph._csr import Segments, group, group_unchecked
@@ -214,7 +214,7 @@ class AllPairs(Edges):
 
     def graph_sizes(self) -> Tensor:
         """The size of each node's graph."""
-        return self.degrees(1) + int(not self.pairs.self_pairs)
+        return self.kept("graph sizes", lambda: graph_sizes(self.pairs))
 
     def _is_read(self, end: int) -> Tensor | None:
         return None if self.pairs.self_pairs or 1 not in self.host_sizes else self.degrees(end) > 0

@@ -28,9 +28,6 @@ class Targets:
     def lowerings(self, dtype: torch.dtype) -> list[Lowering]:
         return [Lowering(part, self.end, dtype, self.log) for part in self.parts]
 
-    def degrees(self) -> Tensor:
-        return fold(torch.add, (part.degrees(self.end) for part in self.parts))
-
     @property
     def is_weighted(self) -> bool:
         return any(isinstance(part, AllPairs) and part.weighs_mean for part in self.parts)

@@ -12,8 +12,9 @@ from torch import Tensor
 from oversquash_ext._compat import tensors
 from oversquash_ext._compat.dispatch import watch
 from oversquash_ext._compat.pyg import is_generated_module
+from oversquash_ext._convert.arguments import is_edge_index
 from oversquash_ext._convert.lazy_edges.algebra import NARROW
-from oversquash_ext._convert.lazy_edges.expression import Data, NoRule
+from oversquash_ext._convert.lazy_edges.expression import Data, NoRule, itself
 from oversquash_ext._convert.lazy_edges.forms import Ends, lazy_edge_index
 from oversquash_ext._convert.lazy_edges.methods import Method
 from oversquash_ext._convert.lazy_edges.parts import AllPairs, Edges, Listed, Part
@@ -129,7 +130,7 @@ class Scope:
         for (key, real), node in zip(reals.items(), nodes, strict=True):
             if real.grad_fn is not node:  # It was changed in place.
                 for member in by_id[key].storage_of.live_members():
-                    member.link(_itself, [member.materialize()])
+                    member.link(itself, [member.materialize()])
         same = next((own for own in found if reals[id(own)] is out), None)
         if same is not None:  # A custom Function must return the very tensor that it marks dirty.
             return same if were_real or tensors.is_in_function_forward() else out
@@ -160,7 +161,7 @@ class Scope:
         storage.set(tensor)
         lazy = LazyTensor.of(self, storage, None, tensor.shape, tensor.dtype)
         lazy.computed = tensor
-        lazy.link(_itself, [tensor] if tensor.requires_grad else [])
+        lazy.link(itself, [tensor] if tensor.requires_grad else [])
         return lazy
 
     def copy_of(self, tensor: Tensor) -> Data:
@@ -209,13 +210,8 @@ class Scope:
             )
 
 
-def _itself(tensor: Tensor) -> Tensor:
-    return tensor
-
-
 def is_edge_list(tensor: Tensor) -> bool:
-    is_index = tensor.dtype in (torch.int64, torch.int32) and tensor.layout == torch.strided
-    return is_index and tensor.dim() == 2 and tensor.size(0) == 2 and tensor.size(1) > 0
+    return is_edge_index(tensor) and tensor.size(1) > 0
 
 
 def _describe(func: Any) -> str:

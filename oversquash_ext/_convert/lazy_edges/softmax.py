@@ -7,7 +7,15 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from oversquash_ext._convert.lazy_edges.expression import Apply, Data, Expr, Gather, NoRule, apply
+from oversquash_ext._convert.lazy_edges.expression import (
+    Apply,
+    Data,
+    Expr,
+    Gather,
+    NoRule,
+    apply,
+    itself,
+)
 from oversquash_ext._convert.lazy_edges.modes import recording, without_autocast
 from oversquash_ext._convert.lazy_edges.parts import AllPairs
 from oversquash_ext._convert.lazy_edges.reductions import Pieces, Targets
@@ -72,12 +80,8 @@ class Weights(Apply):
         self.softmax, self.place, self.part = softmax, place, softmax.targets.parts[place]
         self.tail, self.dtype, self.leaves = score.tail, score.dtype, softmax.leaves
         self.width, self.widest, self.depth = score.width, score.widest, score.depth + 3
-        self.op, self.function, self.autocast, self.value = "softmax", _itself, None, None
+        self.op, self.function, self.autocast, self.value = "softmax", itself, None, None
 
     @property
     def operands(self) -> list[Expr]:  # type: ignore[override]
         return [self.softmax.weights[self.place]]
-
-
-def _itself(rows: Tensor) -> Tensor:
-    return rows
