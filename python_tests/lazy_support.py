@@ -4,7 +4,9 @@ import copy
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
+from torch_geometric.utils import scatter
 
 import oversquash_ext as ox
 
@@ -103,3 +105,44 @@ def assert_exact(layer, options, given=None, device="cpu", **more):
     given = given or inputs(device=device)
     torch.testing.assert_close(results(model, given), results(plain, given, options))
     return model
+
+
+def messages_change_in_place(layer, x, row, col, edge_attr):
+    out = layer.both(x, row, col)
+    alias, before = out, out + 1
+    out += layer.edge(edge_attr)
+    return F.relu(alias, inplace=True) * before
+
+
+def batch_norm(layer, x, row, col, edge_attr):
+    return layer.lin(layer.norm(layer.both(x, row, col) + layer.edge(edge_attr)).tanh())
+
+
+def a_square(layer, x, row, col, edge_attr):
+    out = layer.both(x, row, col)
+    return out * out
+
+
+class Plain(nn.Module):
+    def __init__(self, reduce="sum"):
+        super().__init__()
+        self.lin, self.reduce = nn.Linear(WIDTH, WIDTH), reduce
+
+    def forward(self, x, edge_index, edge_attr=None):
+        row, col = edge_index
+        return scatter((self.lin(x[row]) + x[col]).tanh(), col, 0, len(x), self.reduce)
+
+
+class Stack(nn.Module):
+    def __init__(self, *layers):
+        super().__init__()
+        self.layers = nn.ModuleList(layers)
+
+    def forward(self, x, edge_index):
+        for layer in self.layers:
+            x = layer(x, edge_index)
+        return x
+
+
+def inputs_with(x, edge_index, batch):
+    return x, edge_index, x.new_zeros(edge_index.size(1), 1), batch
