@@ -138,7 +138,7 @@ class PassGraphs:
             (self.late_checks if must_not_wait else self.checks).append(check)
         elif not must_not_wait and (listed := _on_device(edges, pairs.device)) is not None:
             (ptr, perm, graph_of), pairs = pairs._graphs, pairs._copy()  # The call is traced.
-            pairs._graphs = Segments(ptr, perm, checked_batch(graph_of, listed))
+            pairs._targets = Segments(ptr, perm, checked_batch(graph_of, listed))
         return pairs
 
 

@@ -30,13 +30,15 @@ from oversquash_ext.graph._csr import (
 from oversquash_ext.graph._pairs import all_pairs, check_pair_count, pairs_into, random_pairs
 from oversquash_ext.graph._sorting import Sorted, measured
 from oversquash_ext.graph._transfers import Readback
+from oversquash_ext.graph._two_sets import Extents, PairEnds, group_two_sets
 from oversquash_ext.graph._value import GraphValue, Move
 
 
 class Complete(GraphValue):
     """A batch of graphs in which every node neighbours every node of its own graph.
 
-    It takes memory linear in the nodes: the n² edges are never built.
+    It takes memory linear in the nodes: the n² edges are never built. For pairs from one set of
+    nodes to another, see `between`.
 
     Args:
         batch: int32 or int64, [N], the graph of each node. It need not be sorted.
@@ -44,7 +46,9 @@ class Complete(GraphValue):
         self_pairs: whether each node is also its own neighbour.
     """
 
-    _FIELDS = ("_graphs", "_extents", "_host_ptr", "_self_pairs")
+    _FIELDS = ("_targets", "_other_set", "_extents", "_host_ptrs", "_self_pairs")
+    _other_set: Segments | None  # The sources, unless they are the targets.
+    _host_ptrs: tuple[Tensor, ...]  # of the sources, then of the targets, or of the one set
 
     def __init__(
         self, batch: Tensor, num_graphs: int | None = None, *, self_pairs: bool = True
@@ -55,19 +59,42 @@ class Complete(GraphValue):
         self._set(found, bool(self_pairs))
         self._published()
 
+    @classmethod
+    def between(
+        cls, source_batch: Tensor, target_batch: Tensor, num_graphs: int | None = None
+    ) -> "Complete":
+        """All pairs from one set of nodes to another, within each graph.
+
+        The targets of a graph without sources get what any node without sources gets: zeros.
+
+        Args:
+            source_batch: int32 or int64, [sources], the graph of each source, in any order.
+            target_batch: int32 or int64, [targets], the graph of each target, in any order.
+            num_graphs: by default the largest entry of either batch plus one.
+        """
+        cls._check_batch(source_batch, "source_batch")
+        cls._check_batch(target_batch, "target_batch")
+        check_same_device(source_batch, "source_batch", target_batch.device, "target_batch")
+        count = None if num_graphs is None else as_count(num_graphs, "num_graphs")
+        found = built_for_training(lambda: group_two_sets(source_batch, target_batch, count))
+        graph = object.__new__(cls)
+        graph._other_set, graph._targets = Segments(*found[:3]), Segments(*found[3:6])
+        graph._extents, graph._host_ptrs, graph._self_pairs = found[6], found[7:], True
+        return graph._published()
+
     @staticmethod
-    def _check_batch(batch: Tensor) -> None:
-        check_index_type(batch, "batch")
+    def _check_batch(batch: Tensor, name: str = "batch") -> None:
+        check_index_type(batch, name)
         if batch.dim() != 1:
             looks_like_edges = batch.dim() == 2 and batch.size(0) == 2
             raise ValueError(
-                f"batch must have shape [N], the graph of each node, not {list(batch.shape)}"
+                f"{name} must have shape [N], the graph of each node, not {list(batch.shape)}"
                 + (". This looks like an edge_index." if looks_like_edges else "")
             )
 
     def _set(self, found: MeasuredSegments, self_pairs: bool) -> None:
-        self._graphs, self._extents, self._host_ptr = found
-        self._self_pairs = self_pairs
+        self._targets, self._extents, self._host_ptrs = *found[:2], found[2:]
+        self._other_set, self._self_pairs = None, self_pairs
 
     @classmethod
     def _of(cls, found: MeasuredSegments, self_pairs: bool) -> Self:
@@ -126,46 +153,100 @@ class Complete(GraphValue):
 
     @property
     def self_pairs(self) -> bool:
+        """Whether no pair is left out. Always true between two sets."""
         return self._self_pairs
 
     @property
+    def is_bipartite(self) -> bool:
+        """Whether `between` made it."""
+        return self._other_set is not None
+
+    @property
+    def num_sources(self) -> int:
+        return self._sources.segment_of.size(0)
+
+    @property
+    def num_targets(self) -> int:
+        return self._targets.segment_of.size(0)
+
+    @property
     def num_nodes(self) -> int:
-        return self._graphs.segment_of.size(0)
+        self._require_one_set("num_nodes", "Use num_sources or num_targets.")
+        return self.num_targets
 
     @property
     def num_graphs(self) -> int:
-        return self._graphs.size
+        return self._targets.size
 
     @property
     def batch(self) -> Tensor:
         """An int64 copy of the graph of each node."""
+        self._require_one_set("batch", "Use source_batch or target_batch.")
+        return self.target_batch
+
+    @property
+    def source_batch(self) -> Tensor:
+        """An int64 copy of the graph of each source."""
         self._join_stream()
-        return self._graphs.segment_of.long()
+        return self._sources.segment_of.long()
+
+    @property
+    def target_batch(self) -> Tensor:
+        """An int64 copy of the graph of each target."""
+        self._join_stream()
+        return self._targets.segment_of.long()
 
     @property
     def device(self) -> torch.device:
-        return self._graphs.ptr.device
+        return self._targets.ptr.device
+
+    @property
+    def _sources(self) -> Segments:
+        return self._targets if self._other_set is None else self._other_set
+
+    @property
+    def _ends(self) -> PairEnds:
+        return PairEnds(*self._sources, *self._targets)
+
+    @property
+    def _graphs(self) -> Segments:
+        """The one set of nodes."""
+        self._require_one_set("This layer or function")
+        return self._targets
+
+    @property
+    def _host_ptr(self) -> Tensor:
+        self._require_one_set("This layer or function")
+        return self._host_ptrs[0]
+
+    def _require_one_set(self, user: str, advice: str = "Use Complete(batch).") -> None:
+        if self._other_set is not None:
+            raise ValueError(
+                f"{user} needs one set of nodes, but Complete.between joins two. {advice}"
+            )
 
     def into(self, targets: Tensor) -> Adjacency:
         """Only the pairs that end in chosen nodes, such as each graph's root.
 
         Args:
-            targets: node numbers, of which a repeated one counts once, or a bool [N].
+            targets: node numbers, of which a repeated one counts once, or a bool [targets].
         """
         check_dense(targets, "targets")
         check_same_device(targets, "targets", self.device, "the graph")
         if targets.dim() != 1:
             raise ValueError(f"targets must have one dimension, not shape {list(targets.shape)}")
         if targets.dtype == torch.bool:
-            if targets.size(0) != self.num_nodes:
+            if targets.size(0) != self.num_targets:
                 raise ValueError(
-                    f"bool targets must have shape [{self.num_nodes}], not {list(targets.shape)}"
+                    f"bool targets must have shape [{self.num_targets}], not {list(targets.shape)}"
                 )
             targets = targets.nonzero().squeeze(1)
         check_index_type(targets, "targets")
-        check_range(targets, "targets", self.num_nodes, "num_nodes")
+        bound = "num_targets" if self.is_bipartite else "num_nodes"
+        check_range(targets, "targets", self.num_targets, bound)
         self._join_stream()
-        return self._listed(pairs_into(self._graphs, targets.long().unique(), self._self_pairs))
+        graphs = self._ends.sources_by_target()
+        return self._listed(pairs_into(graphs, targets.long().unique(), self._self_pairs))
 
     def sample(self, fraction: float, *, seed: int) -> Adjacency:
         """Keeps each ordered pair with the probability `fraction`, without listing the others.
@@ -178,33 +259,40 @@ class Complete(GraphValue):
             raise ValueError(f"fraction must lie between 0 and 1, not {fraction}")
         seed = as_count(seed, "seed")
         self._join_stream()
-        total = self._count_pairs()
-        return self._listed(
-            random_pairs(self._graphs, self._self_pairs, total, float(fraction), seed)
-        )
+        graphs, total = self._ends.sources_by_target(), self._count_pairs()
+        return self._listed(random_pairs(graphs, self._self_pairs, total, float(fraction), seed))
 
     def _listed(self, pairs: Tensor) -> Adjacency:
-        build = partial(Adjacency._unchecked, pairs, self.num_nodes, self.num_nodes)
+        build = partial(Adjacency._unchecked, pairs, self.num_sources, self.num_targets)
         return built_for_training(build)._published()
 
     def _host_sizes(self) -> Tensor:
-        return self._host_ptr.cpu().diff().long()  # torch.load may have put it on a GPU.
+        return _sizes(self._host_ptr)
+
+    def _host_source_sizes(self) -> Tensor:
+        return _sizes(self._host_ptrs[0])
+
+    def _host_target_sizes(self) -> Tensor:
+        return _sizes(self._host_ptrs[-1])
 
     def _count_pairs(self) -> int:
-        sizes = self._host_sizes()
-        return int(sizes @ sizes) - (0 if self._self_pairs else self.num_nodes)
+        pairs = int(self._host_source_sizes() @ self._host_target_sizes())
+        return pairs - (0 if self._self_pairs else self.num_targets)
 
     def _all_pairs(self, limit: int, user: str) -> Tensor:
-        """Sorted by target. `user` names who needs them, for the error above `limit`."""
-        if not can_check_later(self._graphs.ptr):
-            return all_pairs(self._graphs, self._self_pairs, limit, user)
+        """Sorted by target, then source. `user` needs them, says the error above `limit`."""
+        graphs = self._ends.sources_by_target()
+        if not can_check_later(graphs.ptr):
+            return all_pairs(graphs, self._self_pairs, limit, user)
         check_pair_count(total := self._count_pairs(), limit, user)
-        nodes = torch.arange(self.num_nodes, device=self.device)
-        return pairs_into(self._graphs, nodes, self._self_pairs, total)
+        targets = torch.arange(self.num_targets, device=self.device)
+        return pairs_into(graphs, targets, self._self_pairs, total)
 
     def _map(self, move: Move) -> Self:
         moved = self._copy()
-        moved._graphs, moved._extents = Segments(*map(move, self._graphs)), move(self._extents)
+        moved._targets, moved._extents = Segments(*map(move, self._targets)), move(self._extents)
+        if self._other_set is not None:
+            moved._other_set = Segments(*map(move, self._other_set))
         return moved
 
     def _repeated(self, copies: int) -> "Complete":
@@ -214,27 +302,54 @@ class Complete(GraphValue):
             copy = torch.arange(copies, dtype=values.dtype, device=values.device)
             return (values + copy.unsqueeze(1) * step).flatten()
 
-        def offsets(ptr: Tensor) -> Tensor:
-            return torch.nn.functional.pad(side_by_side(ptr[1:], self.num_nodes), (1, 0))
+        def offsets(ptr: Tensor, nodes: int) -> Tensor:
+            return torch.nn.functional.pad(side_by_side(ptr[1:], nodes), (1, 0))
 
-        ptr, perm, batch = self._graphs
-        repeated = self._copy()
-        repeated._host_ptr = offsets(self._host_ptr)
-        repeated._graphs = Segments(
-            offsets(ptr), side_by_side(perm, self.num_nodes), side_by_side(batch, self.num_graphs)
-        )
+        def segments(ptr: Tensor, perm: Tensor, batch: Tensor) -> Segments:
+            nodes, graphs = perm.size(0), self.num_graphs
+            return Segments(
+                offsets(ptr, nodes), side_by_side(perm, nodes), side_by_side(batch, graphs)
+            )
+
+        repeated, counts = self._copy(), (self.num_sources, self.num_targets)
+        repeated._host_ptrs = tuple(offsets(x, counts[i]) for i, x in enumerate(self._host_ptrs))
+        repeated._targets = segments(*self._targets)
+        if self._other_set is not None:
+            repeated._other_set = segments(*self._other_set)
         return repeated
 
+    def _reversed(self) -> "Complete":
+        """All pairs from the targets to the sources."""
+        if self._other_set is None:
+            return self
+        graph, old = self._copy(), Extents.of(self._extents)
+        graph._targets, graph._other_set = self._other_set, self._targets
+        sizes = old.most_sources, old.most_targets, old.mean_sources, old.mean_targets
+        graph._extents = extents_of(self._extents, old.degree, *sizes)
+        graph._host_ptrs = self._host_ptrs[::-1]
+        return graph
+
     def _with_self_pairs(self, self_pairs: bool) -> "Complete":
+        if not self_pairs:
+            self._require_one_set("Leaving out self pairs", "No source there is also a target.")
         changed = self._copy()
         changed._self_pairs = self_pairs
         return changed
 
     def __repr__(self) -> str:
+        if self.is_bipartite:
+            return (
+                f"Complete(num_sources={self.num_sources}, num_targets={self.num_targets}, "
+                f"num_graphs={self.num_graphs}, device='{self.device}')"
+            )
         return (
             f"Complete(num_nodes={self.num_nodes}, num_graphs={self.num_graphs}, "
             f"self_pairs={self.self_pairs}, device='{self.device}')"
         )
+
+
+def _sizes(host_ptr: Tensor) -> Tensor:
+    return host_ptr.cpu().diff().long()  # torch.load may have put it on a GPU.
 
 
 def check_mask(mask: Tensor) -> None:

@@ -72,9 +72,9 @@ class MeasuredSegments(NamedTuple):
         return MeasuredSegments(Segments(*found[:3]), extents, found.host_ptr)
 
 
-def extents_of(ptr: Tensor, mean_size: int, largest_size: int) -> Tensor:
+def extents_of(ptr: Tensor, *sizes: int) -> Tensor:
     # Inductor loses track of an unknown size that is also a stride.
-    return ptr.new_empty_strided((mean_size, largest_size, 0), (1, 1, 1))
+    return ptr.new_empty_strided((*sizes, 0), (1,) * (len(sizes) + 1))
 
 
 def _int32(like: Tensor, *shape: int) -> Tensor:

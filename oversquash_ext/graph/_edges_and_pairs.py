@@ -16,7 +16,7 @@ class EdgesAndPairs(GraphValue):
 
     Args:
         edges: the real edges. Without edge types they are relation 0.
-        pairs: all pairs among the same nodes.
+        pairs: all pairs from the same sources to the same targets.
         pair_type: the relation of the pairs; by default the layer's last one.
     """
 
@@ -30,11 +30,15 @@ class EdgesAndPairs(GraphValue):
             )
         if edges.device != pairs.device:
             raise ValueError(f"edges is on {edges.device}, but pairs is on {pairs.device}")
-        for count in (edges.num_sources, edges.num_targets):
+        for count, paired, kind in (
+            (edges.num_sources, pairs.num_sources, "sources"),
+            (edges.num_targets, pairs.num_targets, "targets"),
+        ):
             if torch.compiler.is_compiling():
-                assume(count == pairs.num_nodes)
-            elif count != pairs.num_nodes:
-                raise ValueError(f"edges has {count} nodes, but pairs has {pairs.num_nodes}")
+                assume(count == paired)
+            elif count != paired:
+                kind = kind if pairs.is_bipartite else "nodes"
+                raise ValueError(f"edges has {count} {kind}, but pairs has {paired}")
         self._edges, self._pairs = edges, pairs
         self._pair_type = None if pair_type is None else as_count(pair_type, "pair_type")
 

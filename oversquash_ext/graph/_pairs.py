@@ -1,4 +1,7 @@
-"""Lists pairs of a `Complete` as an int64 edge_index, for the uses that need real edges."""
+"""Lists pairs of a `Complete` as an int64 edge_index, for the uses that need real edges.
+
+`graphs` holds the sources of each graph, and the graph of each target: see `sources_by_target`.
+"""
 
 import math
 
@@ -73,8 +76,8 @@ def _all_pairs(
     ptr: Tensor, perm: Tensor, batch: Tensor, self_pairs: bool, limit: int, user: str
 ) -> Tensor:
     graphs = Segments(ptr, perm, batch)
-    check_offsets(ptr.tolist(), batch.size(0))
-    check_range(perm, "perm", batch.size(0), "num_nodes")
+    check_offsets(ptr.tolist(), perm.size(0))
+    check_range(perm, "perm", perm.size(0), "num_nodes")
     check_range(batch, "batch", graphs.size, "num_graphs")
     nodes = _all_nodes(graphs)
     check_pair_count(total := int(_degrees(graphs, nodes, self_pairs).sum()), limit, user)
