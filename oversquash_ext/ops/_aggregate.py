@@ -5,6 +5,7 @@ from oversquash_ext.graph import Adjacency, Complete
 from oversquash_ext.ops._aggregate_complete import aggregate_complete
 from oversquash_ext.ops._aggregate_csr import aggregate_csr
 from oversquash_ext.ops._checks import check_edge_weight, check_features, parse_reduce
+from oversquash_ext.ops._pool import broadcast, pool
 from oversquash_ext.ops._rows import as_dtype, as_matrix, shaped_like_rows_of
 
 
@@ -37,6 +38,8 @@ def aggregate(
         out = reference.aggregate(rows, graph, reduce, edge_weight)
     elif isinstance(graph, Adjacency):
         out = aggregate_csr(rows, edge_weight, reduce, False, graph._csr, None)
+    elif graph.is_bipartite:
+        out = broadcast(pool(rows, graph._sources, reduce), graph._targets)
     else:
         out = aggregate_complete(rows, reduce, graph.self_pairs, graph._graphs)
     return shaped_like_rows_of(out, x)

@@ -11,6 +11,7 @@ from oversquash_ext._library import Grads, Needs
 from oversquash_ext.graph import Complete
 from oversquash_ext.graph._csr import Segments
 from oversquash_ext.ops._arrays import by_graph_and_node
+from oversquash_ext.ops._pool import broadcast, pool
 from oversquash_ext.ops._rows import as_dtype, dense_rows, empty_like
 from oversquash_ext.reference import accumulator
 
@@ -82,6 +83,10 @@ def _ties(
 
 def count_ties(x: Tensor, reduce: str, pairs: Complete) -> Tensor:
     """For each target and channel, how many of its sources attain its maximum or minimum."""
+    if pairs.is_bipartite:
+        x, sources = x.detach(), pairs._sources
+        marks = (x == broadcast(pool(x, sources, reduce), sources)).to(accumulator(x.dtype))
+        return broadcast(pool(marks, sources, "sum").clamp(min=1), pairs._targets)
     found = _ties(x, reduce, pairs.self_pairs, pairs._graphs, None)
     return fold(torch.add, (own if at is None else own * at for at, _, own in found))
 

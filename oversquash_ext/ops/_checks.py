@@ -26,7 +26,7 @@ def check_floats(x: Tensor, name: str) -> None:
 
 
 def count_targets(graph: Adjacency | Complete) -> int:
-    return graph.num_targets if isinstance(graph, Adjacency) else graph.num_nodes
+    return graph.num_targets
 
 
 def check_features(x: Tensor, graph: Adjacency | Complete, name: str = "x") -> None:
@@ -40,7 +40,7 @@ def check_features(x: Tensor, graph: Adjacency | Complete, name: str = "x") -> N
     if x.dim() == 0:
         raise ValueError(f"{name} must have a row for each node, but is a scalar")
     check_same_device(x, name, graph.device, "the graph")
-    sources = graph.num_sources if isinstance(graph, Adjacency) else graph.num_nodes
+    sources = graph.num_sources
     if torch.compiler.is_compiling():  # Either count may be unknown until run time.
         assume(x.size(0) == sources)
     elif x.size(0) != sources:

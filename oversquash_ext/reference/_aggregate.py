@@ -31,8 +31,7 @@ def aggregate(
 
 
 def _over_graph(values: Tensor, graph: Complete, reduce: str) -> Tensor:
-    batch = graph.batch
-    return scatter_rows(values, batch, graph.num_graphs, reduce)[batch]
+    return scatter_rows(values, graph.source_batch, graph.num_graphs, reduce)[graph.target_batch]
 
 
 def _sum_of_others(values: Tensor, graph: Complete) -> Tensor:
