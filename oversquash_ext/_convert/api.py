@@ -20,7 +20,7 @@ from oversquash_ext._convert.find_layers import (
     named_layers,
     without_scorers,
 )
-from oversquash_ext._convert.in_model import FullyAdjacentInModel
+from oversquash_ext._convert.in_model import FullyAdjacentInModel, runner_class
 from oversquash_ext._convert.on_edges import (
     AcceleratedForward,
     UnpackGraph,
@@ -82,7 +82,7 @@ def fully_adjacent(
         try:
             if patch.has_own_forward(layers[name]):
                 raise TypeError("its forward was replaced on the instance.")
-            runners[name] = FullyAdjacentInModel(
+            runners[name] = runner_class(layers[name])(
                 layers[name], name, values, self_pairs=self_pairs, keep_edges=keep_edges
             )
         except (TypeError, ValueError) as error:

@@ -1,4 +1,4 @@
-"""Finds the `batch` or `mask` that describes a fully-adjacent layer's nodes, or refuses."""
+"""Finds the `batch` that describes a fully-adjacent layer's nodes, or refuses."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -174,22 +174,3 @@ class BatchContext:
                 f"{other.name}. Call oversquash_ext.nn.FullyAdjacent(conv)(x, batch) there with "
                 "the right one. Or, for all its runs, pass batch=... and set check_batch=False."
             )
-
-    def mask_for(self, name: str, x: Tensor, adj: Any) -> Tensor | None:
-        """Returns the model's mask, if it describes the rows of a dense layer that gets none."""
-        masks = find(self.arguments, "mask")
-        masks = [
-            own for own in masks if isinstance(own.value, Tensor) and own.value.shape == x.shape[:2]
-        ]
-        if not masks:
-            return None
-        paired = [own for own in masks if own.edges is adj]
-        if self._was_added("mask") or paired:
-            return (masks if self._was_added("mask") else paired)[0].value
-        if len(masks) > 1:
-            raise ValueError(f"The model was given several masks. Hand '{name}' its own.")
-        # Rows with edges are no padding. They may be clusters that are as many as the nodes were.
-        is_real = masks[0].value != 0
-        is_loop = torch.eye(x.size(1), dtype=torch.bool, device=x.device)
-        may_be_edge = (is_real.unsqueeze(1) & is_real.unsqueeze(2)) | is_loop
-        return is_real | ((adj != 0) & ~may_be_edge).any()

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from oversquash_ext._compat.tracing import assume, is_traced
+from oversquash_ext._compat.tracing import assume
 from oversquash_ext._convert.arguments import (
     EDGE_ARGUMENTS,
     Call,
@@ -16,15 +16,15 @@ from oversquash_ext._convert.arguments import (
 from oversquash_ext._convert.call import Bound
 from oversquash_ext._convert.context import ForwardPass, ModelContext
 from oversquash_ext._convert.on_pairs import FullyAdjacentForward
-from oversquash_ext._convert.padding import Padding
+from oversquash_ext._convert.padded.in_model import find_padded_pairs
+from oversquash_ext._convert.padded.runner import OnMatrix, takes_matrix
 from oversquash_ext._convert.pair_arguments import Pairs
 from oversquash_ext._convert.pair_values import PairValues
 from oversquash_ext._convert.pass_graphs import graph_of_each_node
 from oversquash_ext._layers.layer import is_reversed
 from oversquash_ext._library import refuse_jit_trace
-from oversquash_ext.graph import Complete, EdgesAndPairs
+from oversquash_ext.graph import EdgesAndPairs
 from oversquash_ext.graph._checks import check_dense, check_same_device
-from oversquash_ext.graph._crossing import CrossingCheck
 
 
 class FullyAdjacentInModel(FullyAdjacentForward):
@@ -43,14 +43,11 @@ class FullyAdjacentInModel(FullyAdjacentForward):
         refuse_jit_trace()
         edges_name = self.signature.edges_in(call)
         edges, running = call.arguments.get(edges_name), self.context.running()
-        if self.is_dense:
-            call = call.changed({"x": _padded_features(call.arguments.get("x"), edges)})
         if running is None:
             pairs = self.context.replayed(self.name, edges)
         else:
             self.context.note_run(running, self.name)
-            find = self._find_padded_pairs if self.is_dense else self._find_pairs
-            pairs = find(layer, call, edges_name, running)
+            pairs = self._find_pairs(layer, call, edges_name, running)
             running.keep(self.name, edges, pairs)
         if pairs.typed is not None:
             call = call.changed({edges_name: pairs.typed})
@@ -130,38 +127,17 @@ class FullyAdjacentInModel(FullyAdjacentForward):
             )
         return options[0]
 
-    def _find_padded_pairs(
-        self, layer: Any, call: Call, edges_name: str, running: ForwardPass
-    ) -> Pairs:
+
+class DenseInModel(FullyAdjacentInModel, OnMatrix):
+    """The same, for a layer that takes an adjacency matrix."""
+
+    def _find_pairs(self, layer: Any, call: Call, edges_name: str, running: ForwardPass) -> Pairs:
         assert running.batches is not None
-        x, adj, mask = (call.arguments.get(name) for name in ("x", "adj", "mask"))
-        assert x is not None
-        mask = running.batches.mask_for(self.name, x, adj) if mask is None else mask
-        padding = Padding(x, None if mask is None else mask.reshape(x.shape[:2]) != 0)
-        pairs = padding.complete(self.self_pairs)
-        batch = running.batches.batch_for(self.name, None, None)
-        batch = None if batch is None else graph_of_each_node(batch)
-        if batch is not None and x.size(0) == 1 and batch.shape == x.shape[1:2]:
-            # One matrix holds all the graphs as blocks.
-            if running.batches.rules.check_batch and isinstance(adj, Tensor) and not is_traced():
-                CrossingCheck(batch, adj.nonzero().T[-2:]).finish()
-            pairs = Complete(padding.pack(batch.unsqueeze(0)), self_pairs=self.self_pairs)
-        elif batch is not None and mask is None and not torch.compiler.is_compiling():
-            sizes = batch.bincount()
-            if len(sizes) == x.size(0) > 0 and sizes.min() < sizes.max() == x.size(1):
-                raise ValueError(
-                    f"'{self.name}' got padded graphs without a mask, so the padding would count "
-                    "as nodes. Hand the layer the mask that to_dense_batch returns."
-                )
-        return Pairs(pairs, None, padding)
+        return find_padded_pairs(self, self.name, layer, call, running.batches)
 
 
-def _padded_features(x: Any, adj: Any) -> Tensor:
-    check_dense(x, "x")
-    if x.dim() not in (2, 3):
-        raise ValueError(f"x must have shape [N, d] or [B, N, d], not {list(x.shape)}")
-    graphs = adj.size(0) if adj is not None and adj.dim() == 3 else 1
-    return x if x.dim() == 3 else x.expand(graphs, -1, -1)
+def runner_class(layer: Any) -> type[FullyAdjacentInModel]:
+    return DenseInModel if takes_matrix(layer) else FullyAdjacentInModel
 
 
 def _row_counts(layer: Any, given: dict[str, Any], edges_name: str) -> list[tuple[Tensor, int]]:

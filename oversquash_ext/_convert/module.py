@@ -11,7 +11,9 @@ from oversquash_ext._convert.arguments import EDGE_ARGUMENTS, Call
 from oversquash_ext._convert.lazy_call import can_be_lazy
 from oversquash_ext._convert.lazy_edges.tensor import is_unread
 from oversquash_ext._convert.on_pairs import FullyAdjacentForward
-from oversquash_ext._convert.padding import Padding
+from oversquash_ext._convert.padded.one_layer import run_padded
+from oversquash_ext._convert.padded.padding import Padding
+from oversquash_ext._convert.padded.runner import OnMatrix, takes_matrix
 from oversquash_ext._convert.pair_arguments import Pairs
 from oversquash_ext._convert.pair_values import PairValues
 from oversquash_ext._convert.patch import has_own_forward
@@ -19,7 +21,6 @@ from oversquash_ext._convert.plans import Unsupported
 from oversquash_ext._layers.layer import (
     as_graph,
     complete_graph,
-    promise_batch_norm_enough_rows,
     refuse_script,
     reset,
 )
@@ -61,7 +62,8 @@ class FullyAdjacent(torch.nn.Module):
             raise TypeError(f"conv must be a torch.nn.Module, not {type(conv).__name__}")
         values = PairValues(conv, edge_weight, edge_attr, edge_type, max_pairs)
         label = f"The fully-adjacent {type(conv).__name__}"
-        self._runner = FullyAdjacentForward(conv, values, label, self_pairs=self_pairs)
+        kind = OnMatrix if takes_matrix(conv) else FullyAdjacentForward
+        self._runner = kind(conv, values, label, self_pairs=self_pairs)
         _check_arguments(conv, self._runner)
         self.self_pairs = self_pairs
         self.single_graph = single_graph
@@ -104,30 +106,27 @@ class FullyAdjacent(torch.nn.Module):
         """
         refuse_jit_trace()
         check_dense(x, "x")
-        padding, runner = None, self._runner
-        if x.dim() == 3:
-            if batch is not None:
-                raise ValueError("padded [B, N, d] input takes `mask=`, by keyword, and no batch")
-            padding = Padding(x, mask)
-            x, batch = padding.pack(x), padding.complete(self.self_pairs)
-            if mask is not None:
-                promise_batch_norm_enough_rows(self, x.size(0))
-        else:
-            batch = self._graph(x, batch, mask)
+        if x.dim() <= 2:
+            return self._run(x, self._graph(x, batch, mask))
+        if batch is not None:
+            raise ValueError("padded [B, N, d] input takes `mask=`, by keyword, and no batch")
+        return run_padded(self._run, self._runner, self, x, mask, self.self_pairs)
 
-        conv = modules.as_replica(self.conv, self)
+    def _run(
+        self, x: Tensor, graph: Complete | EdgesAndPairs, padding: Padding | None = None
+    ) -> Any:
+        conv, runner = modules.as_replica(self.conv, self), self._runner
         learned: Any = self._learned
-        pairs = Pairs(batch, runner.values.features_in(conv) if learned is None else learned[0])
+        edge_attr = runner.values.features_in(conv) if learned is None else learned[0]
+        pairs = Pairs(graph, edge_attr, padding)
         arguments = {runner.signature.nodes or "x": x}
         if "batch" in runner.signature.names:
             arguments["batch"] = pairs.complete.batch
         if modules.is_hooked(conv):
-            out = self._run_with_hooks(conv, Call(arguments, 0), pairs)
-        else:
-            if modules.has_pre_hooks(conv):  # They only make its weights.
-                modules.run_pre_hooks(conv, (x,), {})
-            out = runner.run(conv, (), arguments, pairs)
-        return out if padding is None else padding.unpack(out)
+            return self._run_with_hooks(conv, Call(arguments, 0), pairs)
+        if modules.has_pre_hooks(conv):  # They only make its weights.
+            modules.run_pre_hooks(conv, (x,), {})
+        return runner.run(conv, (), arguments, pairs)
 
     def _graph(
         self, x: Tensor, batch: Tensor | Complete | EdgesAndPairs | None, mask: Tensor | None
@@ -153,9 +152,7 @@ class FullyAdjacent(torch.nn.Module):
     def _run_with_hooks(self, conv: torch.nn.Module, call: Call, pairs: Pairs) -> Any:
         """Shows the layer's hooks all pairs, and keeps its fast form unless they use them."""
         runner, signature = self._runner, self._runner.signature
-        listed, scope = runner.arguments.with_pairs(
-            conv, runner.bind(conv, call, pairs), can_be_lazy()
-        )
+        listed, scope = runner.with_pairs(conv, runner.bind(conv, call, pairs), can_be_lazy())
         listed = signature.in_order(listed.arguments)
         if modules.has_backward_hooks(conv) or has_own_forward(conv):
             why = Unsupported("it has a backward hook, or its forward was replaced")

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from oversquash_ext._compat.tracing import may_break_graph
-from oversquash_ext._convert.adapters import adapter_of
 from oversquash_ext._convert.adapters.aggregations import refuse_unweighable
 from oversquash_ext._convert.arguments import Call
 from oversquash_ext._convert.call import NOT_FLOATS, Bound, LayerRunner, is_features
@@ -31,6 +30,7 @@ class FullyAdjacentForward(LayerRunner):
     """Runs a layer on the `Pairs` that it is given. `label` names the layer in messages."""
 
     title = "FullyAdjacent"
+    is_dense = False  # whether the layer takes an adjacency matrix
 
     def __init__(
         self,
@@ -49,7 +49,6 @@ class FullyAdjacentForward(LayerRunner):
         self.values, self.label = values, label
         self.self_pairs, self.keep_edges = self_pairs, keep_edges
         self.arguments = PairArguments(self.signature, values, label)
-        self.is_dense = adapter_of(layer).is_dense
         self.memory = GraphMemory(layer, label)
         self.has_warned = False
         if "edge_type" in self.signature.names:
@@ -80,8 +79,6 @@ class FullyAdjacentForward(LayerRunner):
             raise RuntimeError(f"PyG's explainers mask edges, and {self.label} lists none.")
         given, pairs = call.arguments, graph
         x: Any = given.get(self.signature.nodes or "x")
-        if pairs.padding is not None:
-            x = pairs.padding.pack(x)
         keep_edges = isinstance(pairs.graph, EdgesAndPairs)
         spec = self._spec(layer, given, pairs.complete.self_pairs, keep_edges, x)
         inputs = dict(given)
@@ -103,17 +100,7 @@ class FullyAdjacentForward(LayerRunner):
         return bound.source.graph
 
     def finish(self, layer: Any, bound: Bound, plan: Plan, out: Tensor) -> Tensor:
-        padding, given = bound.source.padding, bound.call.arguments
-        if padding is not None:
-            out = padding.unpack(out)
-            out = out if plan.then is None else padding.zeroed(getattr(layer, plan.then)(out))
-        elif plan.then is not None:
-            network = getattr(layer, plan.then)  # A dense layer's is written for three dimensions.
-            out = network(out.unsqueeze(0)).squeeze(0) if self.is_dense else network(out)
-        if padding is not None and given.get("mask") is not None:
-            # Under autocast, PyG's product with the mask brings back the input's precision.
-            out = out.to(torch.promote_types(out.dtype, bound.x.dtype))
-        return keep_in_backward(out, self._dropped(bound))
+        return keep_in_backward(super().finish(layer, bound, plan, out), self._dropped(bound))
 
     def _dropped(self, bound: Bound) -> list[Tensor]:
         """Lists the arguments of the real edges that the pairs replace."""
@@ -148,16 +135,14 @@ class FullyAdjacentForward(LayerRunner):
         return Unsupported("it reads the real edges in reverse") if is_reversed(layer) else None
 
     def run_own_forward(self, layer: Any, bound: Bound, why: Unsupported) -> tuple[Any, Route]:
-        if not self.is_dense and self._prefers_graph_break(bound):
+        if self._prefers_graph_break(bound):
             return torch.compiler.disable(self.run_own_forward)(layer, bound, why)
-        call, scope = self.arguments.with_pairs(layer, bound, can_be_lazy())
-        out, route = self.run_listed(layer, call, scope, bound.source, why, Call.run)
-        if bound.source.padding is not None:
-            out = bound.source.padding.zeroed(out)
-        edges = bound.call.arguments.get(self.signature.edges or "")
-        if isinstance(edges, Tensor) and edges.requires_grad:  # a dense layer's matrix
-            out = keep_in_backward(out, [edges])
-        return out, route
+        call, scope = self.with_pairs(layer, bound, can_be_lazy())
+        return self.run_listed(layer, call, scope, bound.source, why, Call.run)
+
+    def with_pairs(self, layer: Any, bound: Bound, is_lazy: bool) -> tuple[Call, Scope | None]:
+        """Returns the call that the layer's own code gets, and the scope of its lazy tensors."""
+        return self.arguments.with_pairs(layer, bound, is_lazy)
 
     def _prefers_graph_break(self, bound: Bound) -> bool:
         """Compiled code lists the pairs. Where that may not do, the layer runs outside it."""
@@ -178,14 +163,6 @@ class FullyAdjacentForward(LayerRunner):
         forward: Forward,
     ) -> tuple[Any, Route]:
         """Runs `forward` on a call with edges, and hides what the layer remembers of any graph."""
-        if self.is_dense and self.values.is_mean:
-            raise ValueError(
-                f"{self.label} cannot weigh its pairs by edge_weight='mean': {why.reason}."
-            )
-        if self.is_dense:
-            out = forward(call, layer)
-            self.warn_if_explicit(why)
-            return out.squeeze(0) if pairs.padding is None else out, why
         run = forward if scope is None else partial(run_lazily, scope, forward)
         out = self.memory.run(
             layer, call, self.signature.edges_in(call), pairs.complete.num_nodes, run

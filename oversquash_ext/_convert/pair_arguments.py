@@ -18,7 +18,7 @@ from oversquash_ext._convert.call import Bound
 from oversquash_ext._convert.lazy_edges.forms import leaves_of
 from oversquash_ext._convert.lazy_edges.scope import Scope
 from oversquash_ext._convert.lazy_edges.tensor import LazyTensor, Storage
-from oversquash_ext._convert.padding import Padding
+from oversquash_ext._convert.padded.padding import Padding
 from oversquash_ext._convert.pair_edges import LazyPairs, ListedPairs
 from oversquash_ext._convert.pair_values import PairValues
 from oversquash_ext._convert.plans import NO_ADAPTER
@@ -93,14 +93,11 @@ class PairArguments:
         If they are lazy, it returns their scope too.
         """
         given, graph, complete = bound.call.arguments, bound.source.graph, bound.source.complete
-        is_dense, scope = adapter_of(layer).is_dense, None
+        scope = None
         if is_lazy:
-            rules = {} if is_dense else RULES
             scope = Scope(
-                rules, graph.device, self.label, self.values.max_pairs, complete.num_nodes
+                RULES, graph.device, self.label, self.values.max_pairs, complete.num_nodes
             )
-        if is_dense:
-            return self._on_matrix(bound, scope), scope
         name = self.signature.edges_in(bound.call)
         call = self._without_unknown_rows(bound.call, name, complete.num_nodes, scope)
         weighs_sums = self.weighs_sums(given)
@@ -206,22 +203,4 @@ class PairArguments:
         raise ValueError(
             f"{self.label} takes '{name}' with a row for each edge, and its value for the new "
             "pairs is unknown. Name that argument edge_weight, edge_attr or edge_type."
-        )
-
-    def _on_matrix(self, bound: Bound, scope: Scope | None) -> Call:
-        """Returns a dense layer's call with a matrix of ones among each graph's nodes."""
-        x, pairs = bound.x, bound.source
-        padding = pairs.padding or Padding(x.unsqueeze(0), None)
-
-        def matrix() -> Tensor:
-            return padding.matrix(pairs.complete, self.values.max_pairs, self.label).to(x.dtype)
-
-        shape = padding.graphs, padding.length, padding.length
-        adj = (
-            matrix()
-            if scope is None
-            else LazyTensor.of(scope, Storage(matrix), None, shape, x.dtype)
-        )
-        return bound.call.changed(
-            {"x": x if pairs.padding is None else padding.unpack(x), "adj": adj}
         )
