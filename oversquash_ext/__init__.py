@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from oversquash_ext import nn, ops
 from oversquash_ext._convert.api import accelerate, fully_adjacent, restore
 from oversquash_ext._convert.explain import explain
+from oversquash_ext._convert.given_batch import graphs
 from oversquash_ext._native import __version__
 from oversquash_ext.graph import Adjacency, Complete, EdgesAndPairs
 
@@ -22,6 +23,7 @@ __all__ = [
     "diagnostics",
     "explain",
     "fully_adjacent",
+    "graphs",
     "nn",
     "ops",
     "restore",

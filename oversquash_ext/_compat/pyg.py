@@ -7,6 +7,8 @@ from torch import Tensor
 
 # What a layer with cached=True keeps of the first graph that it sees.
 CACHE_ATTRIBUTES = ("_cached_edge_index", "_cached_adj_t", "_cached_x", "_cached_h")
+# How those two spell an edge type: what joins, opens and closes it, and what they replace by what.
+_TYPE_KEYS = (("__", "", "", " -:", "_"), ("___", "<", ">", ".", "#"))
 _STEPS = ("propagate", "message", "aggregate", "message_and_aggregate", "edge_update")
 
 
@@ -41,3 +43,18 @@ def is_softmax(frame: FrameType) -> bool:
     """Whether this frame runs `torch_geometric.utils.softmax`."""
     is_pygs = frame.f_globals.get("__name__") == "torch_geometric.utils._softmax"
     return is_pygs and frame.f_code.co_name == "softmax"
+
+
+def is_named_for(layer_name: str, edge_type: tuple[Any, ...]) -> bool:
+    """Whether `to_hetero` or `HeteroConv` keeps a layer under this type. None is any relation."""
+    for separator, start, end, unsafe, safe in _TYPE_KEYS:
+        source, relation, target = (
+            None if own is None else "".join([safe if one in unsafe else one for one in own])
+            for own in edge_type
+        )
+        head, tail = f"{start}{source}{separator}", f"{separator}{target}{end}"
+        for key in layer_name.split("."):
+            is_any = relation is None and key.startswith(head) and key.endswith(tail)
+            if is_any or key == f"{head}{relation}{tail}":
+                return True
+    return False

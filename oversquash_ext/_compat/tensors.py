@@ -69,15 +69,31 @@ def mutates_arguments(op: Any) -> bool:
     return op._schema.is_mutable
 
 
-def tag_autograd_nodes(outputs: Iterable[Tensor], first_number: int, key: Any, tag: Any) -> None:
-    """Attaches `tag` to the nodes behind `outputs`, back to the one of `first_number`."""
-    waiting: list[Any] = [output.grad_fn for output in outputs]
+def _nodes_behind(nodes: Iterable[Any], first_number: int) -> set[Any]:
+    """Returns autograd nodes and all that feed them, back to the one of `first_number`."""
+    waiting, found = list(nodes), set()
     while waiting:
         node = waiting.pop()
         is_leaf = node is None or hasattr(node, "variable")
-        if not is_leaf and node._sequence_nr() >= first_number and key not in node.metadata:
-            node.metadata[key] = tag
+        if not is_leaf and node._sequence_nr() >= first_number and node not in found:
+            found.add(node)
             waiting += [earlier for earlier, _ in node.next_functions]
+    return found
+
+
+def node_numbers(nodes: Iterable[Any], first_number: int) -> set[int]:
+    """Returns the numbers of autograd nodes and of all that feed them, from `first_number` on."""
+    return {node._sequence_nr() for node in _nodes_behind(nodes, first_number)}
+
+
+def tag_autograd_nodes(outputs: Iterable[Tensor], first_number: int, key: Any, tag: Any) -> None:
+    """Attaches `tag` to the nodes behind `outputs`, back to the one of `first_number`."""
+    for node in _nodes_behind((output.grad_fn for output in outputs), first_number):
+        node.metadata.setdefault(key, tag)
+
+
+def viewed_tensor(tensor: Tensor) -> Tensor | None:
+    return tensor._base
 
 
 def tag_of_running_node(key: Any) -> Any:

@@ -13,7 +13,9 @@ from oversquash_ext._convert.batches import BatchRules
 from oversquash_ext._convert.context import ModelContext, context_of
 from oversquash_ext._convert.find_layers import (
     Layers,
+    block_of_edge_types,
     check_model,
+    example_call,
     find_graph_layers,
     graph_layers,
     last_layers,
@@ -21,6 +23,7 @@ from oversquash_ext._convert.find_layers import (
     without_scorers,
 )
 from oversquash_ext._convert.in_model import FullyAdjacentInModel, runner_class
+from oversquash_ext._convert.last_layer import LastLayerCheck
 from oversquash_ext._convert.on_edges import (
     AcceleratedForward,
     UnpackGraph,
@@ -29,6 +32,9 @@ from oversquash_ext._convert.on_edges import (
 )
 from oversquash_ext._convert.pair_values import PairValues
 from oversquash_ext._convert.plans import Plan
+from oversquash_ext._convert.steps.choice import parse_steps
+from oversquash_ext._convert.steps.runner import StepRunner
+from oversquash_ext._convert.steps.totals import StepTotals
 from oversquash_ext._layers.layer import GraphLayer
 from oversquash_ext.graph._pairs import DEFAULT_MAX_PAIRS
 
@@ -39,6 +45,7 @@ def fully_adjacent(
     model: Model,
     layer: str | Sequence[str] | None = None,
     *,
+    steps: int | Sequence[int] | Literal["all"] | None = None,
     example: Any = None,
     single_graph: bool = False,
     check_batch: bool = True,
@@ -52,13 +59,17 @@ def fully_adjacent(
     """Makes a model's last graph layer fully adjacent, in place, and returns the model.
 
     No weights are added or renamed. The model then needs the graph of each node on every call: from
-    its own `batch` argument, from a PyG `Batch`, or from `batch=`, which it now always accepts.
+    its own `batch` argument, from a PyG `Batch`, from `batch=` or `batch_dict=`, which it now
+    always accepts, or from `graphs`.
 
     Args:
         model: a model that holds graph layers: your own, PyG's or those of `oversquash_ext.nn`.
         layer: the name of the layer to change, such as "convs.2", or several names. By default, the
-            graph layer that was registered last.
-        example: input for a dry run that finds the layer which runs last: one argument, a tuple of
+            graph layer that was registered last; in a heterogeneous model, one for each edge type.
+        steps: which of a layer's propagations in one pass are fully adjacent, counting every call
+            of tied weights: a number, a list or "all". They count from 0, or from the end as -1.
+            By default all, unless no layer is named and that would leave the edges unread.
+        example: input for a dry run that finds the layers which run last: one argument, a tuple of
             them, or a dict of keyword arguments.
         single_graph: take input without a batch to be one graph.
         check_batch: raise if a real edge joins two graphs of the batch, or if another of the
@@ -76,14 +87,25 @@ def fully_adjacent(
     values = PairValues(model, edge_weight, edge_attr, edge_type, max_pairs)
     names = last_layers(model, layers, example) if layer is None else named_layers(layers, named)
 
+    chosen_steps, others = parse_steps(steps), without_scorers(model, layers)
+    others = {name: module for name, module in others.items() if name not in names}
+    registered = [module for _, module in model.named_modules(remove_duplicate=False)]
+
     # All refusals come before the first change.
     runners = {}
     for name in names:
+        step_runner = StepRunner(
+            layers[name],
+            name,
+            chosen_steps,
+            registrations=sum(module is layers[name] for module in registered),
+            needs_real_step=layer is None and steps is None and not (others or keep_edges),
+        )
         try:
             if patch.has_own_forward(layers[name]):
                 raise TypeError("its forward was replaced on the instance.")
             runners[name] = runner_class(layers[name])(
-                layers[name], name, values, self_pairs=self_pairs, keep_edges=keep_edges
+                layers[name], step_runner, values, self_pairs=self_pairs, keep_edges=keep_edges
             )
         except (TypeError, ValueError) as error:
             raise type(error)(f"Cannot make '{name}' fully adjacent: {error}") from None
@@ -96,13 +118,40 @@ def fully_adjacent(
     context.rules = BatchRules(not (single_graph or all(is_dense)), any(is_dense), check_batch)
     for name, runner in runners.items():
         runner.context = context
+        runner.steps.attach(layers[name], context)
         patch.apply(layers[name], runner)
     if layer is None:
-        context.guess(model, names)
-        for name, module in without_scorers(model, layers).items():
-            if name not in runners:
-                context.watch(name, module)
+        _watch(model, context, names, others, steps is not None, example is not None)
+    if layer is None or chosen_steps is not None:
+        context.check_placement(model, [] if chosen_steps is None else _parts(model, names))
+    if chosen_steps is not None and chosen_steps.counts_from_end:
+        context.totals = StepTotals()
+        if example is not None:
+            context.totals.of_call(model, *example_call(model, example))
     return model
+
+
+def _watch(
+    model: torch.nn.Module,
+    context: ModelContext,
+    names: list[str],
+    others: Layers,
+    has_steps: bool,
+    has_example: bool,
+) -> None:
+    """Makes each pass check that the layers `names` are the last."""
+    is_typed = block_of_edge_types(model, names[-1]) is not None
+    seeks_heads = bool(others) and not (has_example or is_typed)
+    context.last_layer = LastLayerCheck(model, names, has_steps=has_steps, seeks_heads=seeks_heads)
+    if len(names) == 1 or not (has_example or is_typed):  # Branches may run one after another.
+        for name, module in others.items():
+            context.handles += context.last_layer.watch(context, name, module)
+
+
+def _parts(model: torch.nn.Module, names: list[str]) -> list[torch.nn.Module]:
+    """Returns the children that hold the layers `names`, as an autoencoder's encoder does."""
+    held = {name.partition(".")[0] for name in names if "." in name}
+    return [child for name, child in model.named_children() if name in held]
 
 
 def _unchanged_layers(model: torch.nn.Module, named: Sequence[str]) -> Layers:

@@ -1,6 +1,6 @@
 """Finds the `batch` that describes a fully-adjacent layer's nodes, or refuses."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -8,11 +8,20 @@ from torch import Tensor
 
 from oversquash_ext._compat.tracing import is_traced, record
 from oversquash_ext._convert.arguments import Call, Signature, as_edge_index, is_index, lists_edges
+from oversquash_ext._convert.given_batch import Block
 from oversquash_ext._convert.pass_graphs import PassGraphs, graph_of_each_node
 from oversquash_ext.graph import Complete
 from oversquash_ext.graph._crossing import CrossingCheck
 
 _EDGE_NAMES = ("edge_index", "edges", "adj_t", "adj")
+NEEDS_BATCH = (
+    "The fully-adjacent layer needs the graph of each node, to keep graphs apart. Call "
+    "model(..., batch=data.batch), hand the model a Batch, or run any method under `with "
+    "oversquash_ext.graphs(batch):`. If the input is always one whole graph, say so with "
+    "fully_adjacent(model, single_graph=True). On a sampled mini-batch, that option joins the "
+    "nodes that happen to be sampled together, so a node's prediction depends on its batch: see "
+    "docs/sampled-batches.md."
+)
 
 
 class BatchRules(NamedTuple):
@@ -21,6 +30,11 @@ class BatchRules(NamedTuple):
     needs_batch: bool
     takes_mask: bool
     check_batch: bool
+
+    @property
+    def keywords(self) -> tuple[str, ...]:
+        """Those that the model accepts, whatever its `forward` takes."""
+        return ("batch", "batch_dict", "mask") if self.takes_mask else ("batch", "batch_dict")
 
 
 class Candidate(NamedTuple):
@@ -37,7 +51,7 @@ def is_data(value: Any) -> bool:
     )
 
 
-def without_added(signature: Signature, call: Call, *added: str) -> Call:
+def without_added(signature: Signature, call: Call, added: tuple[str, ...]) -> Call:
     """Drops those keywords that a changed model accepts, and its own `forward` does not."""
     for name in added:
         if name in call.arguments and not (signature.accepts(name) or name in signature.positional):
@@ -66,35 +80,96 @@ def _edges_beside(arguments: dict[str, Any], name: str, stem: str) -> Any:
     return None
 
 
+def _by_type(arguments: dict[str, Any]) -> Mapping[Any, Any] | None:
+    """Finds the batch of each node type: an argument, or that of a batch of `HeteroData`."""
+    for name in ("batch_dict", "batch"):
+        if isinstance(arguments.get(name), Mapping):
+            return arguments[name]
+    for data in arguments.values():
+        if hasattr(data, "node_items"):
+            found = {kind: store["batch"] for kind, store in data.node_items() if "batch" in store}
+            if found:
+                return found
+    return None
+
+
+def _typed_edges(arguments: dict[str, Any]) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    """Yields each edge type of a heterogeneous model's input, with what is held under it."""
+    for value in arguments.values():
+        if hasattr(value, "edge_items"):
+            yield from ((kind, own) for kind, store in value.edge_items() for own in store.values())
+        elif isinstance(value, Mapping):
+            yield from (own for own in value.items() if type(own[0]) is tuple and len(own[0]) == 3)
+
+
+def _is_of_two_sets(batch: Any) -> bool:
+    return batch.is_bipartite if isinstance(batch, Complete) else isinstance(batch, (tuple, list))
+
+
 class BatchContext:
-    """The batches and masks of one call of the model."""
+    """The batches and masks of one pass. `forward` gets `passed_on`, of the call's `arguments`.
 
-    def __init__(self, rules: BatchRules, signature: Signature, call: Call) -> None:
-        self.rules, self.arguments = rules, call.arguments
-        self.for_forward = without_added(signature, call, "batch", *["mask"] * rules.takes_mask)
-        self.batches = find(call.arguments, "batch")
+    Attributes:
+        batches: those for one set of nodes.
+        of_two_sets: `batch`, if that is a pair of batches or a `Complete.between`.
+        by_type: the batch of each node type, and `typed_edges` the edges between the types.
+    """
+
+    def __init__(
+        self,
+        rules: BatchRules,
+        arguments: dict[str, Any],
+        passed_on: dict[str, Any],
+        block: Block | None,
+    ) -> None:
+        self.rules, self.passed_on, self.is_call = rules, passed_on, bool(arguments)
         self.edges_seen: list[Any] = []
-        self._check_not_sampled()
-        if rules.needs_batch and not self.batches:
-            raise ValueError(
-                "The fully-adjacent layer needs the graph of each node, to keep graphs apart. Call "
-                "model(..., batch=data.batch), or hand the model a Batch. If the input is always "
-                "one graph, say so with fully_adjacent(model, single_graph=True)."
-            )
+        self._read(arguments)
+        if block is not None:
+            wanted = ("mask",) if self.has_any else ("mask", "batch", "graphs")
+            added = {name: own for name, own in block.arguments.items() if name in wanted}
+            added = {name: own for name, own in added.items() if arguments.get(name) is None}
+            self.passed_on = {name: own for name, own in passed_on.items() if name not in added}
+            self._read(arguments | added)
 
-    def _check_not_sampled(self) -> None:
+    def _read(self, arguments: dict[str, Any]) -> None:
+        self.arguments, self.by_type = arguments, _by_type(arguments)
+        self.typed_edges = [] if self.by_type is None else list(_typed_edges(arguments))
+        self.of_two_sets = arguments["batch"] if _is_of_two_sets(arguments.get("batch")) else None
+        if isinstance(self.of_two_sets, (tuple, list)) and len(self.of_two_sets) != 2:
+            raise ValueError(
+                "batch must be a tensor, or for two sets of nodes a pair of tensors, not a "
+                f"{type(self.of_two_sets).__name__} of {len(self.of_two_sets)}"
+            )
+        self.batches = [
+            own
+            for own in find(arguments, "batch")
+            if not (_is_of_two_sets(own.value) or isinstance(own.value, Mapping))
+        ]
+        self.has_any = bool(self.batches or self.by_type or self.of_two_sets is not None)
+
+    def check_input(self) -> None:
+        """Refuses a call of the model that no layer could serve."""
         is_trimmed = self.arguments.get("num_sampled_nodes_per_hop") is not None
-        holders = [] if self.batches else filter(is_data, self.arguments.values())
-        if is_trimmed or any(hasattr(data, "input_id") for data in holders):
+        holders = [] if self.has_any else self.arguments.values()
+        stores = [store for own in holders for store in getattr(own, "node_stores", [own])]
+        if is_trimmed or any(hasattr(store, "input_id") for store in stores):
             raise ValueError(
                 "The input is a neighbour sample, so a fully-adjacent layer would join nodes that "
-                "happen to be sampled together. To join each seed's own neighbourhood, sample with "
-                "disjoint=True, pass its batch, and leave out num_sampled_nodes_per_hop."
+                "happen to be sampled together, and a node's prediction would depend on its batch. "
+                "To join each seed's own neighbourhood, sample with disjoint=True, pass its batch, "
+                "and leave out num_sampled_nodes_per_hop. Or take FA from a fixed set of sources, "
+                "as in docs/sampled-batches.md."
             )
+        if self.rules.needs_batch and not (self.has_any or self.all_batches()):
+            raise ValueError(NEEDS_BATCH)
+
+    def all_batches(self) -> list[Candidate]:
+        return [*self.batches, *self._other_batches()]
 
     def _was_added(self, name: str) -> bool:
         """Whether the caller passed this keyword for us alone, and so has made the choice."""
-        return self.arguments.get(name) is not None and name not in self.for_forward.arguments
+        return self.arguments.get(name) is not None and name not in self.passed_on
 
     def start_checks(self, graphs: PassGraphs) -> None:
         """Starts the likeliest checks on a GPU, so that they share the pass's one wait."""
@@ -117,7 +192,7 @@ class BatchContext:
         first = self.batches[0]
         if first.name == "batch" and not self.rules.check_batch:
             return first.value
-        if self._was_added("batch"):
+        if self._was_added("batch") and self.is_call:
             record(self.edges_seen, edges)
             if edges is self.edges_seen[0] or not self._is_argument(edges):
                 return first.value

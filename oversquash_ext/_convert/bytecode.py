@@ -1,6 +1,7 @@
 """Finds the user's code that a layer may run, without running it."""
 
 import contextlib
+import dis
 import inspect
 from collections.abc import Iterator
 from types import CodeType
@@ -11,17 +12,50 @@ from torch import nn
 from oversquash_ext._convert.state.attributes import is_users_code
 
 _ENTRIES = ("forward", "__call__", "message", "aggregate", "update", "edge_update", "propagate")
+_PYGS_LAYERS = "torch_geometric.nn.conv."
+_REDUCTIONS = (
+    *("propagate", "scatter", "segment", "index_add", "index_reduce", "index_put", "aggregate"),
+    *("mm", "bmm", "spmm", "matmul", "einsum"),
+)
 
 
 def names_used(module: nn.Module) -> set[str]:
     """Lists the attributes, functions and keys that the user's code in `module` mentions."""
-    kinds = {kind for part in module.modules() for kind in type(part).__mro__}
     return {
         name
-        for code in reachable([kind for kind in kinds if is_users_code(kind.__module__)])
+        for code in _users_code(module)
         for name in (*code.co_names, *code.co_consts)
         if isinstance(name, str) and name.isidentifier()
     }
+
+
+def may_repeat_reductions(module: nn.Module) -> bool:
+    """Whether its code has a loop, two reductions, or two calls of one helper. PyG's may."""
+    kinds = {kind.__module__ for part in module.modules() for kind in type(part).__mro__}
+    if any(own.startswith(_PYGS_LAYERS) and not own.endswith(".message_passing") for own in kinds):
+        return True
+    codes = list(_users_code(module))
+    found = [own for code in codes for own in dis.get_instructions(code)]
+    names = [own.argval for own in found if isinstance(own.argval, str) and "LOAD" in own.opname]
+    helpers = {code.co_name for code in codes} | {name for name, _ in module.named_children()}
+    reductions = sum(name.startswith(_REDUCTIONS) for name in names)
+    reductions += sum(own.argrepr == "@" for own in found)
+    calls_twice = any(names.count(name) > 1 for name in helpers)
+    return reductions > 1 or calls_twice or any("BACKWARD" in own.opname for own in found)
+
+
+def may_change_in_place(module: nn.Module) -> bool:
+    """Whether the user's code has an assignment such as `x += y`, or calls such as `x.add_(y)`."""
+    for own in (one for code in _users_code(module) for one in dis.get_instructions(code)):
+        is_assignment = own.opname == "BINARY_OP" and own.argrepr.endswith("=")
+        if is_assignment or own.opname.startswith(("STORE_SUBSCR", "STORE_SLICE")):
+            return True
+    return any(name.endswith("_") and not name.endswith("__") for name in names_used(module))
+
+
+def _users_code(module: nn.Module) -> Iterator[CodeType]:
+    kinds = {kind for part in module.modules() for kind in type(part).__mro__}
+    return reachable([kind for kind in kinds if is_users_code(kind.__module__)])
 
 
 def reachable(classes: list[type]) -> Iterator[CodeType]:

@@ -1,9 +1,14 @@
 """Copies a model or its input for a trial run, which must leave the original as it is."""
 
 import copy
+import random
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from torch import Tensor
+import numpy
+import torch
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 Copied = TypeVar("Copied")
@@ -24,3 +29,29 @@ def trial_copy(value: Copied, substitutes: dict[int, Any] | None = None) -> Copi
     """Returns a deep copy. `substitutes` replaces objects, by their identity."""
     with _Detaching():
         return copy.deepcopy(value, dict(substitutes or {}))
+
+
+@contextmanager
+def apart_from_the_program(module: nn.Module) -> Iterator[None]:
+    """Keeps a trial from moving the random streams, and from saving tensors for a checkpoint."""
+    cards = {tensor.get_device() for tensor in module.parameters() if tensor.is_cuda}
+    of_python, of_numpy = random.getstate(), numpy.random.get_state()
+    try:
+        with (
+            torch.random.fork_rng(devices=cards),
+            torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved),
+        ):
+            yield
+    finally:
+        random.setstate(of_python)
+        numpy.random.set_state(of_numpy)
+
+
+def plain_settings(modules: Iterable[nn.Module], arguments: Mapping[Any, Any]) -> tuple[Any, ...]:
+    """Returns the counts and switches of modules and of a call, on which its steps may depend."""
+    held = [own for module in modules for own in vars(module).values() if type(own) in (int, bool)]
+    given = [
+        (name, own if type(own) in (int, bool, str) else type(own))
+        for name, own in arguments.items()
+    ]
+    return *held, *given

@@ -1,6 +1,6 @@
 """Says in words how each changed layer runs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from oversquash_ext._convert.adapters.pairwise import IN_TILES
 from oversquash_ext._convert.call import LayerRunner
 from oversquash_ext._convert.context import context_of
 from oversquash_ext._convert.find_layers import check_model, find_graph_layers
+from oversquash_ext._convert.in_model import FullyAdjacentInModel
 from oversquash_ext._convert.module import FullyAdjacent
 from oversquash_ext._convert.on_edges import plans_on_edges
 from oversquash_ext._convert.on_pairs import FullyAdjacentForward
@@ -25,18 +26,24 @@ def explain(model: torch.nn.Module) -> str:
     """Says which layers were changed, by what method and at what cost, and what to beware of.
 
     It reports each layer's latest call in training and in evaluation. For a mode that has not run,
-    it gives the method that is expected, and says so. Costs leave out the linear maps: n is a
-    graph's nodes, E its edges, d the width and K the hops.
+    it gives the method that is expected, and says so. For a layer of several steps, it says which
+    still read the real edges. Costs leave out the linear maps: n is a graph's nodes, E its edges,
+    d the width and K the hops.
     """
     check_model(model)
     is_accelerated = any(own.is_accelerated for own in map(context_of, model.modules()) if own)
     layers, lines, details = find_graph_layers(model), [], list[str]()
+    readers = [
+        name for name, own in layers.items() if not isinstance(runner_of(own), FullyAdjacentForward)
+    ]
     for name, module in model.named_modules():
         layer, runner = module, runner_of(module)
         if isinstance(module, FullyAdjacent):
             layer, runner = module.conv, module._runner  # type: ignore[assignment]
         if isinstance(runner, LayerRunner):
             title, *details = _of_changed(layer, runner)
+            if isinstance(runner, FullyAdjacentInModel):
+                details += _of_steps(layer, runner, readers)
         elif is_accelerated and (name in layers or gps.is_gps_conv(layer)):
             why = plans_on_edges(layer)[1] if name in layers else gps.unsupported_reason(layer)
             title, details = "left alone", []
@@ -71,6 +78,33 @@ def _of_changed(layer: Any, runner: LayerRunner) -> Iterator[str]:
             "warning: all nodes of a graph get the same output from this layer. For a node-level "
             "task, use keep_edges=True with edge_weight='mean'."
         )
+
+
+def _of_steps(layer: Any, runner: FullyAdjacentInModel, readers: list[str]) -> Iterator[str]:
+    """Says for a layer of several steps which read the real edges, and which other layers do."""
+    steps, chosen = runner.steps.latest[0], runner.steps.chosen
+    count, mark = runner.steps.within.known_count(layer), ""
+    if chosen is None:
+        steps = (True,) * (count or runner.steps.within.latest or 1) * max(len(steps), 1)
+    elif not steps and count is not None:
+        total = count * runner.steps.registrations
+        steps, mark = chosen.among(0, total, total), " (expected: it has not run yet)"
+    if chosen is not None and not steps:
+        yield f"steps {_listed(chosen.numbers)} are fully adjacent; any others read the real edges"
+    elif chosen is not None or len(steps) > 1:
+        on_pairs = [step for step, is_chosen in enumerate(steps) if is_chosen]
+        real = [step for step, own in enumerate(steps) if runner.keep_edges or not own]
+        yield (
+            f"steps: {len(steps)}; fully adjacent: {_listed(on_pairs)}; on the real edges: "
+            f"{_listed(real)}{mark}"
+        )
+    else:
+        return
+    yield f"other layers on the real edges: {_listed(readers)}"
+
+
+def _listed(items: Sequence[Any]) -> str:
+    return ", ".join(map(str, items)) or "none"
 
 
 def _expected(layer: Any, runner: LayerRunner) -> list[Plan | Unsupported]:

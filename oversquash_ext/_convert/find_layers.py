@@ -5,11 +5,13 @@ from typing import Any
 
 import torch
 
+from oversquash_ext._compat.tensors import next_node_number
 from oversquash_ext._convert.adapters import dense
 from oversquash_ext._convert.arguments import LayerSignature, model_signature
 from oversquash_ext._convert.batches import without_added
-from oversquash_ext._convert.bytecode import names_used
-from oversquash_ext._convert.copying import trial_copy
+from oversquash_ext._convert.bytecode import may_change_in_place, names_used
+from oversquash_ext._convert.copying import apart_from_the_program, trial_copy
+from oversquash_ext._convert.heads import LayerCall, last_calls
 from oversquash_ext._convert.on_edges import AcceleratedForward
 from oversquash_ext._convert.on_pairs import FullyAdjacentForward
 from oversquash_ext._convert.patch import runner_of
@@ -151,45 +153,68 @@ def _is_pygs_pooling(module: torch.nn.Module) -> bool:
 
 
 def last_layers(model: torch.nn.Module, layers: Layers, example: Any) -> list[str]:
-    """Names the last graph layer, or both halves of a last DirGNNConv."""
+    """Names the last graph layer, and those that are known to run beside it."""
     if not (layers := without_scorers(model, layers)):
         raise ValueError(
             "The model's graph layers only score nodes for a pooling. Name one with layer=..."
         )
-    last = next(reversed(layers)) if example is None else _last_to_run(model, layers, example)
+    names = [next(reversed(layers))] if example is None else _last_to_run(model, layers, example)
+    if (block := block_of_edge_types(model, names[-1])) is not None:
+        kinds = (f"{block}.{kind}" for kind, _ in model.get_submodule(block).named_children())
+        within = ([name for name in layers if is_within(name, kind)] for kind in kinds)
+        names = [own[-1] for own in within if own]
+    found = []
+    for last in names:
+        around = (
+            name
+            for name, module in model.named_modules()
+            if is_within(last, name) and _is_one_of(module, f"{_CONV}dir_gnn_conv.DirGNNConv")
+        )
+        outer = next(around, last)
+        found += [name for name in layers if is_within(name, outer)]
+    return list(dict.fromkeys(found))
+
+
+def block_of_edge_types(model: torch.nn.Module, layer: str) -> str | None:
+    """Names the container in which `to_hetero` or a HeteroConv keeps a layer for each edge type."""
     for name, module in model.named_modules():
-        if not is_within(last, name):
+        if not is_within(layer, name):
             continue
-        if _is_one_of(module, f"{_CONV}dir_gnn_conv.DirGNNConv"):
-            return [inner for inner in layers if is_within(inner, name)]
+        if _is_one_of(module, f"{_CONV}hetero_conv.HeteroConv"):
+            return f"{name}.convs".lstrip(".")
         # to_hetero names a layer's copies source__relation__target.
-        is_converted = isinstance(module, torch.fx.GraphModule) and last.count("__") >= 2
-        if is_converted or _is_one_of(module, f"{_CONV}hetero_conv.HeteroConv"):
-            raise ValueError(
-                f"The model is heterogeneous: '{last}' serves one of several edge types. Name a "
-                "layer whose sources and targets have one node type with layer=..., and pass that "
-                "type's batch."
-            )
-    return [last]
+        if isinstance(module, torch.fx.GraphModule):
+            parts = layer.split(".")
+            typed = [place for place, part in enumerate(parts) if part.count("__") >= 2]
+            if typed:
+                return ".".join(parts[: typed[0]])
+    return None
 
 
-def _last_to_run(model: torch.nn.Module, layers: Layers, example: Any) -> str:
+def example_call(model: torch.nn.Module, example: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    if not isinstance(example, Mapping) or not all(isinstance(key, str) for key in example):
+        return example if isinstance(example, tuple) else (example,), {}
+    signature = model_signature(model)
+    call = signature.bind((), dict(example))
+    return without_added(signature, call, ("batch", "batch_dict", "mask")).unbind()
+
+
+def _last_to_run(model: torch.nn.Module, layers: Layers, example: Any) -> list[str]:
     """Runs a copy of the model on a copy of the example, so that neither changes."""
-    if isinstance(example, Mapping):
-        signature = model_signature(model)
-        args, kwargs = without_added(
-            signature, signature.bind((), dict(example)), "batch", "mask"
-        ).unbind()
-    else:
-        args, kwargs = example if isinstance(example, tuple) else (example,), {}
-    trial, args, kwargs = trial_copy((model, args, kwargs))
-    order: list[str] = []
-    for name in layers:
-        layer = trial.get_submodule(name)
-        layer.register_forward_pre_hook(lambda _module, _args, name=name: order.append(name))
-    cards = {tensor.get_device() for tensor in model.parameters() if tensor.is_cuda}
-    with torch.no_grad(), torch.random.fork_rng(devices=cards):
-        trial(*args, **kwargs)
-    if not order:
+    calls: list[LayerCall] = []
+    with apart_from_the_program(model), torch.inference_mode(False), torch.enable_grad():
+        trial, (args, kwargs) = trial_copy((model, example_call(model, example)))
+        for name in layers:
+            layer = trial.get_submodule(name)
+            layer.register_forward_pre_hook(
+                lambda _, *inputs, name=name: calls.append(LayerCall(name, inputs)),
+                with_kwargs=True,
+            )
+            layer.register_forward_hook(lambda *_: calls[-1].finish())
+        for weight in trial.parameters():
+            weight.requires_grad = weight.is_floating_point()
+        first_node = next_node_number()
+        output = trial(*args, **kwargs)
+    if not calls:
         raise ValueError("no graph layer ran on the example. Name the layer with layer=...")
-    return order[-1]
+    return last_calls(calls, output, first_node, not may_change_in_place(model))

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from oversquash_ext._compat.tracing import assume
+from oversquash_ext._compat.tracing import assume, record
+from oversquash_ext._convert import two_batches
 from oversquash_ext._convert.arguments import (
     EDGE_ARGUMENTS,
     Call,
@@ -13,51 +14,152 @@ from oversquash_ext._convert.arguments import (
     is_edge_index,
     lists_edges,
 )
-from oversquash_ext._convert.call import Bound
-from oversquash_ext._convert.context import ForwardPass, ModelContext
+from oversquash_ext._convert.batches import NEEDS_BATCH
+from oversquash_ext._convert.context import ModelContext
 from oversquash_ext._convert.on_pairs import FullyAdjacentForward
 from oversquash_ext._convert.padded.in_model import find_padded_pairs
 from oversquash_ext._convert.padded.runner import OnMatrix, takes_matrix
 from oversquash_ext._convert.pair_arguments import Pairs
 from oversquash_ext._convert.pair_values import PairValues
 from oversquash_ext._convert.pass_graphs import graph_of_each_node
+from oversquash_ext._convert.passes import ForwardPass
+from oversquash_ext._convert.replays import Replay
+from oversquash_ext._convert.steps.choice import PlacementError
+from oversquash_ext._convert.steps.runner import StepRunner
+from oversquash_ext._convert.steps.totals import running_count
 from oversquash_ext._layers.layer import is_reversed
 from oversquash_ext._library import refuse_jit_trace
-from oversquash_ext.graph import EdgesAndPairs
+from oversquash_ext.graph import Complete, EdgesAndPairs
 from oversquash_ext.graph._checks import check_dense, check_same_device
 
 
 class FullyAdjacentInModel(FullyAdjacentForward):
-    """Runs the model's layer `name` on all pairs of the batch that the model was given."""
+    """Runs the model's layer on all pairs of the batch that the model was given, at its `steps`."""
 
     context: ModelContext
 
     def __init__(
-        self, layer: Any, name: str, values: PairValues, *, self_pairs: bool, keep_edges: bool
+        self,
+        layer: Any,
+        steps: StepRunner,
+        values: PairValues,
+        *,
+        self_pairs: bool,
+        keep_edges: bool,
     ) -> None:
-        label = f"The fully-adjacent {type(layer).__name__} '{name}'"
+        label = f"The fully-adjacent {type(layer).__name__} '{steps.name}'"
         super().__init__(layer, values, label, self_pairs=self_pairs, keep_edges=keep_edges)
-        self.name = name
+        self.name, self.steps = steps.name, steps
 
-    def bind(self, layer: Any, call: Call, graph: Any) -> Bound:
+    def run_call(self, layer: Any, call: Call, graph: Any = None) -> Any:
         refuse_jit_trace()
+        if (totals := running_count()) is not None and self.steps.chosen is not None:
+            totals[self.name] += self.steps.count(self, layer, call)
+            return self.memory.run_emptied(layer, call, Call.run)
         edges_name = self.signature.edges_in(call)
-        edges, running = call.arguments.get(edges_name), self.context.running()
-        if running is None:
-            pairs = self.context.replayed(self.name, edges)
-        else:
-            self.context.note_run(running, self.name)
-            pairs = self._find_pairs(layer, call, edges_name, running)
-            running.keep(self.name, edges, pairs)
+        _, _, _, pairs, is_chosen = self._place(layer, call, edges_name)
+        if pairs is None:
+            return self.steps.run_on_edges(layer, call)
         if pairs.typed is not None:
             call = call.changed({edges_name: pairs.typed})
-        return super().bind(layer, call, pairs)
+        if all(is_chosen):
+            return super().run_call(layer, call, pairs)
+        return self.steps.run_on_both(self, layer, self.bind(layer, call, pairs), is_chosen)
+
+    def _place(self, layer: Any, call: Call, edges_name: str) -> Replay:
+        """Finds which steps of this call are fully adjacent, and the pairs if any is."""
+        given, context = call.arguments, self.context
+        edges, nodes = given.get(edges_name), given.get(self.signature.nodes or "x")
+        if (running := context.pass_of(layer)) is None:
+            return context.replayed(self.name, edges, nodes)
+        if context.last_layer is not None:
+            context.last_layer.before_changed(running, self.name, layer, list(given.values()))
+        is_chosen = self.steps.choose(self, layer, call, running)
+        record(running.runs, (self.name, is_chosen))
+        pairs = self._find_pairs(layer, call, edges_name, running) if any(is_chosen) else None
+        if not running.graphs.is_running:
+            context.finish_checks(running.graphs)
+        replay = Replay(self.name, 0, None, pairs, is_chosen)
+        context.keep(running, replay, edges, nodes)
+        return replay
 
     def _find_pairs(self, layer: Any, call: Call, edges_name: str, running: ForwardPass) -> Pairs:
-        assert running.batches is not None
-        given, graphs = call.arguments, running.graphs
+        given, batches = call.arguments, running.batches
+        assert batches is not None
         edges: Any = given.get(edges_name)
-        batch = running.batches.batch_for(self.name, edges, given.get("batch"))
+        if self.keep_edges and not lists_edges(edges):
+            raise TypeError(
+                f"With keep_edges=True, '{self.name}' needs an integer edge_index of shape "
+                "[2, E], and no sparse matrix."
+            )
+        ends = two_batches.stated_batches(batches, self.name, edges)
+        counts = two_batches.two_counts(layer, given, edges_name)
+        if isinstance(ends, (tuple, list)) and ends[0] is ends[1]:
+            graph = self._within_one_set(layer, given, edges_name, running, ends[0])
+        elif ends is not None or counts is not None:
+            graph = self._between(layer, given, edges_name, running, ends, counts or (None, None))
+        else:
+            batch = batches.batch_for(self.name, edges, given.get("batch"))
+            if batch is None and (batches.rules.needs_batch or batches.has_any):
+                raise PlacementError(NEEDS_BATCH if running.graphs.is_running else self._outside())
+            graph = self._within_one_set(layer, given, edges_name, running, batch)
+        built = running.graphs.given.graph_of(edges)
+        typed = None if built is None or built._types is None else built
+        if running.model is None and self.values.attr_path is not None:
+            raise PlacementError(
+                f"'{self.name}' takes its pairs' features from the model, so it must run within "
+                "model(...) or an uncompiled method of the model."
+            )
+        return Pairs(graph, self.values.features_in(running.model or layer), typed=typed)
+
+    def _outside(self) -> str:
+        return (
+            f"The fully-adjacent layer '{self.name}' ran outside model(...), so it has no batch. "
+            "Put `with oversquash_ext.graphs(batch):` round that code, or call "
+            "oversquash_ext.nn.FullyAdjacent(conv)(x, batch) there. If the input is always one "
+            "whole graph, and no sample of one, pass single_graph=True to fully_adjacent."
+        )
+
+    def _between(
+        self,
+        layer: Any,
+        given: dict[str, Any],
+        edges_name: str,
+        running: ForwardPass,
+        ends: Any,
+        counts: two_batches.Counts,
+    ) -> Complete | EdgesAndPairs:
+        batches, edges, reverse = running.batches, given[edges_name], is_reversed(layer)
+        assert batches is not None
+        if not self.self_pairs and batches.by_type is None:
+            raise ValueError(
+                f"'{self.name}' joins two sets of nodes, so self_pairs=False has no meaning. If "
+                "they are the same nodes, pass batch=(batch, batch)."
+            )
+        if ends is None and (batches.rules.needs_batch or batches.has_any):
+            ends = two_batches.fitting_batches(batches, self.name, counts)
+        device = edges.device() if callable(edges.device) else edges.device  # torch_sparse
+        pairs = two_batches.pairs_between(self.name, ends, counts, device, reverse)
+        pairs._join_stream()
+        if ends is not None and batches.rules.check_batch:
+            two_batches.check_no_crossing(pairs, edges, reverse)
+        if not self.keep_edges:
+            return pairs
+        sizes = pairs.num_sources, pairs.num_targets
+        real = running.graphs.adjacency(edges, given.get("edge_type"), sizes, False, id(self))
+        return EdgesAndPairs(real, pairs, pair_type=self.values.edge_type)
+
+    def _within_one_set(
+        self,
+        layer: Any,
+        given: dict[str, Any],
+        edges_name: str,
+        running: ForwardPass,
+        batch: Tensor | Complete | None,
+    ) -> Complete | EdgesAndPairs:
+        assert running.batches is not None
+        graphs = running.graphs
+        edges: Any = given.get(edges_name)
         expected = None if batch is None else graph_of_each_node(batch).size(0)
         x, nodes = self._find_nodes(layer, given, edges_name, expected)
         if batch is not None and x is not None:
@@ -65,15 +167,10 @@ class FullyAdjacentInModel(FullyAdjacentForward):
 
         real = None
         if self.keep_edges:
-            if not lists_edges(edges):
-                raise TypeError(
-                    f"With keep_edges=True, '{self.name}' needs an integer edge_index of shape "
-                    "[2, E], and no sparse matrix."
-                )
             real = graphs.adjacency(edges, given.get("edge_type"), (nodes, nodes), False, id(self))
         elif (
             self.context.is_accelerated
-            and not self.context.guessed
+            and self.context.last_layer is None
             and is_edge_index(edges)
             and edges.is_cuda
         ):
@@ -86,23 +183,14 @@ class FullyAdjacentInModel(FullyAdjacentForward):
             like: Any = batch if x is None else x
             pairs = graphs.pairs(nodes, like.device, batch, self.self_pairs)
         pairs._join_stream()
-        graph = (
-            pairs if real is None else EdgesAndPairs(real, pairs, pair_type=self.values.edge_type)
-        )
-        built = graphs.given.graph_of(edges)
-        typed = None if built is None or built._types is None else built
-        return Pairs(graph, self.values.features_in(running.model), typed=typed)
+        if real is None:
+            return pairs
+        return EdgesAndPairs(real, pairs, pair_type=self.values.edge_type)
 
     def _find_nodes(
         self, layer: Any, given: dict[str, Any], edges_name: str, expected: int | None
     ) -> tuple[Tensor | None, int]:
         """Returns an argument with a row for each node, if there is one, and their number."""
-        x, size = given.get("x", given.get(self.signature.nodes or "x")), given.get("size")
-        if isinstance(x, (tuple, list)) or (isinstance(size, (tuple, list)) and size[0] != size[1]):
-            raise TypeError(
-                f"The fully-adjacent layer '{self.name}' needs one tensor of node features, for "
-                "sources and targets alike: bipartite input has no fully-adjacent form."
-            )
         options = _row_counts(layer, given, edges_name)
         if expected is not None and torch.compiler.is_compiling() and len(options) == 1:
             assume(options[0][1] == expected)
@@ -142,6 +230,10 @@ def runner_class(layer: Any) -> type[FullyAdjacentInModel]:
 
 def _row_counts(layer: Any, given: dict[str, Any], edges_name: str) -> list[tuple[Tensor, int]]:
     """Lists each tensor that may hold the nodes, with their number: for each dimension that may."""
+    given = {
+        name: own[0] if isinstance(own, (tuple, list)) and len(own) == 2 else own
+        for name, own in given.items()
+    }
     x = given.get("x")
     if isinstance(x, Tensor) and x.dim() > 0:
         check_dense(x, "x")

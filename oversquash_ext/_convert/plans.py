@@ -63,6 +63,10 @@ def stated_edge_width(layer: Any, node_width: int) -> int | None:
     return getattr(layer, "edge_dim", None)
 
 
+def _one_step(layer: Any) -> int:
+    return 1
+
+
 class Adapter(NamedTuple):
     """Plans the calls of one class of layer. `plan` raises if its `forward` cannot serve either.
 
@@ -78,6 +82,8 @@ class Adapter(NamedTuple):
     edge_width: Callable[[Any, int], int | None] = stated_edge_width
     edge_attr_is_optional: bool = False
     is_dense: bool = False
+    steps: Callable[[Any], int] = _one_step  # how often a call propagates
+    takes_real_steps: bool = False  # Its fast form takes `real`, a `RealSteps`.
 
 
 UNKNOWN_CLASS = Unsupported("no fast form is known for this class")

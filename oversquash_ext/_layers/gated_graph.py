@@ -7,6 +7,7 @@ from torch import Tensor
 from oversquash_ext._layers.layer import GraphLayer, as_graph
 from oversquash_ext._layers.neighbours import (
     Graph,
+    RealSteps,
     Reduce,
     Weight,
     aggregate_then,
@@ -43,9 +44,14 @@ class GatedGraphConv(GraphLayer):
 
 
 def gated_graph(
-    layer: Any, x: Tensor, graph: Graph | Tensor, reduce: Reduce, edge_weight: Weight
+    layer: Any,
+    x: Tensor,
+    graph: Graph | Tensor,
+    reduce: Reduce,
+    edge_weight: Weight,
+    real: RealSteps | None = None,
 ) -> Tensor:
-    graph = as_graph(x, graph)
+    usual = as_graph(x, graph), reduce, edge_weight
     missing = layer.out_channels - x.size(1)
     if missing < 0:
         raise ValueError(f"x has {x.size(1)} channels, more than out_channels={layer.out_channels}")
@@ -53,10 +59,11 @@ def gated_graph(
         x = torch.nn.functional.pad(x, (0, missing))
     for step in range(layer.num_layers):
         transform = partial(torch.matmul, other=layer.weight[step])
-        if is_linear(reduce):
-            message = aggregate_then(transform, x, graph, reduce, edge_weight)
+        over = usual if real is None or real.on_pairs[step] else real[:3]
+        if is_linear(over[1]):
+            message = aggregate_then(transform, x, *over)
         else:
-            message = aggregate_then(None, transform(x), graph, reduce, edge_weight)
+            message = aggregate_then(None, transform(x), *over)
         x = _gru(layer.rnn, message, x)
     return x
 

@@ -38,6 +38,15 @@ class PairWeight(NamedTuple):
 Weight = Tensor | float | PairWeight | None
 
 
+class RealSteps(NamedTuple):
+    """What a layer of several steps uses in those that `on_pairs` does not mark."""
+
+    graph: Adjacency
+    reduce: str
+    weight: Tensor | None
+    on_pairs: tuple[bool, ...]
+
+
 def degrees(over: Graph | Segments) -> Tensor:
     """How many sources each target has."""
     if isinstance(over, Segments):

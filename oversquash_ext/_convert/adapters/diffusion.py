@@ -24,6 +24,7 @@ from oversquash_ext._layers.gcn import GCNConv, gcn, loop_weight
 from oversquash_ext._layers.neighbours import (
     Graph,
     PairWeight,
+    RealSteps,
     Reduce,
     Weight,
     aggregate_then,
@@ -36,6 +37,7 @@ from oversquash_ext.ops import aggregate
 from oversquash_ext.reference import accumulator
 
 _REPEATED = "each graph's mean, once for each hop"
+_InHops = Callable[[Any, Tensor, list[Hop]], Tensor]
 
 
 def _with_loops(layer: Any, spec: CallSpec) -> CallSpec:
@@ -80,14 +82,30 @@ def _cached_gcn(layer: Any, x: Tensor, graph: Adjacency) -> Tensor:
     return out if layer.bias is None else out + layer.bias
 
 
-def _in_hops(formula: Callable[..., Tensor], layer: Any, spec: CallSpec) -> Plan | Unsupported:
+def _in_hops(formula: _InHops, layer: Any, spec: CallSpec) -> Plan | Unsupported:
     reduce = _reduce(layer, spec)
     if reduce is None:
         return no_fast_aggregation(layer)
     if getattr(layer, "cached", False) and not spec.pairs:
         return Unsupported("with cached=True it keeps what it made of the first graph that it saw")
-    plan = Plan(partial(formula, reduce=reduce), _REPEATED, "K n d", arguments=("edge_weight",))
-    return with_pair_weight(plan, spec)
+    run = partial(_run_hops, formula, reduce=reduce)
+    return with_pair_weight(Plan(run, _REPEATED, "K n d", arguments=("edge_weight",)), spec)
+
+
+def _run_hops(
+    formula: _InHops,
+    layer: Any,
+    x: Tensor,
+    graph: Graph,
+    reduce: Reduce,
+    edge_weight: Weight,
+    real: RealSteps | None = None,
+) -> Tensor:
+    hop = _hop(layer, x, graph, reduce, edge_weight)
+    if real is None:
+        return formula(layer, x, [hop] * layer.K)
+    real_hop = _hop(layer, x, *real[:3])
+    return formula(layer, x, [hop if on_pairs else real_hop for on_pairs in real.on_pairs])
 
 
 def _hop(layer: Any, x: Tensor, graph: Graph, reduce: Reduce, weight: Weight) -> Hop:
@@ -96,9 +114,8 @@ def _hop(layer: Any, x: Tensor, graph: Graph, reduce: Reduce, weight: Weight) ->
     return normalised_hop(graph, weight, loop_weight(layer), reduce, x.dtype)
 
 
-def _sg_formula(layer: Any, x: Tensor, graph: Graph, reduce: Reduce, edge_weight: Weight) -> Tensor:
-    hop = _hop(layer, x, graph, reduce, edge_weight)
-    for _ in range(layer.K):
+def _sg_formula(layer: Any, x: Tensor, hops: list[Hop]) -> Tensor:
+    for hop in hops:
         x = hop(x)
     return layer.lin(x)
 
@@ -109,12 +126,9 @@ def _sg(layer: Any, spec: CallSpec) -> Plan | Unsupported:
     return plan if isinstance(plan, Unsupported) else plan._replace(makes_nodes_equal=is_equal)
 
 
-def _appnp_formula(
-    layer: Any, x: Tensor, graph: Graph, reduce: Reduce, edge_weight: Weight
-) -> Tensor:
-    hop = _hop(layer, x, graph, reduce, edge_weight)
+def _appnp_formula(layer: Any, x: Tensor, hops: list[Hop]) -> Tensor:
     out = x
-    for _ in range(layer.K):
+    for hop in hops:
         out = torch.add(layer.alpha * x, hop(out), alpha=1 - layer.alpha)
     return out
 
@@ -127,13 +141,10 @@ def _appnp(layer: Any, spec: CallSpec) -> Plan | Unsupported:
     return plan if isinstance(plan, Unsupported) else plan._replace(makes_nodes_equal=is_equal)
 
 
-def _tag_formula(
-    layer: Any, x: Tensor, graph: Graph, reduce: Reduce, edge_weight: Weight
-) -> Tensor:
-    hop = _hop(layer, x, graph, reduce, edge_weight)
+def _tag_formula(layer: Any, x: Tensor, hops: list[Hop]) -> Tensor:
     first, *others = layer.lins
     out = first(x)
-    for linear in others:
+    for linear, hop in zip(others, hops, strict=True):
         x = hop(x)
         out = out + linear.forward(x)  # As in PyG, its hooks do not run.
     return out if layer.bias is None else out + layer.bias
@@ -195,10 +206,19 @@ def _cheb_formula(
     return out if layer.bias is None else out + layer.bias
 
 
+def _hops(layer: Any) -> int:
+    return layer.K
+
+
+def _cheb_hops(layer: Any) -> int:
+    return len(layer.lins) - 1
+
+
+_IN_HOPS = partial(Adapter, steps=_hops, takes_real_steps=True)
 ADAPTERS = {
     **register_adapter("gcn_conv.GCNConv", Adapter(_gcn, ("lin",)), GCNConv),
-    **register_adapter("sg_conv.SGConv", Adapter(_sg, ("lin",))),
-    **register_adapter("appnp.APPNP", Adapter(_appnp)),
-    **register_adapter("tag_conv.TAGConv", Adapter(partial(_in_hops, _tag_formula), ("lins",))),
-    **register_adapter("cheb_conv.ChebConv", Adapter(_cheb, ("lins",))),
+    **register_adapter("sg_conv.SGConv", _IN_HOPS(_sg, ("lin",))),
+    **register_adapter("appnp.APPNP", _IN_HOPS(_appnp)),
+    **register_adapter("tag_conv.TAGConv", _IN_HOPS(partial(_in_hops, _tag_formula), ("lins",))),
+    **register_adapter("cheb_conv.ChebConv", Adapter(_cheb, ("lins",), steps=_cheb_hops)),
 }

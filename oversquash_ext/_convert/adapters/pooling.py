@@ -97,6 +97,10 @@ def _gen_formula(
     return layer.mlp(out + optional("lin_dst", x))
 
 
+def _gated_steps(layer: Any) -> int:
+    return layer.num_layers
+
+
 def _gine_width(layer: Any, node_width: int) -> int:
     return node_width if layer.lin is None else layer.lin.in_channels
 
@@ -116,7 +120,9 @@ ADAPTERS = {
     **register_adapter("gin_conv.GINConv", Adapter(_GIN, ("nn",)), GINConv),
     **register_adapter("gin_conv.GINEConv", Adapter(_gine, ("nn",), edge_width=_gine_width)),
     **register_adapter(
-        "gated_graph_conv.GatedGraphConv", Adapter(_GATED, ("rnn",)), GatedGraphConv
+        "gated_graph_conv.GatedGraphConv",
+        Adapter(_GATED, ("rnn",), steps=_gated_steps, takes_real_steps=True),
+        GatedGraphConv,
     ),
     **register_adapter(
         "gen_conv.GENConv",

@@ -44,6 +44,10 @@ class GraphMemory:
         """Runs `forward` with the memory emptied, and then puts back what it held."""
         if self.suspects and _needs_trials(id(self), id(layer)):
             self._learn(layer, call, edges_name, nodes)
+        return self.run_emptied(layer, call, forward)
+
+    def run_emptied(self, layer: nn.Module, call: Call, forward: Forward) -> Any:
+        """Like `run`, for the memory that is known so far."""
         if not self.memos:
             return forward(call, layer)
         if torch.compiler.is_compiling():

@@ -150,6 +150,12 @@ class Trials:
         }
 
 
+def kept_out_of_copies(layer: nn.Module, *, keeps_runners: bool = False) -> dict[int, Any]:
+    """Returns the substitutes for a `trial_copy` that runs none of the user's hooks."""
+    substitutes = _uncopyable(layer) | _without_hooks(layer)
+    return {key: own for key, own in substitutes.items() if own is not None or not keeps_runners}
+
+
 def _uncopyable(layer: nn.Module) -> dict[int, Any]:
     """Returns, by identity, the locks, files and the like that the copies must share."""
     found, substitutes = {}, _without_hooks(layer)

@@ -1,0 +1,1 @@
+"""Makes only some of a layer's propagations fully adjacent."""

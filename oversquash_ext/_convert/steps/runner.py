@@ -1,0 +1,120 @@
+"""Runs each call of a changed layer on the real edges, on all pairs, or step by step on either."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from oversquash_ext._compat.tracing import record
+from oversquash_ext._convert.adapters import adapter_of
+from oversquash_ext._convert.adapters.aggregations import basic_reduce
+from oversquash_ext._convert.arguments import Call
+from oversquash_ext._convert.call import Bound
+from oversquash_ext._convert.context import ModelContext
+from oversquash_ext._convert.on_edges import AcceleratedForward, with_tensors
+from oversquash_ext._convert.on_pairs import FullyAdjacentForward
+from oversquash_ext._convert.passes import ForwardPass
+from oversquash_ext._convert.plans import Plan
+from oversquash_ext._convert.steps.choice import ChosenSteps, PlacementError
+from oversquash_ext._convert.steps.layouts import LayerSteps
+from oversquash_ext._layers.neighbours import RealSteps
+
+
+class StepRunner:
+    """Serves the layer `name`. `chosen` is None for all steps.
+
+    With `needs_real_step`, nothing else reads the real edges, and the user chose neither the layer
+    nor its steps.
+    """
+
+    def __init__(
+        self,
+        layer: torch.nn.Module,
+        name: str,
+        chosen: ChosenSteps | None,
+        *,
+        registrations: int,
+        needs_real_step: bool,
+    ) -> None:
+        self.name, self.chosen, self.registrations = name, chosen, registrations
+        self.within = LayerSteps(layer)
+        self.needs_real_step = needs_real_step
+        self.on_edges: AcceleratedForward | None = None
+        self.latest: list[tuple[bool, ...]] = [()]  # which steps of the latest pass were FA
+        if needs_real_step:
+            self._refuse_several(layer, self.within.known_count(layer) or 1)
+
+    def attach(self, layer: torch.nn.Module, context: ModelContext) -> None:
+        if self.chosen is not None:
+            self.on_edges = AcceleratedForward(layer, context)
+
+    def _refuse_several(self, layer: Any, count: int) -> None:
+        if count > 1:
+            raise PlacementError(
+                f"'{self.name}' ({type(layer).__name__}) takes {count} steps. If all were fully "
+                "adjacent, the model would no longer read its edges. Pass steps=-1 for the last "
+                "alone, or steps='all' if you mean that."
+            )
+
+    def count(self, runner: FullyAdjacentForward, layer: Any, call: Call) -> int:
+        count = self.within.count(runner, layer, call)
+        if count == 0 and self.within.known_count(layer) is None:
+            raise PlacementError(
+                f"The steps of '{self.name}' cannot be seen in its code. Put one step in a module "
+                "of its own and name that with layer=..., or leave out steps."
+            )
+        return count
+
+    def choose(
+        self, runner: FullyAdjacentForward, layer: Any, call: Call, running: ForwardPass
+    ) -> tuple[bool, ...]:
+        """Says for each step of this call whether it is fully adjacent."""
+        if self.chosen is None:
+            if self.needs_real_step:
+                self._refuse_several(layer, self.within.count_if_possible(runner, layer, call))
+            record(self.latest, (*running.steps_of(self.name), True), 0)
+            return (True,)
+        before, count = running.steps_of(self.name), self.count(runner, layer, call)
+        total = running.expect_steps(self.name, self.chosen, count, count * self.registrations)
+        is_chosen = self.chosen.among(len(before), count, total)
+        record(self.latest, before + is_chosen, 0)
+        return is_chosen
+
+    def run_on_edges(self, layer: Any, call: Call) -> Any:
+        assert self.on_edges is not None
+        if self.on_edges.context.is_accelerated and self.on_edges.signature.names_edges:
+            return self.on_edges.run_call(layer, call)
+        return call.run(layer)
+
+    def run_on_both(
+        self, runner: FullyAdjacentForward, layer: Any, bound: Bound, is_chosen: tuple[bool, ...]
+    ) -> Any:
+        assert self.on_edges is not None
+        plan, real = runner.plan(layer, bound), self._real_steps(layer, bound, is_chosen)
+        if isinstance(plan, Plan) and real is not None:
+            plan = plan._replace(makes_nodes_equal=plan.makes_nodes_equal and is_chosen[-1])
+            weight = real.weight
+            if isinstance(weight, Tensor) and weight.requires_grad:
+                plan = plan._replace(saves_input=True)
+            return runner.noted(layer, plan, runner.run_plan(layer, bound, plan, real=real))
+        call = with_tensors(layer, runner.signature, bound.call, self.on_edges.context)
+        run = self.within.run_spliced
+        run = torch.compiler.disable(run) if torch.compiler.is_dynamo_compiling() else run
+        out, route = run(runner, layer, bound._replace(call=call), is_chosen)
+        return runner.noted(layer, route, out)
+
+    def _real_steps(
+        self, layer: Any, bound: Bound, is_chosen: tuple[bool, ...]
+    ) -> RealSteps | None:
+        """Returns what a fast form needs for the steps on the real edges, if it has one."""
+        assert self.on_edges is not None
+        if not adapter_of(layer).takes_real_steps or bound.spec.has_samples:
+            return None
+        if (reduce := basic_reduce(layer)) is None:
+            return None
+        on_edges = self.on_edges.bind(layer, bound.call, None)
+        plan = self.on_edges.plan(layer, on_edges)
+        if not isinstance(plan, Plan):
+            return None
+        graph = self.on_edges.graph(layer, on_edges, plan)
+        return RealSteps(graph, reduce, on_edges.inputs.get("edge_weight"), is_chosen)
