@@ -120,4 +120,6 @@ def _safe_to_save(x: Any, plan: Plan, inputs: dict[str, Any]) -> Any:
     is_saved = plan.saves_input or (isinstance(weight, Tensor) and weight.requires_grad)
     if not (is_saved and torch.is_grad_enabled()):
         return x
-    return x.clone() if isinstance(x, Tensor) else tuple(end.clone() for end in x)
+    if isinstance(x, Tensor):
+        return x.clone()
+    return tuple([None if end is None else end.clone() for end in x])
