@@ -16,17 +16,27 @@ from oversquash_ext._convert.pair_arguments import Pairs
 from oversquash_ext._convert.pair_values import PairValues
 from oversquash_ext._convert.patch import has_own_forward
 from oversquash_ext._convert.plans import Unsupported
+from oversquash_ext._convert.two_sets import Batch, graph_of_ends, is_between, names_of_ends, turned
 from oversquash_ext._layers.layer import (
+    Features,
     as_graph,
     complete_graph,
+    is_reversed,
     promise_batch_norm_enough_rows,
     refuse_script,
     reset,
 )
+from oversquash_ext._layers.neighbours import pairs_of
 from oversquash_ext._library import refuse_jit_trace
 from oversquash_ext.graph import Complete, EdgesAndPairs
 from oversquash_ext.graph._checks import check_dense
 from oversquash_ext.graph._pairs import DEFAULT_MAX_PAIRS
+
+_NO_BATCH = (
+    "FullyAdjacent needs `batch`, the graph of each node, to keep graphs apart. If x is always one "
+    "graph, say so with FullyAdjacent(conv, single_graph=True). In a sampled mini-batch, that "
+    "joins the nodes that happen to be sampled together, so a prediction depends on its batch."
+)
 
 
 class FullyAdjacent(torch.nn.Module):
@@ -38,6 +48,7 @@ class FullyAdjacent(torch.nn.Module):
     Args:
         conv: a PyG layer, one from `oversquash_ext.nn`, or any module that takes `(x, edge_index)`.
         self_pairs: whether each node is its own neighbour. A `Complete` brings its own setting.
+            Between two sets of nodes it must be True.
         single_graph: take [N, d] input without a `batch` to be one graph.
         edge_weight, edge_attr, edge_type, max_pairs: as in `fully_adjacent`.
     """
@@ -62,7 +73,8 @@ class FullyAdjacent(torch.nn.Module):
         values = PairValues(conv, edge_weight, edge_attr, edge_type, max_pairs)
         label = f"The fully-adjacent {type(conv).__name__}"
         self._runner = FullyAdjacentForward(conv, values, label, self_pairs=self_pairs)
-        _check_arguments(conv, self._runner)
+        self._ends = names_of_ends(self._runner.signature)
+        _check_arguments(conv, self._runner, self._ends)
         self.self_pairs = self_pairs
         self.single_graph = single_graph
         self.training = conv.training
@@ -93,16 +105,27 @@ class FullyAdjacent(torch.nn.Module):
 
     def forward(
         self,
-        x: Tensor,
-        batch: Tensor | Complete | EdgesAndPairs | None = None,
+        x: Features,
+        batch: Batch = None,
         *,
         mask: Tensor | None = None,
+        size: tuple[int, int] | None = None,
     ) -> Tensor:
         """Takes [N, d] with `batch`, or padded [B, N, d] with an optional bool `mask` [B, N].
 
         The result has the same layout. Padding is never read, and gets zero output and gradient.
+
+        Between two sets of nodes, `x` is `(x_source, x_target)`, and `batch` is `(source_batch,
+        target_batch)` or a `Complete.between`. Where the layer allows it, `x_target` may be None.
+        With `single_graph=True`, `size` then gives the numbers of sources and of targets.
         """
         refuse_jit_trace()
+        if isinstance(x, (tuple, list)):
+            if mask is not None:
+                raise ValueError("two sets of nodes take a batch for each, and no mask")
+            return self._between(tuple(x), batch, size)
+        if size is not None or isinstance(batch, (tuple, list)) or is_between(batch):
+            raise ValueError("between two sets of nodes, x must be (x_source, x_target)")
         check_dense(x, "x")
         padding, runner = None, self._runner
         if x.dim() == 3:
@@ -115,19 +138,45 @@ class FullyAdjacent(torch.nn.Module):
         else:
             batch = self._graph(x, batch, mask)
 
-        conv = modules.as_replica(self.conv, self)
-        learned: Any = self._learned
-        pairs = Pairs(batch, runner.values.features_in(conv) if learned is None else learned[0])
-        arguments = {runner.signature.nodes or "x": x}
+        arguments = dict.fromkeys(self._ends or [runner.signature.nodes or "x"], x)
         if "batch" in runner.signature.names:
-            arguments["batch"] = pairs.complete.batch
-        if modules.is_hooked(conv):
-            out = self._run_with_hooks(conv, Call(arguments, 0), pairs)
-        else:
-            if modules.has_pre_hooks(conv):  # They only make its weights.
-                modules.run_pre_hooks(conv, (x,), {})
-            out = runner.run(conv, (), arguments, pairs)
+            arguments["batch"] = pairs_of(batch).batch
+        out = self._run(arguments, batch)
         return out if padding is None else padding.unpack(out)
+
+    def _between(self, x: tuple[Any, ...], batch: Batch, size: tuple[int, int] | None) -> Tensor:
+        signature = self._runner.signature
+        if self._runner.is_dense:
+            raise TypeError(f"{type(self.conv).__name__} takes one set of nodes, and no tuple x")
+        if batch is None and not self.single_graph:
+            raise ValueError(_NO_BATCH)
+        graph = self._with_pair_type(graph_of_ends(x, batch, size, self.self_pairs))
+        pairs = pairs_of(graph)
+        arguments = dict(zip(self._ends, x, strict=False)) or {signature.nodes or "x": x}
+        if "batch" in signature.names:
+            arguments["batch"] = pairs.source_batch, pairs.target_batch
+        if x[0] is None or x[1] is None:
+            if "size" not in signature.names:
+                raise ValueError(
+                    f"{type(self.conv).__name__} takes no size, so both sets need features"
+                )
+            arguments["size"] = pairs.num_sources, pairs.num_targets
+        return self._run(arguments, turned(graph) if is_reversed(self.conv) else graph)
+
+    def _run(self, arguments: dict[str, Any], graph: Complete | EdgesAndPairs) -> Any:
+        conv, runner = modules.as_replica(self.conv, self), self._runner
+        learned: Any = self._learned
+        pairs = Pairs(graph, runner.values.features_in(conv) if learned is None else learned[0])
+        if modules.is_hooked(conv):
+            return self._run_with_hooks(conv, Call(arguments, 0), pairs)
+        if modules.has_pre_hooks(conv):  # They only make its weights.
+            modules.run_pre_hooks(conv, (next(iter(arguments.values())),), {})
+        return runner.run(conv, (), arguments, pairs)
+
+    def _with_pair_type(self, graph: Complete | EdgesAndPairs) -> Complete | EdgesAndPairs:
+        if isinstance(graph, Complete) or graph.pair_type is not None:
+            return graph
+        return EdgesAndPairs(graph.edges, graph.pairs, pair_type=self._runner.values.edge_type)
 
     def _graph(
         self, x: Tensor, batch: Tensor | Complete | EdgesAndPairs | None, mask: Tensor | None
@@ -137,14 +186,10 @@ class FullyAdjacent(torch.nn.Module):
         if mask is not None:
             raise ValueError("a mask needs padded [B, N, d] input; with [N, d], pass `batch`")
         if batch is None and not self.single_graph:
-            raise ValueError(
-                "FullyAdjacent needs `batch`, the graph of each node, to keep graphs apart. If x "
-                "is always one graph, say so with FullyAdjacent(conv, single_graph=True)."
-            )
+            raise ValueError(_NO_BATCH)
         if not isinstance(batch, EdgesAndPairs):
             batch = complete_graph(x.size(0), x.device, batch, self.self_pairs)
-        elif batch.pair_type is None:
-            batch = EdgesAndPairs(batch.edges, batch.pairs, pair_type=self._runner.values.edge_type)
+        batch = self._with_pair_type(batch)
         if torch.compiler.is_compiling() or not (isinstance(batch, Complete) and _fits(x, batch)):
             as_graph(x if x.is_floating_point() else x.float(), batch)  # Some layers take integers.
         batch._join_stream()
@@ -186,9 +231,11 @@ def _call_with_hooks(call: Call, conv: torch.nn.Module) -> Any:
     return conv(*args, **kwargs)
 
 
-def _check_arguments(conv: torch.nn.Module, runner: FullyAdjacentForward) -> None:
+def _check_arguments(
+    conv: torch.nn.Module, runner: FullyAdjacentForward, ends: tuple[str, ...]
+) -> None:
     signature = runner.signature
-    supplied = (signature.nodes, signature.edges, "batch", *EDGE_ARGUMENTS)
+    supplied = (*(ends or [signature.nodes]), signature.edges, "batch", *EDGE_ARGUMENTS)
     if missing := [name for name in signature.required if name not in supplied]:
         raise TypeError(
             f"{type(conv).__name__} also needs {', '.join(missing)}, which FullyAdjacent does not "

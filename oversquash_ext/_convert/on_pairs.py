@@ -10,8 +10,15 @@ from torch import Tensor
 from oversquash_ext._compat.tracing import may_break_graph
 from oversquash_ext._convert.adapters import adapter_of
 from oversquash_ext._convert.adapters.aggregations import refuse_unweighable
+from oversquash_ext._convert.adapters.common import REVERSED
 from oversquash_ext._convert.arguments import Call
-from oversquash_ext._convert.call import NOT_FLOATS, Bound, LayerRunner, is_features
+from oversquash_ext._convert.call import (
+    NOT_FLOATS,
+    OTHER_ARGUMENTS,
+    Bound,
+    LayerRunner,
+    is_features,
+)
 from oversquash_ext._convert.lazy_call import TRACED, also, can_be_lazy, route_of, run_lazily
 from oversquash_ext._convert.lazy_edges.forms import leaves_of
 from oversquash_ext._convert.lazy_edges.scope import Scope
@@ -25,6 +32,27 @@ from oversquash_ext._layers.relations import pair_relation
 from oversquash_ext._layers.row_maps import qualified_name
 from oversquash_ext.graph import Complete, EdgesAndPairs
 from oversquash_ext.graph._checks import holds_for_certain
+
+
+def _obstacle_between_ends(layer: Any, bound: Bound, plan: Plan) -> Unsupported | None:
+    """Says why a fast form cannot take the sources apart from the targets."""
+    if not plan.takes_bipartite:
+        return Unsupported("it got bipartite input")
+    if is_reversed(layer):
+        return REVERSED
+    x, pairs, size = bound.x, bound.source.complete, bound.call.arguments.get("size")
+    source, target = x if isinstance(x, tuple) and len(x) == 2 else (x, x)
+    ends = [source] if target is None else [source, target]
+    if not all(is_features(end) and (end is x or end.dim() == 2) for end in ends):
+        return NOT_FLOATS
+    if torch.compiler.is_compiling():  # It may not know the sizes, which the formula checks.
+        return None
+    rows = source.size(-2), None if target is None else target.size(-2)
+    # As in PyG, a number of targets that nothing shows is that of the sources.
+    stated = rows[0], rows[1] if rows[1] is not None else (size or rows)[1]
+    found = stated[0], rows[0] if stated[1] is None else stated[1]
+    fits = size is None or all(own in (None, count) for own, count in zip(size, found, strict=True))
+    return None if fits and found == (pairs.num_sources, pairs.num_targets) else OTHER_ARGUMENTS
 
 
 class FullyAdjacentForward(LayerRunner):
@@ -84,6 +112,8 @@ class FullyAdjacentForward(LayerRunner):
             x = pairs.padding.pack(x)
         keep_edges = isinstance(pairs.graph, EdgesAndPairs)
         spec = self._spec(layer, given, pairs.complete.self_pairs, keep_edges, x)
+        if pairs.complete.is_bipartite:
+            spec = spec._replace(two_sets=True)
         inputs = dict(given)
         if not keep_edges:
             inputs.update(edge_weight=spec.pair_weight, edge_attr=None)
@@ -95,6 +125,8 @@ class FullyAdjacentForward(LayerRunner):
         plan = self.plans.get(layer, bound.spec)
         if isinstance(plan, Unsupported):
             return plan
+        if bound.spec.two_sets or isinstance(bound.x, tuple):
+            return _obstacle_between_ends(layer, bound, plan) or plan
         if not is_features(bound.x):
             return NOT_FLOATS
         return self._obstacle_beside_edges(layer, bound.spec) or plan
@@ -163,9 +195,9 @@ class FullyAdjacentForward(LayerRunner):
         """Compiled code lists the pairs. Where that may not do, the layer runs outside it."""
         if not torch.compiler.is_dynamo_compiling() or not may_break_graph():
             return False
-        nodes, given = bound.source.complete.num_nodes, bound.call.arguments
+        pairs, given = bound.source.complete, bound.call.arguments
         return self.arguments.weighs_sums(given) or not holds_for_certain(
-            nodes * nodes <= self.values.max_pairs
+            pairs.num_sources * pairs.num_targets <= self.values.max_pairs
         )
 
     def run_listed(
@@ -187,9 +219,8 @@ class FullyAdjacentForward(LayerRunner):
             self.warn_if_explicit(why)
             return out.squeeze(0) if pairs.padding is None else out, why
         run = forward if scope is None else partial(run_lazily, scope, forward)
-        out = self.memory.run(
-            layer, call, self.signature.edges_in(call), pairs.complete.num_nodes, run
-        )
+        nodes = torch.sym_min(pairs.complete.num_sources, pairs.complete.num_targets)
+        out = self.memory.run(layer, call, self.signature.edges_in(call), nodes, run)
         route = also(why, TRACED) if scope is None else route_of(scope, why)
         if scope is not None:
             self.warn_if_explicit(route)

@@ -23,13 +23,17 @@ from oversquash_ext._convert.pair_edges import LazyPairs, ListedPairs
 from oversquash_ext._convert.pair_values import PairValues
 from oversquash_ext._convert.plans import NO_ADAPTER
 from oversquash_ext._convert.rules import RULES
+from oversquash_ext._layers.added_loops import refuse_loops_across_graphs
 from oversquash_ext._layers.layer import is_reversed, keep_in_backward
 from oversquash_ext._layers.relations import pair_relation
 from oversquash_ext.graph import Adjacency, Complete, EdgesAndPairs
 
 
 class Pairs(NamedTuple):
-    """What one call runs on."""
+    """What one call runs on.
+
+    Between two sets, `graph` is in the direction of the messages, and so are its real edges.
+    """
 
     graph: Complete | EdgesAndPairs
     edge_attr: float | Tensor | None  # as the user chose it
@@ -42,12 +46,19 @@ class Pairs(NamedTuple):
 
     def is_like(self, other: "Pairs") -> bool:
         """Whether two calls of one layer in a pass ran on the same graph."""
-        mine, theirs = self.complete._host_ptr, other.complete._host_ptr
-        is_same_batch = mine is theirs or (
-            mine.equal(theirs) and self.complete.batch.equal(other.complete.batch)
+        mine, theirs = self.complete, other.complete
+        is_same_batch = mine._host_ptrs is theirs._host_ptrs or (
+            mine.is_bipartite == theirs.is_bipartite
+            and all(map(torch.equal, mine._ends, theirs._ends))
         )
         edges = [getattr(pairs.graph, "edges", None) for pairs in (self, other)]
         return is_same_batch and edges[0] is edges[1]
+
+
+def _may_add_loops(layer: Any, is_watched: bool) -> bool:
+    """On lazy edges, the rules see what the layer's parts add to them."""
+    parts = [layer] if is_watched else layer.modules()
+    return any(getattr(part, "add_self_loops", False) is True for part in parts)
 
 
 class PairArguments:
@@ -78,7 +89,8 @@ class PairArguments:
 
     def _floats(self, given: dict[str, Any], pairs: Pairs) -> Tensor:
         """Returns a tensor with the dtype and device in which the layer computes."""
-        for value in (given.get(self.signature.nodes or "x"), *given.values()):
+        x = given.get(self.signature.nodes or "x")
+        for value in (*(x if isinstance(x, (tuple, list)) else [x]), *given.values()):
             if isinstance(value, Tensor) and value.is_floating_point() and value.dim() > 0:
                 return value
         return torch.zeros(1, device=pairs.graph.device)
@@ -96,13 +108,14 @@ class PairArguments:
         is_dense, scope = adapter_of(layer).is_dense, None
         if is_lazy:
             rules = {} if is_dense else RULES
-            scope = Scope(
-                rules, graph.device, self.label, self.values.max_pairs, complete.num_nodes
-            )
+            nodes = max(complete.num_sources, complete.num_targets)
+            scope = Scope(rules, graph.device, self.label, self.values.max_pairs, nodes)
         if is_dense:
             return self._on_matrix(bound, scope), scope
         name = self.signature.edges_in(bound.call)
-        call = self._without_unknown_rows(bound.call, name, complete.num_nodes, scope)
+        call = self._without_unknown_rows(bound.call, name, complete, scope)
+        if complete.is_bipartite and _may_add_loops(layer, is_watched=scope is not None):
+            refuse_loops_across_graphs(complete, self.label)
         weighs_sums = self.weighs_sums(given)
         if scope is not None and complete._count_pairs() > 0:
             edges: Any = LazyPairs(scope, graph, is_reversed(layer), weighs_sums)
@@ -165,7 +178,7 @@ class PairArguments:
         return row.new_full((graph.edges.num_edges,), int(name == "edge_weight"))
 
     def _without_unknown_rows(
-        self, call: Call, edges_name: str, nodes: int, scope: Scope | None
+        self, call: Call, edges_name: str, pairs: Complete, scope: Scope | None
     ) -> Call:
         """Refuses per-edge arguments whose value for the pairs is unknown.
 
@@ -181,7 +194,7 @@ class PairArguments:
             return call
         data: Any = None if packing is None else given.get(packing.holder)
         keys = self.signature.mentions.intersection(data.keys()) if hasattr(data, "keys") else ()
-        unreadable = {}
+        unreadable, of_nodes = {}, (1, pairs.num_sources, pairs.num_targets)
         for name, value in ({key: getattr(data, key) for key in sorted(keys)} | given).items():
             if (
                 name in (*EDGE_ARGUMENTS, "x")
@@ -189,7 +202,7 @@ class PairArguments:
                 or is_edge_index(value)
             ):
                 continue
-            if value.shape[:1] == real.shape[1:] and real.size(1) not in (1, nodes):
+            if value.shape[:1] == real.shape[1:] and real.size(1) not in of_nodes:
                 refuse = partial(self._refuse, name)
                 if name in given or scope is None:
                     self._refuse(name)

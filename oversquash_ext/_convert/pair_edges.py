@@ -10,8 +10,8 @@ from oversquash_ext._convert.lazy_edges.forms import Ends, lazy_edge_index, lazy
 from oversquash_ext._convert.lazy_edges.parts import AllPairs, Listed
 from oversquash_ext._convert.lazy_edges.scope import Scope
 from oversquash_ext._layers.layer import is_reversed, promise_batch_norm_enough_rows
-from oversquash_ext._layers.neighbours import graph_sizes, per_row
-from oversquash_ext.graph import Complete, EdgesAndPairs
+from oversquash_ext._layers.neighbours import graph_sizes, pairs_of, per_row
+from oversquash_ext.graph import Adjacency, Complete, EdgesAndPairs
 
 
 class LazyPairs:
@@ -20,11 +20,12 @@ class LazyPairs:
     def __init__(
         self, scope: Scope, graph: Complete | EdgesAndPairs, is_reversed: bool, weighs_sums: bool
     ) -> None:
-        self.scope, self.real = scope, None
+        self.scope, self.real, scope.pairs = scope, None, pairs_of(graph)
         if isinstance(graph, EdgesAndPairs):
-            edges, graph = graph.edges, graph.pairs
+            edges, graph = _as_the_layer_reads(graph, is_reversed), graph.pairs
             if edges.num_edges > 0:
-                self.real = Listed(edges.edge_index, graph.num_nodes, lambda sizes: edges)
+                sizes = edges.num_sources, edges.num_targets
+                self.real = Listed(edges.edge_index, sizes, lambda sizes: edges)
         self.pairs = AllPairs(graph, int(not is_reversed), scope.check_count, weighs_sums)
 
     def edge_index(self) -> Tensor:
@@ -35,7 +36,8 @@ class LazyPairs:
         """Gives every pair `row`, of shape [1, ...], and with `is_mean` divides that by n."""
         pieces: list[Expr] = [Constant(self.pairs, row.clone())]
         if is_mean:
-            pieces = [Gather(self.pairs, _shares(row, self.pairs.graph_sizes()), 1)]
+            end = self.pairs.sorted_end
+            pieces = [Gather(self.pairs, _shares(row, self.pairs.graph_sizes(end)), end)]
         if self.real is not None and of_real_edges is not None:
             pieces.insert(0, Data(self.real, of_real_edges.to(pieces[0].dtype, copy=True)))
         return lazy_rows(self.scope, pieces)
@@ -47,8 +49,9 @@ class ListedPairs:
     def __init__(
         self, layer: Any, graph: Complete | EdgesAndPairs, max_pairs: int, label: str
     ) -> None:
-        self.real = None if isinstance(graph, Complete) else graph.edges
-        self.pairs = graph if isinstance(graph, Complete) else graph.pairs
+        self.real, self.pairs = None, pairs_of(graph)
+        if isinstance(graph, EdgesAndPairs):
+            self.real = _as_the_layer_reads(graph, is_reversed(layer))
         self.listed = self.pairs._all_pairs(max_pairs, label)
         listed = self.listed.flip(0) if is_reversed(layer) else self.listed
         self._edge_index = (
@@ -64,6 +67,11 @@ class ListedPairs:
         if is_mean:
             rows = _shares(row, graph_sizes(self.pairs)[self.listed[1]])
         return torch.cat([rows] if of_real_edges is None else [of_real_edges, rows])
+
+
+def _as_the_layer_reads(graph: EdgesAndPairs, is_reversed: bool) -> Adjacency:
+    """Only between two sets are the real edges turned to the direction of the messages."""
+    return graph.edges._reversed() if is_reversed and graph.pairs.is_bipartite else graph.edges
 
 
 def _shares(row: Tensor, sizes: Tensor) -> Tensor:

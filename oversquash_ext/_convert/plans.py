@@ -14,6 +14,7 @@ class CallSpec(NamedTuple):
     edges: bool = False
     pairs: bool = False
     self_pairs: bool = False
+    two_sets: bool = False  # The pairs join one set of nodes to another.
     has_edge_weight: bool = False  # a tensor, for the listed edges
     has_edge_attr: bool = False
     pair_weight: float | None = None

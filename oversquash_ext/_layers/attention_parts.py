@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from oversquash_ext._layers.neighbours import Graph, degrees, graph_sizes, reduce_sources
+from oversquash_ext._layers.added_loops import refuse_loops_across_graphs
+from oversquash_ext._layers.neighbours import Graph, degrees, graph_sizes, pairs_of, reduce_sources
 from oversquash_ext.graph import Adjacency, Complete, EdgesAndPairs
 from oversquash_ext.graph._checks import check_dense, check_same_device
 from oversquash_ext.graph._csr import Segments, group_unchecked
@@ -24,7 +25,8 @@ class Parts(NamedTuple):
     """The sources of a layer's softmax. One of `edges` and `pairs` may be None.
 
     Attributes:
-        loops: how many nodes get a loop among `edges`, in place of their listed ones.
+        loops: how many nodes get a loop among `edges`, in place of their listed ones. Between two
+            sets, `pairs` holds them too.
         features: a row for each edge and then for each loop, or None.
         weighs_pairs: whether each pair weighs 1/n of its graph.
     """
@@ -41,13 +43,15 @@ def parts_of(
 ) -> Parts:
     """Adds the layer's loops to the graph, and finds their features."""
     adds_loops, pairs = getattr(layer, "add_self_loops", False), None
+    if adds_loops and not isinstance(graph, Adjacency):
+        refuse_loops_across_graphs(pairs_of(graph), type(layer).__name__)
     if isinstance(graph, Complete):
         if edge_attr is not None:
             raise ValueError("edge_attr cannot be used with a Complete, which lists no edges")
         if not (adds_loops and weighs_pairs):  # A weight that all sources share cancels.
             return Parts(None, graph._with_self_pairs(True) if adds_loops else graph)
         nothing = torch.empty(2, 0, dtype=torch.int32, device=graph.device)
-        edges, pairs = Adjacency._unchecked(nothing, graph.num_nodes, graph.num_nodes), graph
+        edges, pairs = Adjacency._unchecked(nothing, graph.num_sources, graph.num_targets), graph
         edge_attr = None if pair_attr is None else pair_attr[:0]
     elif isinstance(graph, EdgesAndPairs):
         _check_both_have_features(layer, edge_attr, pair_attr)
@@ -55,7 +59,7 @@ def parts_of(
     else:
         edges = graph
     loops = min(edges.num_sources, edges.num_targets) if adds_loops else 0
-    if adds_loops and pairs is not None:
+    if adds_loops and pairs is not None and not pairs.is_bipartite:
         pairs = pairs._with_self_pairs(False)
     if edge_attr is None:
         return Parts(edges, pairs, loops, None, weighs_pairs)
@@ -86,11 +90,24 @@ def attend_parts(
     of_edges = {**of_edges, **options, "loops": parts.loops}
     if parts.pairs is None:
         return attend(score, query, key, value, parts.edges, **of_edges)
+    if parts.pairs.is_bipartite and parts.loops > 0:
+        assert parts.features is None
+        of_edges["bias"] = _without_pairs_of_loops(parts, value)
     listed = attend_with_lse(score, query, key, value, parts.edges, **of_edges)
     out, lse = attend_with_lse(score, *of_pairs, parts.pairs, **options)
     if parts.weighs_pairs:
         lse = lse - graph_sizes(parts.pairs).unsqueeze(1).to(lse.dtype).log()
     return merge_attention([listed, (out, lse)])
+
+
+def _without_pairs_of_loops(parts: Parts, value: Tensor) -> Tensor:
+    """Returns the log weight of each edge, and of each loop less what its pair brings."""
+    assert parts.edges is not None
+    assert parts.pairs is not None
+    sizes = graph_sizes(parts.pairs)[: parts.loops].to(accumulator(value.dtype))
+    of_pairs = sizes.reciprocal() if parts.weighs_pairs else torch.ones_like(sizes)
+    weights = torch.nn.functional.pad((-of_pairs).log1p(), (parts.edges.num_edges, 0))
+    return weights.unsqueeze(1).repeat(1, value.size(1))
 
 
 def _check_both_have_features(

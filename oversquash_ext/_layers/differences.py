@@ -4,14 +4,16 @@ Far from the origin, as coordinates on a map are, the two terms are much larger 
 difference, and rounding each would swamp it.
 """
 
+from typing import Any
+
 import numpy
 import torch
 from torch import Tensor
 
-from oversquash_ext._layers.neighbours import Graph
+from oversquash_ext._layers.neighbours import Graph, pairs_of
 from oversquash_ext._library import is_eager
-from oversquash_ext.graph import Adjacency, EdgesAndPairs
-from oversquash_ext.ops import aggregate
+from oversquash_ext.graph import Adjacency, Complete
+from oversquash_ext.ops._pool import broadcast, pool
 from oversquash_ext.ops._rows import as_dtype
 
 _SAMPLED_EDGES = 16
@@ -21,16 +23,14 @@ _MOST_CANCELLATION = {False: 64, True: 4}
 
 def keeps_digits(source: Tensor, target: Tensor, graph: Graph) -> bool:
     """Whether the plain split is accurate. It is False where the values cannot be read at once."""
-    if source.dtype == torch.float64 or source.numel() == 0:
+    if source.dtype == torch.float64 or source.numel() == 0 or target.numel() == 0:
         return True
     if not (source.is_cpu and is_eager((source,) if target is source else (source, target))):
         return False
     if isinstance(graph, Adjacency):  # On so few values, NumPy's calls are the quicker.
         ends = graph._edge_index.numpy()[:, :: graph.num_edges // _SAMPLED_EDGES + 1]
     else:
-        nodes = (graph.pairs if isinstance(graph, EdgesAndPairs) else graph)._graphs.perm.numpy()
-        step = len(nodes) // _SAMPLED_EDGES + 1
-        ends = nodes[:-1:step], nodes[1::step]  # type: ignore[assignment]
+        ends = _sampled_pairs(pairs_of(graph))
     if len(ends[0]) == 0:
         return True
     is_narrow = source.element_size() == 2 or torch.is_autocast_enabled("cpu")
@@ -45,11 +45,25 @@ def keeps_digits(source: Tensor, target: Tensor, graph: Graph) -> bool:
     return farthest <= _MOST_CANCELLATION[is_narrow] * typical
 
 
-def centred(x: Tensor, graph: Graph) -> Tensor:
-    """Moves each graph's origin to its centre, from which all pairs lie about as far as apart.
+def _sampled_pairs(pairs: Complete) -> Any:
+    """Takes evenly spaced targets, each with a source of its graph other than its namesake."""
+    ptr, sources = pairs._sources.ptr.numpy(), pairs._sources.perm.numpy()
+    step = pairs.num_targets // _SAMPLED_EDGES + 1
+    targets = pairs._targets.perm.numpy()[::step]
+    graphs = pairs._targets.segment_of.numpy()[targets]
+    ranks = numpy.arange(0, pairs.num_targets, step) - pairs._targets.ptr.numpy()[graphs]
+    sizes = ptr[graphs + 1] - ptr[graphs]
+    places = ptr[graphs] + (ranks + 1) % sizes.clip(min=1)
+    has_other = sizes > (not pairs.is_bipartite)
+    return sources[places[has_other]], targets[has_other]
 
-    That would not do for listed edges, which may be short in a vast graph.
+
+def centres(source: Tensor, pairs: Complete) -> tuple[Tensor, Tensor]:
+    """Returns the mean of each graph's sources: at the sources, and at the targets.
+
+    All pairs lie about as far from it as apart. That would not do for listed edges, which may be
+    short in a vast graph.
     """
-    assert not isinstance(graph, Adjacency)
-    pairs = (graph.pairs if isinstance(graph, EdgesAndPairs) else graph)._with_self_pairs(True)
-    return x - aggregate(x.detach(), pairs, "mean")
+    means = pool(source.detach(), pairs._sources, "mean").nan_to_num(0, 0, 0)
+    at_sources = broadcast(means, pairs._sources)
+    return at_sources, broadcast(means, pairs._targets) if pairs.is_bipartite else at_sources

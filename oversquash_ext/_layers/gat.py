@@ -115,7 +115,8 @@ def gat(
     slope, dropout = layer.negative_slope, shared.dropout_now(layer)
     if dropout > 0 and parts.pairs is not None and not torch.compiler.is_compiling():
         _warn_of_quadratic_training()
-    if parts.pairs is not None and parts.loops > 0 and dropout == 0 and parts.features is None:
+    is_of_one_set = parts.pairs is not None and not parts.pairs.is_bipartite
+    if is_of_one_set and parts.loops > 0 and dropout == 0 and parts.features is None:
         out = _with_loops_as_pairs(parts, heads, slope)
     else:
         of_edges = {"bias": _edge_scores(layer, parts.features)}

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from oversquash_ext._compat.tracing import assume
-from oversquash_ext._layers.neighbours import Graph
+from oversquash_ext._layers.neighbours import Graph, pairs_of
 from oversquash_ext.graph import Adjacency, Complete, EdgesAndPairs
 from oversquash_ext.graph._checks import check_dense
 from oversquash_ext.ops._checks import check_features, count_targets, parse_reduce
@@ -60,6 +60,8 @@ def check_matrix(x: Tensor) -> None:
 def as_graph(x: Tensor, graph: Graph | Tensor) -> Graph:
     """Checks the input of a layer whose sources and targets are the same nodes."""
     check_matrix(x)
+    if isinstance(graph, (Complete, EdgesAndPairs)):
+        pairs_of(graph)._require_one_set("This layer")
     return as_bipartite(x, graph, None)[2]
 
 

@@ -1,6 +1,6 @@
 """Reduces messages that depend on both ends: over all pairs in checkpointed tiles."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -9,10 +9,10 @@ from torch.utils.checkpoint import checkpoint
 
 from oversquash_ext._compat.tracing import is_transformed
 from oversquash_ext._layers.neighbours import Graph, Reduce, degrees, merge, reduce_sources
+from oversquash_ext._layers.pair_tiles import PairTiles, Span
 from oversquash_ext._layers.row_maps import Step
 from oversquash_ext.graph import Adjacency, Complete, EdgesAndPairs
 from oversquash_ext.graph._csr import Segments, group_unchecked
-from oversquash_ext.graph._pairs import pairs_into
 from oversquash_ext.graph._transfers import is_capturing
 from oversquash_ext.ops import film_sum
 from oversquash_ext.ops._gated_sum import gated_sum
@@ -22,9 +22,6 @@ from oversquash_ext.reference import accumulator
 
 # From a row of the target and a row of the source for each pair, to a row for each pair.
 Message = Callable[[Tensor, Tensor], Tensor]
-
-# Values in one tensor of a tile: within the cache on a CPU, and enough to fill a GPU.
-TILE_VALUES = {"cpu": 2**20, "other": 2**25}
 
 
 def fused_messages(
@@ -77,7 +74,7 @@ def reduce_messages(
     # The number of tiles depends on the data, and torch.func cannot checkpoint.
     if torch.compiler.is_compiling() or is_transformed():
         user = "Under torch.compile or torch.func, a layer that runs in tiles"
-    elif in_tiles and graph.num_nodes > 0:
+    elif in_tiles and graph.num_targets > 0:
         return _in_tiles(over, at_targets, at_sources, graph)
     else:
         user = "A message that may mix rows"
@@ -107,47 +104,22 @@ def _over_groups(
 def _in_tiles(
     over: Callable[..., Tensor], at_targets: Tensor, at_sources: Tensor, graph: Complete
 ) -> Tensor:
-    def tile(targets: Tensor, sources: Tensor, graphs: Segments, first: int, pairs: int) -> Tensor:
-        numbers = torch.arange(first, first + targets.size(0), device=targets.device)
-        edge_index = pairs_into(graphs, numbers, graph.self_pairs, pairs)
-        edge_index[1] -= first
-        return over(targets, sources, edge_index)
+    tiles = PairTiles(graph, max(at_targets.size(1), at_sources.size(1)))
 
-    width = max(at_targets.size(1), at_sources.size(1), 1)
-    budget = max(TILE_VALUES["cpu" if at_targets.is_cpu else "other"] // width, 1)
-    blocks = list(blocks_of_graphs(graph._host_sizes().tolist(), budget))
-    order, left_out = graph._graphs.perm.long(), int(not graph.self_pairs)
-    # Splitting, unlike slicing, does not make a gradient of full size for each part.
-    parts = (
-        x.index_select(0, order).split([sum(sizes) for _, sizes in blocks])
-        for x in (at_targets, at_sources, graph._graphs.segment_of)
-    )
+    def tile(targets: Tensor, sources: Tensor, span: Span) -> Tensor:
+        return over(targets, sources, tiles.edge_index(span))
+
+    def by_span(x: Tensor, nodes: Segments, spans: list[range]) -> dict[range, Tensor]:
+        # Splitting, unlike slicing, does not make a gradient of full size for each part.
+        spans = list(dict.fromkeys(spans))
+        parts = x.index_select(0, nodes.perm).split([len(own) for own in spans])
+        return dict(zip(spans, parts, strict=True))
+
+    targets = by_span(at_targets, graph._targets, [span.targets for span in tiles.spans])
+    sources = by_span(at_sources, graph._sources, [span.sources for span in tiles.spans])
     # A capture cannot put the random state back, so it keeps the tiles.
-    run = tile if is_capturing(order.device) else partial(checkpoint, tile, use_reentrant=False)
-    outs = []
-    for (first_graph, sizes), targets, sources, batch in zip(blocks, *parts, strict=True):
-        graphs = group_unchecked(batch - first_graph, len(sizes))
-        if len(sizes) > 1:
-            pairs = sum(size * (size - left_out) for size in sizes)
-            outs.append(run(targets, sources, graphs, 0, pairs))
-            continue
-        rows = max(budget // sizes[0], 1)
-        for place, own in enumerate(targets.split(rows)):
-            outs.append(run(own, sources, graphs, place * rows, len(own) * (sizes[0] - left_out)))
-    return torch.cat(outs).index_select(0, order.argsort())
-
-
-def blocks_of_graphs(sizes: list[int], budget: int) -> Iterator[tuple[int, list[int]]]:
-    """Runs of graphs with at most `budget` pairs: the first graph, and the sizes from it on.
-
-    A larger graph is alone. No run starts or ends with an empty graph.
-    """
-    first = last = pairs = 0
-    for number, size in enumerate(sizes):
-        if size == 0:
-            continue
-        if pairs and pairs + size * size > budget:
-            yield first, sizes[first : last + 1]
-            pairs = 0
-        first, last, pairs = first if pairs else number, number, pairs + size * size
-    yield first, sizes[first : last + 1]
+    run = tile if is_capturing(graph.device) else partial(checkpoint, tile, use_reentrant=False)
+    outs = [
+        run(targets[own.targets], sources[own.sources], own) for own in tiles.spans if own.targets
+    ]
+    return torch.cat(outs).index_select(0, graph._targets.perm.argsort())

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from oversquash_ext._layers.row_maps import is_linear_map
 from oversquash_ext.graph import Adjacency, Complete, EdgesAndPairs
-from oversquash_ext.graph._csr import Segments
+from oversquash_ext.graph._csr import Segments, group_unchecked
 from oversquash_ext.ops._aggregate import aggregate
 from oversquash_ext.ops._checks import check_edge_weight, parse_reduce
 from oversquash_ext.ops._pool import broadcast, pool
@@ -26,16 +26,23 @@ class PairWeight(NamedTuple):
     value: float | Literal["mean"]
     listed: Tensor | None = None
 
-    def by_node(self, pairs: Complete, dtype: torch.dtype) -> Tensor:
-        """Returns the weight of each node's pairs, in a type wide enough to sum `dtype` in."""
-        dtype = accumulator(dtype)
+    def by_node(self, pairs: Complete, dtype: torch.dtype, nodes: Segments | None = None) -> Tensor:
+        """Returns the weight of the pairs of each target, or of each of `nodes`.
+
+        Its type is wide enough to sum `dtype` in.
+        """
+        dtype, nodes = accumulator(dtype), pairs._targets if nodes is None else nodes
         if self.value == "mean":
-            return graph_sizes(pairs).to(dtype).reciprocal()
-        return torch.full((pairs.num_nodes,), self.value, dtype=dtype, device=pairs.device)
+            return graph_sizes(pairs, nodes).to(dtype).reciprocal()
+        return torch.full_like(nodes.segment_of, self.value, dtype=dtype)
 
 
 # One for each listed edge, one number for all pairs of a `Complete`, or weights for any pairs.
 Weight = Tensor | float | PairWeight | None
+
+
+def pairs_of(graph: Complete | EdgesAndPairs) -> Complete:
+    return graph if isinstance(graph, Complete) else graph.pairs
 
 
 def degrees(over: Graph | Segments) -> Tensor:
@@ -45,14 +52,16 @@ def degrees(over: Graph | Segments) -> Tensor:
     if isinstance(over, Adjacency):
         return over._csr.target_ptr.diff()  # type: ignore[union-attr]
     if isinstance(over, Complete):
-        sizes = over._graphs.counts()[over._graphs.segment_of]
+        sizes = over._sources.counts()[over._targets.segment_of]
         return sizes if over.self_pairs else sizes - 1
     return degrees(over.edges) + degrees(over.pairs)
 
 
-def graph_sizes(pairs: Complete) -> Tensor:
-    """How many nodes each node's graph has."""
-    return degrees(pairs._with_self_pairs(True))
+def graph_sizes(pairs: Complete, nodes: Segments | None = None) -> Tensor:
+    """The n of each target, or of each of `nodes`: its graph's sources, or 1 if there are none."""
+    counts = pairs._sources.counts()
+    counts = counts.clamp(min=1) if pairs.is_bipartite else counts
+    return counts[(pairs._targets if nodes is None else nodes).segment_of]
 
 
 def per_row(values: Tensor, like: Tensor) -> Tensor:
@@ -88,10 +97,11 @@ def _reduce_products(
 ) -> Tensor:
     """Reduces weight × x, as PyG does with an `edge_weight`: a mean divides by the count."""
     pairs = graph if isinstance(graph, Complete) else graph.pairs
-    factors = weight.by_node(pairs, x.dtype)
     if not isinstance(reduce, str):
         assert isinstance(graph, Complete)
-        return reduce(scaled(x, factors), graph)
+        products = scaled(x, weight.by_node(pairs, x.dtype, pairs._sources))
+        return aggregate_then(None, products, graph, reduce)
+    factors = weight.by_node(pairs, x.dtype)
     if reduce in ("sum", "add"):  # In 16 bits, the plain sum may overflow, and x / n underflow.
         paired = scaled(aggregate(x, pairs, "mean"), factors * degrees(pairs))
     else:
@@ -169,13 +179,29 @@ def aggregate_then(
         return out if transform is None else transform(out)
     if isinstance(weight, Tensor):
         check_edge_weight(weight, graph)
-    rows, graphs = x if weight is None or weight == 1 else x * weight, graph._graphs
-    rows = reduce(rows, graphs) if callable(reduce) else pool(rows, graphs, parse_reduce(reduce))
+    rows = _pool_sources(x if weight is None or weight == 1 else x * weight, graph, reduce)
     if transform is None:
-        return broadcast(rows, graphs)
+        return broadcast(rows, graph._targets)
     if isinstance(transform, torch.nn.Module) and not is_linear_map(transform):
-        return transform(broadcast(rows, graphs))
-    return broadcast(transform(rows), graphs)
+        return transform(broadcast(rows, graph._targets))
+    return broadcast(transform(rows), graph._targets)
+
+
+def _pool_sources(x: Tensor, pairs: Complete, reduce: Reduce) -> Tensor:
+    """Returns a row for each graph. The sources of a graph without targets have no effect."""
+    sources = pairs._sources
+    if pairs.is_bipartite and (torch.compiler.is_compiling() or _has_unread_sources(pairs)):
+        is_read = (pairs._targets.counts() > 0)[sources.segment_of]
+        if callable(reduce) and not torch.compiler.is_compiling():
+            # An LSTM takes as many steps as the largest group has rows.
+            x, sources = x[is_read], group_unchecked(sources.segment_of[is_read], sources.size)
+        else:
+            x = x.where(per_row(is_read, x), 0)
+    return reduce(x, sources) if callable(reduce) else pool(x, sources, parse_reduce(reduce))
+
+
+def _has_unread_sources(pairs: Complete) -> bool:
+    return bool(pairs._host_source_sizes()[pairs._host_target_sizes() == 0].any())
 
 
 def is_linear(reduce: Reduce) -> bool:

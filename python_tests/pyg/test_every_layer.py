@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import oversquash_ext as ox
-from oversquash_ext._layers import messages
+from oversquash_ext._layers import pair_tiles
 
 from pyg_support import (
     ALL_CLASSES,
@@ -223,7 +223,7 @@ def test_compiles_whole_beside_the_real_edges(compile_whole, name):
 @pytest.mark.parametrize("name", ["EdgeConv deep", "PNAConv deep", "ResGatedGraphConv max"])
 @pytest.mark.parametrize("self_pairs", [True, False])
 def test_many_tiles(device, monkeypatch, name, self_pairs):
-    monkeypatch.setattr(messages, "TILE_VALUES", {"cpu": 150, "other": 150})
+    monkeypatch.setattr(pair_tiles, "TILE_VALUES", {"cpu": 150, "other": 150})
     assert_equals_explicit_edges(
         FAST[name](), (2, 3, 0, 1, 13, 1, 4), device, [True], self_pairs=self_pairs, max_pairs=0
     )

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 import oversquash_ext as ox
-from oversquash_ext._layers import messages
+from oversquash_ext._layers import pair_tiles
 
 from lazy_support import (
     WIDTH,
@@ -111,7 +111,7 @@ def test_is_exact_and_lists_no_pair(device, message, options):
 @each_change
 @pytest.mark.parametrize("message", [network, batch_norm])
 def test_many_tiles(monkeypatch, message, options):
-    monkeypatch.setitem(messages.TILE_VALUES, "cpu", 20 * WIDTH)
+    monkeypatch.setitem(pair_tiles.TILE_VALUES, "cpu", 20 * WIDTH)
     assert_exact(message, options, inputs((2, 3, 0, 1, 13, 1, 4), 70), max_pairs=0)
 
 
@@ -281,7 +281,7 @@ class WithCutoff(Layer):
 
 @each_change
 def test_a_cutoff_lists_only_the_pairs_that_it_keeps(monkeypatch, options):
-    monkeypatch.setitem(messages.TILE_VALUES, "cpu", 100 * WIDTH)
+    monkeypatch.setitem(pair_tiles.TILE_VALUES, "cpu", 100 * WIDTH)
     given = inputs((20, 1, 30))
     assert_exact(WithCutoff(None), options, given, max_pairs=1301 // 2)
     if options is not None:
@@ -328,7 +328,7 @@ def test_dropout_on_edges_draws_what_the_untouched_layer_draws():
 
 @pytest.mark.parametrize("options", [{}, {"keep_edges": True}])
 def test_dropout_on_pairs_has_one_mask_for_each_pair_in_every_pass(monkeypatch, options):
-    monkeypatch.setitem(messages.TILE_VALUES, "cpu", 500 * WIDTH)
+    monkeypatch.setitem(pair_tiles.TILE_VALUES, "cpu", 500 * WIDTH)
     (model, plain), given = twins(dropping, options), inputs((40, 1, 30))
     found = results(model, given)
     mask = model.layer.kept.detach() != 0

@@ -91,8 +91,14 @@ def reduce_for(layer: Any, spec: CallSpec) -> Reduce | None:
     basic = basic_reduce(layer)
     if basic is not None or spec.has_edge_weight or (spec.edges and pair_weight(spec) is not None):
         return basic
+    if spec.two_sets and torch.compiler.is_compiling() and _is_recurrent(layer.aggr_module):
+        return None  # Its number of steps depends on which graphs have targets.
     needed = ON_ANY_GRAPH if spec.edges else ON_GROUPS if spec.self_pairs else ON_ALL_PAIRS
     return as_reduce(layer.aggr_module) if reach(layer.aggr_module) >= needed else None
+
+
+def _is_recurrent(module: Any) -> bool:
+    return any(kind_of(part) in _RECURRENT for part in module.modules())
 
 
 def refuse_unweighable(layer: Any) -> None:

@@ -18,6 +18,7 @@ from oversquash_ext._layers.transformer import TransformerConv, transformer
 # A method and its cost.
 SORTED = "a sort and running sums, or tiles on small graphs", "n log n + n d"
 TILED = "all pairs in tiles, recomputed in backward", QUADRATIC
+_LOOPS_STAND_APART = Unsupported("its self loops differ from the other pairs of the two sets")
 
 
 def _attend(
@@ -49,10 +50,15 @@ def _with_added_loops(
     plan = _attend(formula, layer, spec, bool(spec.return_attention_weights))
     if is_reversed(layer):
         return REVERSED
+    drops_loops = layer.add_self_loops and layer.training and layer.dropout > 0
+    if spec.two_sets and spec.pairs_weigh_mean and drops_loops:
+        return _LOOPS_STAND_APART
     if not _fills_loops(layer, spec):
         return plan
     fill = layer.fill_value
     if spec.edges or spec.pairs_weigh_mean:
+        if spec.two_sets:
+            return _LOOPS_STAND_APART
         if isinstance(fill, str) and fill not in FILLS_BESIDE_PAIRS:
             return Unsupported(f"its fill_value is '{fill}'")
     elif not _loops_are_as_pairs(fill, spec):

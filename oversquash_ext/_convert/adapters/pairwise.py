@@ -21,13 +21,14 @@ from oversquash_ext._convert.adapters.aggregations import (
 )
 from oversquash_ext._convert.adapters.common import OWN_MESSAGES, QUADRATIC, register_adapter
 from oversquash_ext._convert.plans import Adapter, CallSpec, Plan, Unsupported
-from oversquash_ext._layers.differences import centred, keeps_digits
+from oversquash_ext._layers.differences import centres, keeps_digits
 from oversquash_ext._layers.layer import Features, both_ends, keep_in_backward
 from oversquash_ext._layers.messages import fused_messages, gated_messages, reduce_messages
 from oversquash_ext._layers.neighbours import (
     Graph,
     Reduce,
     degrees,
+    pairs_of,
     per_row,
     reduce_sources,
     scaled,
@@ -105,8 +106,12 @@ def _edge_conv_formula(
         other = functional.linear(source, for_difference)
         own = functional.linear(target, for_own - for_difference, first.bias)
     else:
-        other = functional.linear(centred(source, graph), for_difference)
-        own = functional.linear(target, for_own, first.bias) - other
+        assert not isinstance(graph, Adjacency)
+        at_sources, at_targets = centres(source, pairs_of(graph))
+        other = shift = functional.linear(source - at_sources, for_difference)
+        if target is not source or at_targets is not at_sources:
+            shift = functional.linear(target - at_targets, for_difference)
+        own = functional.linear(target, for_own, first.bias) - shift
     if finish is None:
         return reduce_messages(partial(_network, steps), own, other, graph, reduce, max_pairs)
     ends = (other, None, own) if finish is fused_messages else (own, other)
@@ -225,20 +230,27 @@ def _res_gated(layer: Any, spec: CallSpec) -> Plan | Unsupported:
     is_gate = act is not None and act.activation == "sigmoid"
     fused = basic if is_gate and basic in ("sum", "mean") and not spec.edges else None
 
-    def run(layer: Any, x: Tensor, graph: Any, pair_attr: Tensor | None) -> Tensor:
-        h = x if pair_attr is None else torch.cat([x, pair_attr.expand(x.size(0), -1)], 1)
-        key, query, value = layer.lin_key(h), layer.lin_query(h), layer.lin_value(h)
+    def run(layer: Any, x: Features, graph: Any, pair_attr: Tensor | None) -> Tensor:
+        def with_features(x: Tensor) -> Tensor:
+            return x if pair_attr is None else torch.cat([x, pair_attr.expand(x.size(0), -1)], 1)
+
+        source, target, graph = both_ends(layer, x, graph)
+        h = with_features(source)
+        key = layer.lin_key(h if target is source else with_features(target))
+        query, value = layer.lin_query(h), layer.lin_value(h)
         if fused is not None:
             out = gated_messages(key, query, value, graph, fused)
         else:
             at_sources = torch.cat([query, value], 1)
             gated = partial(message, steps_of(layer.act) or [])
             out = reduce_messages(gated, key, at_sources, graph, reduce, spec.max_pairs)
-        out = out + layer.lin_skip(x) if layer.root_weight else out
+        out = out + layer.lin_skip(target) if layer.root_weight else out
         return out if layer.bias is None else out + layer.bias
 
     method = IN_TILES if fused is None else "fused gates over all pairs"
-    return Plan(run, method, QUADRATIC, "a message for each edge", ("pair_attr",))
+    return Plan(
+        run, method, QUADRATIC, "a message for each edge", ("pair_attr",), takes_bipartite=True
+    )
 
 
 _GATES = ("act", "lin_key", "lin_query", "lin_value")

@@ -23,7 +23,7 @@ from oversquash_ext._convert.adapters.common import (
 from oversquash_ext._convert.plans import Adapter, CallSpec, Plan, Unsupported
 from oversquash_ext._layers.gated_graph import GatedGraphConv, gated_graph
 from oversquash_ext._layers.gin import GINConv, gin_sum
-from oversquash_ext._layers.layer import Features, both_ends, is_reversed
+from oversquash_ext._layers.layer import Features, as_bipartite, is_reversed
 from oversquash_ext._layers.neighbours import Graph, Reduce, Weight, aggregate_then
 from oversquash_ext._layers.sage import SAGEConv, sage
 
@@ -49,20 +49,23 @@ def _sage(layer: Any, spec: CallSpec) -> Plan | Unsupported:
 def _graph_conv(
     layer: Any, x: Features, graph: Graph, reduce: Reduce, edge_weight: Weight
 ) -> Tensor:
-    source, target, graph = both_ends(layer, x, graph)
+    source, target, graph = as_bipartite(x, graph, None)
     messages = aggregate_then(layer.lin_rel, source, graph, reduce, edge_weight)
-    return messages + layer.lin_root(target)
+    return messages if target is None else messages + layer.lin_root(target)
 
 
 def _gine(layer: Any, spec: CallSpec) -> Plan | Unsupported:
     if spec.edges:
         return OWN_MESSAGES
-    return _pooled(_gine_sum, layer, spec, arguments=("pair_attr",), then="nn")
+    return _pooled(
+        _gine_sum, layer, spec, arguments=("pair_attr",), then="nn", takes_bipartite=True
+    )
 
 
-def _gine_sum(layer: Any, x: Tensor, graph: Graph, reduce: Reduce, pair_attr: Tensor) -> Tensor:
+def _gine_sum(layer: Any, x: Features, graph: Graph, reduce: Reduce, pair_attr: Tensor) -> Tensor:
+    source, target, graph = as_bipartite(x, graph, None)
     features = pair_attr if layer.lin is None else layer.lin(pair_attr)
-    return gin_sum(layer, (_add_features(x, features).relu(), x), graph, reduce)
+    return gin_sum(layer, (_add_features(source, features).relu(), target), graph, reduce)
 
 
 def _add_features(x: Tensor, features: Any) -> Tensor:
@@ -79,22 +82,24 @@ def _gen(layer: Any, spec: CallSpec) -> Plan | Unsupported:
         return OWN_MESSAGES
     if hasattr(layer, "lin_src") and is_reversed(layer):
         return REVERSED
-    return _pooled(_gen_formula, layer, spec, arguments=("pair_attr",))
+    return _pooled(_gen_formula, layer, spec, arguments=("pair_attr",), takes_bipartite=True)
 
 
 def _gen_formula(
-    layer: Any, x: Tensor, graph: Graph, reduce: Reduce, pair_attr: Tensor | None
+    layer: Any, x: Features, graph: Graph, reduce: Reduce, pair_attr: Tensor | None
 ) -> Tensor:
     def optional(name: str, x: Tensor) -> Tensor:
         return getattr(layer, name)(x) if hasattr(layer, name) else x
 
-    message = optional("lin_src", x)
+    source, target, graph = as_bipartite(x, graph, None)
+    message = optional("lin_src", source)
     if pair_attr is not None:
         message = _add_features(message, optional("lin_edge", pair_attr))
     message = torch.relu(message) + layer.eps
     out = aggregate_then(getattr(layer, "lin_aggr_out", None), message, graph, reduce)
-    out = layer.msg_norm(x, out) if hasattr(layer, "msg_norm") else out
-    return layer.mlp(out + optional("lin_dst", x))
+    if hasattr(layer, "msg_norm"):
+        out = layer.msg_norm(source if target is None else target, out)
+    return layer.mlp(out if target is None else out + optional("lin_dst", target))
 
 
 def _gine_width(layer: Any, node_width: int) -> int:

@@ -17,8 +17,7 @@ from oversquash_ext._convert.lazy_edges.expression import (
     is_autocasting,
 )
 from oversquash_ext._convert.lazy_edges.parts import AllPairs
-from oversquash_ext._layers.differences import keeps_digits
-from oversquash_ext.ops import aggregate
+from oversquash_ext._layers.differences import centres, keeps_digits
 from oversquash_ext.ops._rows import as_matrix, shaped_like_rows_of
 
 # Up to this width, edge features are cheaper to project inside a kernel than to keep projected.
@@ -80,9 +79,8 @@ def _ends_of_difference(expr: Apply) -> list[Any]:
         return [expr]
     far, own = as_matrix(left.tensor), as_matrix(right.tensor)
     if isinstance(part, AllPairs):
-        centre = aggregate(far.detach(), part.pairs._with_self_pairs(True), "mean")
-        centre = centre.nan_to_num(0, 0, 0)
-        far, own = far - centre, own - centre
+        at_far, at_own = centres(far, part.graph(right.end))
+        far, own = far - at_far, own - at_own
     elif not keeps_digits(far, own, part.graph(right.end)):
         return [expr]
     return [

@@ -95,15 +95,18 @@ def _by_channel(lowering: Lowering, score: Expr, value: Expr) -> Tensor | None:
 
 def _by_head(given: list[tuple[Lowering, Expr, Expr]], heads: int) -> Tensor | None:
     on_pairs = [own for own in given if own[0].is_pairs]
-    if len(on_pairs) != 1 or (form := _attention_over_pairs(*on_pairs[0], heads)) is None:
+    if len(on_pairs) != 1 or on_pairs[0][0].needs_tiles:
+        return None
+    if (form := _attention_over_pairs(*on_pairs[0], heads)) is None:
         return None
     part, listed = on_pairs[0][0].part, [own for own in given if not own[0].is_pairs]
+    end = on_pairs[0][0].end
     on_pairs[0][0].log.add(methods.ATTENTION)
     if not listed:  # All pairs weigh the same, so their weight cancels.
-        return attend(*form[:4], part.pairs, **form.options)
-    out, lse = attend_with_lse(*form[:4], part.pairs, **form.options)
+        return attend(*form[:4], part.graph(end), **form.options)
+    out, lse = attend_with_lse(*form[:4], part.graph(end), **form.options)
     if part.weighs_mean:
-        lse = lse - part.graph_sizes().to(lse.dtype).log().unsqueeze(1)
+        lse = lse - part.graph_sizes(end).to(lse.dtype).log().unsqueeze(1)
     return merge_attention([(out, lse), *(_listed_state(*own, heads) for own in listed)])
 
 
@@ -160,9 +163,8 @@ def _attention_over_pairs(
         return None
     target, source, slope = found
     options = {"weight": by_head(weight.expand(1, *terms.tail) * scale)[0], "slope": slope}
-    return _Attention(
-        "gatv2", target.reshape_as(values), source.reshape_as(values), values, options
-    )
+    query, key = target.reshape(-1, *values.shape[1:]), source.reshape_as(values)
+    return _Attention("gatv2", query, key, values, options)
 
 
 def _leaky_sum(lowering: Lowering, expr: Any) -> tuple[Tensor, Tensor, float] | None:

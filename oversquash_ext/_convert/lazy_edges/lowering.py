@@ -59,6 +59,7 @@ class Lowering:
         self.part, self.end, self.log = part, end, log
         self.dtype = accumulator(dtype) if dtype.is_floating_point else torch.float64
         self.is_pairs = isinstance(part, AllPairs)
+        self.needs_tiles = self.is_pairs and not part.has_graph
 
     def sum(self, factors: Sequence[Any], dims: int) -> Tensor:
         """Sums a product, whose rows have `dims` dimensions."""
@@ -147,6 +148,8 @@ class Lowering:
         return out if out.shape == shape else out.expand(shape)
 
     def _aggregate(self, far: Gather, reduce: str, weight: Tensor | None = None) -> Tensor:
+        if self.needs_tiles:
+            return self._row_by_row(far, reduce)
         self.log.add(methods.POOL if self.is_pairs else methods.AGGREGATE)
         return aggregate(self._at_nodes(far), self.part.graph(self.end), reduce, weight)
 
@@ -192,17 +195,17 @@ class Lowering:
     def _on_pairs(self, factors: list[Any]) -> Tensor | None:
         *_, far, inner = self.sort(factors)
         activated = unshaped(inner[0])
-        if len(inner) > 1 or op_of(activated) != "activation":
+        if self.needs_tiles or len(inner) > 1 or op_of(activated) != "activation":
             return None
         (name, slope), tail = activated.option, inner[0].tail
         ends = self.both_ends(activated.operands[0])
         if ends is None or name not in ACTIVATIONS:
             return None
-        target, source = map(as_matrix, ends)
+        (target, source), pairs = map(as_matrix, ends), self.part.graph(self.end)
         if not far:
-            out = film_sum(source, None, target, self.part.pairs, name, slope)
+            out = film_sum(source, None, target, pairs, name, slope)
         elif name == "sigmoid" and far[0].tail == tail:
-            out = gated_sum(target, source, as_matrix(self._at_nodes(far[0])), self.part.pairs)
+            out = gated_sum(target, source, as_matrix(self._at_nodes(far[0])), pairs)
         else:
             return None
         self.log.add(methods.FUSED_PAIRS)
@@ -217,7 +220,7 @@ class Lowering:
         if not has_both or len(own) + len(far) < len(terms):
             return None
         target, source = (fold(operator.add, map(self._at_nodes, one)) for one in (own, far))
-        return self._whole(target, expr), self._whole(source, expr)
+        return self._whole(target, expr), source.expand(-1, *expr.tail)
 
     def extreme(self, expr: Any, reduce: str, counts_ties: bool = False) -> Tensor:
         """Returns the maximum or minimum, or else how many edges attain it."""
@@ -227,9 +230,9 @@ class Lowering:
             return self._sum_of_varying([], len(expr.tail)) if counts_ties else self._at_nodes(expr)
         if isinstance(expr, Gather) and not counts_ties:
             return self._aggregate(expr, reduce)
-        if isinstance(expr, Gather) and self.is_pairs:
+        if isinstance(expr, Gather) and self.is_pairs and not self.needs_tiles:
             rows = as_matrix(self._at_nodes(expr))
-            return count_ties(rows, reduce, self.part.pairs).view(-1, *expr.tail)
+            return count_ties(rows, reduce, self.part.graph(self.end)).view(-1, *expr.tail)
         if op == "detach":
             with torch.no_grad():
                 return inner(expr.operands[0])

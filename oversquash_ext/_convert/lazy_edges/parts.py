@@ -3,11 +3,12 @@
 An *end* is a row of the edge_index, 0 or 1. Users' code may gather from and reduce into either.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from oversquash_ext._layers.neighbours import degrees, graph_sizes, per_row
 from oversquash_ext.graph import Adjacency, Complete
@@ -91,12 +92,12 @@ class Listed(Edges):
     def __init__(
         self,
         edge_index: Tensor,
-        nodes: int | None = None,
+        sizes: Sequence[int | None] = (None, None),
         find_graph: Callable[[tuple[int, int]], Adjacency | None] | None = None,
     ) -> None:
         super().__init__(edge_index.size(1), edge_index.device)
         self._edge_index, self.find_graph = built_for_training(edge_index.clone), find_graph
-        self.sizes = [nodes, nodes]
+        self.sizes = list(sizes)
 
     def edge_index(self) -> Tensor:
         return self._edge_index
@@ -153,7 +154,7 @@ class Loops(Listed):
     """A self loop for each node, in their order. Each op on them runs at once, as on one end."""
 
     def __init__(self, nodes: int, device: torch.device) -> None:
-        super().__init__(torch.arange(nodes, device=device).expand(2, -1), nodes)
+        super().__init__(torch.arange(nodes, device=device).expand(2, -1), (nodes, nodes))
 
     def degrees(self, end: int) -> Tensor:
         return self.kept(
@@ -168,10 +169,12 @@ class Loops(Listed):
 
 
 class AllPairs(Edges):
-    """The pairs of a `Complete`, sorted by `sorted_end`.
+    """The pairs of a `Complete`, whose targets are at `sorted_end`, and sort them.
 
     `check_count` may refuse to list them. With `weighs_mean`, each counts as 1/n in a sum.
     """
+
+    has_graph = True  # Or else only tiles can reduce over them.
 
     def __init__(
         self,
@@ -180,41 +183,92 @@ class AllPairs(Edges):
         check_count: Callable[[int], None],
         weighs_mean: bool = False,
     ) -> None:
-        self.host_sizes = pairs._host_sizes().tolist()
-        left_out = 0 if pairs.self_pairs else pairs.num_nodes
-        super().__init__(sum(size * size for size in self.host_sizes) - left_out, pairs.device)
+        super().__init__(pairs._count_pairs(), pairs.device)
         self.pairs, self.sorted_end, self.check_count = pairs, sorted_end, check_count
-        self.sizes, self.weighs_mean = [pairs.num_nodes] * 2, weighs_mean
+        self.sizes = [self.graph(end).num_targets for end in (0, 1)]
+        self.weighs_mean = weighs_mean
 
     def without_loops(self) -> "AllPairs":
         def build() -> AllPairs:
-            pairs = self.pairs._with_self_pairs(False)
-            return AllPairs(pairs, self.sorted_end, self.check_count, self.weighs_mean)
+            others = self.sorted_end, self.check_count, self.weighs_mean
+            if self.pairs.is_bipartite:
+                return OffDiagonal(self.pairs, *others)
+            return AllPairs(self.pairs._with_self_pairs(False), *others)
 
         return self.kept("without loops", build) if self.pairs.self_pairs else self
 
-    def edge_index(self) -> Tensor:
-        def build() -> Tensor:
-            nodes = torch.arange(self.sizes[0], device=self.device)
-            listed = pairs_into(self.pairs._graphs, nodes, self.pairs.self_pairs, self.count)
-            return listed if self.sorted_end else listed.flip(0)
+    def loops(self) -> Listed | None:
+        """The pairs that have the same number at both ends."""
 
+        def build() -> Listed:
+            if not self.pairs.is_bipartite:
+                return Loops(self.sizes[0], self.device)
+            return Listed(_is_on_diagonal(self.pairs).nonzero().T.expand(2, -1), self.sizes)
+
+        return self.kept("loops", build) if self.pairs.self_pairs else None
+
+    def edge_index(self) -> Tensor:
         self.check_count(self.count)
-        return self.kept("listed", build)
+        return self.kept("listed", self._listed)
+
+    def _listed(self) -> Tensor:
+        pairs = self.pairs
+        graphs, targets = pairs._ends.sources_by_target(), pairs.num_targets
+        listed = pairs_into(
+            graphs,
+            torch.arange(targets, device=self.device),
+            pairs.self_pairs,
+            pairs._count_pairs(),
+        )
+        return listed if self.sorted_end else listed.flip(0)
 
     def graph(self, end: int) -> Complete:
-        return self.pairs
+        return self.pairs if end == self.sorted_end else self.kept("back", self.pairs._reversed)
 
     def segments(self, end: int) -> Segments:
         index, size = self.edge_index()[end], self.sizes[end]
         return self.kept(("segments", end), lambda: group_unchecked(index, size))
 
     def degrees(self, end: int) -> Tensor:
-        return self.kept("degrees", lambda: degrees(self.pairs))
+        return self.kept(("degrees", end), lambda: degrees(self.graph(end)))
 
-    def graph_sizes(self) -> Tensor:
-        """The size of each node's graph."""
-        return self.kept("graph sizes", lambda: graph_sizes(self.pairs))
+    def graph_sizes(self, end: int) -> Tensor:
+        """The n of each node at `end`: how many sources its graph has."""
+        nodes = self.graph(end)._targets
+        return self.kept(("graph sizes", end), lambda: graph_sizes(self.pairs, nodes))
 
     def _is_read(self, end: int) -> Tensor | None:
-        return None if self.pairs.self_pairs or 1 not in self.host_sizes else self.degrees(end) > 0
+        graph = self.graph(end)
+        sources = graph._host_source_sizes()[graph._host_target_sizes() > 0]
+        may_lack_one = not (graph.self_pairs and self.has_graph)
+        return None if (sources > int(may_lack_one)).all() else self.degrees(end) > 0
+
+
+class OffDiagonal(AllPairs):
+    """The pairs of two sets but for source i with target i, which PyG takes for self loops."""
+
+    has_graph = False
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._lacks = _is_on_diagonal(self.pairs).int()
+        self.count -= int(self._lacks.sum())
+
+    def without_loops(self) -> AllPairs:
+        return self
+
+    def loops(self) -> None:
+        return None
+
+    def _listed(self) -> Tensor:
+        listed = super()._listed()
+        return listed[:, listed[0] != listed[1]]
+
+    def degrees(self, end: int) -> Tensor:
+        return super().degrees(end) - pad(self._lacks, (0, self.sizes[end] - len(self._lacks)))
+
+
+def _is_on_diagonal(pairs: Complete) -> Tensor:
+    """Whether source i and target i are a pair, for each i that both sets have."""
+    count = min(pairs.num_sources, pairs.num_targets)
+    return pairs._sources.segment_of[:count] == pairs._targets.segment_of[:count]

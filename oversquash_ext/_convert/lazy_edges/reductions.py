@@ -33,7 +33,9 @@ class Targets:
         return any(isinstance(part, AllPairs) and part.weighs_mean for part in self.parts)
 
     def total_weights(self) -> Tensor:
-        return fold(torch.add, (_weighted(part.degrees(self.end), part) for part in self.parts))
+        return fold(
+            torch.add, (_weighted(part.degrees(self.end), part, self.end) for part in self.parts)
+        )
 
     def sum(self, pieces: Pieces, weighted: bool = True) -> Tensor:
         return fold(torch.add, self.sums_by_part(pieces, weighted))
@@ -42,7 +44,7 @@ class Targets:
         sums = []
         for lowering, expr in zip(self.lowerings(pieces[0].dtype), pieces, strict=True):
             out = lowering.sum(factors_of(expr), len(expr.tail))
-            sums.append(_weighted(out, lowering.part) if weighted else out)
+            sums.append(_weighted(out, lowering.part, self.end) if weighted else out)
         return [own.expand(self.size, *pieces[0].tail) for own in sums]
 
     def extreme(self, pieces: Pieces, reduce: str, initial: Tensor | None = None) -> Tensor:
@@ -84,7 +86,8 @@ def _is_small(expr: Any) -> bool:
     return isinstance(expr, Index) or bool(expr.tensor.double().abs().max() < 2**22)
 
 
-def _weighted(sums: Tensor, part: Edges) -> Tensor:
+def _weighted(sums: Tensor, part: Edges, end: int) -> Tensor:
     if not (isinstance(part, AllPairs) and part.weighs_mean):
         return sums
-    return (sums if sums.is_floating_point() else sums.double()) / per_row(part.graph_sizes(), sums)
+    sizes = per_row(part.graph_sizes(end), sums)
+    return (sums if sums.is_floating_point() else sums.double()) / sizes

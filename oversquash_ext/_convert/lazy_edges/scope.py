@@ -19,6 +19,7 @@ from oversquash_ext._convert.lazy_edges.forms import Ends, lazy_edge_index
 from oversquash_ext._convert.lazy_edges.methods import Method
 from oversquash_ext._convert.lazy_edges.parts import AllPairs, Edges, Listed, Part
 from oversquash_ext._convert.lazy_edges.tensor import LazyTensor, Storage, replaced
+from oversquash_ext.graph import Complete
 
 # So few edges are left of a list that they are not worth a graph of their own.
 _FEWEST_OF_ALL_EDGES = 1 / 8
@@ -34,7 +35,10 @@ class Rule(NamedTuple):
 
 
 class Scope:
-    """`label` names the layer in messages. `max_pairs` is None if all edges are listed."""
+    """`label` names the layer in messages. `max_pairs` is None if all edges are listed.
+
+    Between two sets, `nodes` counts the larger one.
+    """
 
     def __init__(
         self,
@@ -46,6 +50,7 @@ class Scope:
     ) -> None:
         self.rules, self.device, self.label, self.max_pairs = rules, device, label, max_pairs
         self.has_pairs, self.is_open, self.nodes = max_pairs is not None, True, nodes
+        self.pairs: Complete | None = None  # those of the lazy edge_index
         self.counts: set[int] = set()  # of the edges in each edge_index
         self.log: set[Method] = set()
         self.stopped_by: str | None = None
@@ -143,7 +148,7 @@ class Scope:
         return self.watched(out) if were_real else out
 
     def listed(self, edge_index: Tensor, find_graph: Any = None) -> LazyTensor:
-        ends = Ends([Listed(edge_index, None, find_graph)])
+        ends = Ends([Listed(edge_index, find_graph=find_graph)])
         return lazy_edge_index(self, ends, edge_index.dtype, edge_index)
 
     def watched(self, tensor: Tensor) -> Tensor:

@@ -19,7 +19,7 @@ from oversquash_ext._convert.lazy_edges.expression import (
 from oversquash_ext._convert.lazy_edges.modes import recording, without_autocast
 from oversquash_ext._convert.lazy_edges.parts import AllPairs
 from oversquash_ext._convert.lazy_edges.reductions import Pieces, Targets
-from oversquash_ext.ops import scatter
+from oversquash_ext.ops import aggregate, scatter
 from oversquash_ext.ops._rows import as_dtype
 
 
@@ -39,7 +39,8 @@ class Softmax:
         """Whether all targets of a graph give a source the same weight, so no pair is needed."""
         (score, *others), part = self.scores, self.targets.parts[0]
         is_far = isinstance(score, Gather) and score.end != self.targets.end
-        return is_far and not others and isinstance(part, AllPairs) and part.pairs.self_pairs
+        is_whole = isinstance(part, AllPairs) and part.has_graph and part.pairs.self_pairs
+        return is_far and not others and is_whole
 
     @cached_property
     def weights(self) -> list[Expr]:
@@ -48,6 +49,8 @@ class Softmax:
 
         def at_edges(rows: Tensor) -> list[Gather]:
             rows, end = as_dtype(rows, dtype), targets.end ^ self.is_of_sources
+            if self.is_of_sources and (back := targets.parts[0].graph(end)).is_bipartite:  # type: ignore[union-attr]
+                rows = aggregate(rows, back, "max")  # The targets of a graph have the same row.
             return [Gather(part, part.snapshot(rows, end), end) for part in targets.parts]
 
         with without_autocast(targets.parts[0].device), recording(bool(self.leaves)):

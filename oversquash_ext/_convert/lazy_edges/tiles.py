@@ -10,11 +10,10 @@ from torch import Tensor
 from oversquash_ext._convert.lazy_edges.expression import Apply, Constant, Expr, Gather, compute
 from oversquash_ext._convert.lazy_edges.modes import without_autocast
 from oversquash_ext._convert.lazy_edges.parts import AllPairs, gathered
-from oversquash_ext._layers.messages import TILE_VALUES, blocks_of_graphs
 from oversquash_ext._layers.neighbours import Reduce, reduce_sources
+from oversquash_ext._layers.pair_tiles import PairTiles
 from oversquash_ext.graph import Complete
 from oversquash_ext.graph._csr import Segments, group_unchecked
-from oversquash_ext.graph._pairs import pairs_into
 from oversquash_ext.ops._rows import as_dtype
 from oversquash_ext.reference import accumulator
 
@@ -113,17 +112,18 @@ class _Tiled:
     """An expression's inputs, with the nodes in their graphs' order, and its rows in a tile."""
 
     def __init__(self, expr: Expr, part: AllPairs, end: int) -> None:
-        self.expr, self.end, pairs = expr, end, part.pairs
+        self.expr, self.end, pairs = expr, end, part.graph(end)
         found: dict[tuple[int, int], Tensor] = {}
         _find_inputs(expr, end, found, set())
-        self.order = None if pairs._extents.size(1) else pairs._graphs.perm.long()
+        # By TARGETS and SOURCES, unless both are in order already.
+        ends = pairs._targets, pairs._sources
+        self.orders = [] if pairs._extents.size(1) else [own.perm.long() for own in ends]
         self.keys, self.kinds = list(found), [kind for _, kind in found]
         self.inputs = [
-            own if self.order is None or kind == ALL else own.index_select(0, self.order)
+            own.index_select(0, self.orders[kind]) if self.orders and kind != ALL else own
             for (_, kind), own in found.items()
         ]
-        values = TILE_VALUES["cpu" if part.device.type == "cpu" else "other"]
-        self.tiles = partial(_tiles, pairs, part.host_sizes, max(values // max(expr.widest, 1), 1))
+        self.tiles = partial(_tiles, pairs, expr.widest, part.has_graph)
 
     def rows(self, tile: Tile, given: Sequence[Tensor]) -> Tensor:
         by_key = dict(zip(self.keys, given, strict=True))
@@ -152,7 +152,7 @@ def reduce_in_tiles(
 
     job = Job(tiled.tiles, run, tiled.kinds, [TARGETS], [(part.sizes[end], *expr.tail)])
     (out,) = _InTiles.apply(job, *tiled.inputs)
-    return out if tiled.order is None else out.index_select(0, tiled.order.argsort())
+    return out.index_select(0, tiled.orders[TARGETS].argsort()) if tiled.orders else out
 
 
 def chosen_pairs(mask: Expr, part: AllPairs, check_count: Callable[[int], None]) -> Tensor:
@@ -167,8 +167,8 @@ def chosen_pairs(mask: Expr, part: AllPairs, check_count: Callable[[int], None])
             found.append(torch.stack(ends)[:, tiled.rows(tile, list(given))])
             check_count(count := count + found[-1].size(1))
     listed = torch.cat(found, 1).long()
-    if tiled.order is not None:
-        listed = tiled.order[listed]
+    if tiled.orders:
+        listed = torch.stack([tiled.orders[SOURCES][listed[0]], tiled.orders[TARGETS][listed[1]]])
         listed = listed[:, listed[1].argsort(stable=True)]
     return listed if part.sorted_end else listed.flip(0)
 
@@ -191,23 +191,20 @@ def _find_inputs(expr: Any, end: int, found: dict[tuple[int, int], Tensor], seen
         found[id(tensor), kind] = tensor
 
 
-def _tiles(pairs: Complete, all_sizes: list[int], budget: int) -> Iterator[Tile]:
-    """Yields runs of small graphs, and slices of a large graph's targets."""
-    batch = pairs._graphs.segment_of.index_select(0, pairs._graphs.perm)
-    start, left_out = 0, int(not pairs.self_pairs)
-    for first_graph, sizes in blocks_of_graphs(all_sizes, budget):
-        nodes = sum(sizes)
-        sources = slice(start, start + nodes)
-        graphs = group_unchecked(batch[sources] - first_graph, len(sizes))
-        step = nodes if len(sizes) > 1 else max(budget // nodes, 1)
-        for first in range(0, nodes, step):
-            targets = torch.arange(first, min(first + step, nodes), device=batch.device)
-            count = len(targets) * (nodes - left_out)
-            if len(sizes) > 1:
-                count = sum(size * (size - left_out) for size in sizes)
-            source, target = pairs_into(graphs, targets, pairs.self_pairs, count)
-            yield Tile(
-                (slice(start + first, start + first + len(targets)), sources, ...),
-                (group_unchecked(target - first, len(targets)), group_unchecked(source, nodes)),
-            )
-        start += nodes
+def _tiles(pairs: Complete, width: int, with_diagonal: bool) -> Iterator[Tile]:
+    tiles = PairTiles(pairs, width)
+    for span in tiles.spans:
+        if span.pairs == 0:
+            continue
+        targets, sources = (slice(own.start, own.stop) for own in (span.targets, span.sources))
+        source, target = listed = tiles.edge_index(span)
+        if not with_diagonal:
+            is_kept = pairs._sources.perm[sources][source] != pairs._targets.perm[targets][target]
+            source, target = listed[:, is_kept]
+        yield Tile(
+            (targets, sources, ...),
+            (
+                group_unchecked(target, len(span.targets)),
+                group_unchecked(source, len(span.sources)),
+            ),
+        )

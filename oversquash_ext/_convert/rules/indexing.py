@@ -33,6 +33,7 @@ from oversquash_ext._convert.rules.common import (
 from oversquash_ext._convert.rules.masks import masked_ends, masked_rows
 from oversquash_ext._convert.rules.samples import moved
 from oversquash_ext._convert.rules.views import index_channels, select_channel
+from oversquash_ext._layers.added_loops import refuse_loops_across_graphs
 
 _ALL = slice(None)
 # A larger table is more likely one of nodes, and a kernel keeps a gradient for each of its rows.
@@ -263,7 +264,7 @@ def cat(
 
 
 def _joined_ends(scope: Scope, tensors: Sequence[Any], dim: int) -> Tensor:
-    order = next(own.form.order for own in tensors if _ends(own))
+    known, order = next(own.form for own in tensors if _ends(own))
     if not scope.has_pairs or dim not in (1, -1) or len({own.dtype for own in tensors}) > 1:
         raise NoRule
     parts: list[Edges] = []
@@ -271,17 +272,20 @@ def _joined_ends(scope: Scope, tensors: Sequence[Any], dim: int) -> Tensor:
         if (ends := _ends(own)) is not None and ends.order == order:
             parts += ends.parts
         elif not is_lazy(own) and is_edge_list(own):
-            parts.append(added_edges(own if order == (0, 1) else own.flip(0), scope.nodes))
+            if scope.pairs is not None and scope.pairs.is_bipartite and own[0].equal(own[1]):
+                refuse_loops_across_graphs(scope.pairs, scope.label)
+            parts.append(added_edges(own if order == (0, 1) else own.flip(0), known[0].sizes))
         elif is_lazy(own) or own.shape != (2, 0):
             raise NoRule
     return lazy_edge_index(scope, Ends(parts, order), tensors[0].dtype)
 
 
-def added_edges(edge_index: Tensor, nodes: int) -> Listed:
-    if edge_index.is_cpu and edge_index.size(1) == nodes:
-        loops = Loops(nodes, edge_index.device)
+def added_edges(edge_index: Tensor, sizes: Sequence[int]) -> Listed:
+    if edge_index.is_cpu and edge_index.size(1) == sizes[0] == sizes[1]:
+        loops = Loops(sizes[0], edge_index.device)
         if loops.edge_index().equal(edge_index.long()):
             return loops
-    if edge_index.is_cpu and not 0 <= edge_index.min() <= edge_index.max() < nodes:
-        raise NoRule
-    return Listed(edge_index, nodes)
+    for row, size in zip(edge_index, sizes, strict=True):
+        if row.is_cpu and not 0 <= row.min() <= row.max() < size:
+            raise NoRule
+    return Listed(edge_index, sizes)

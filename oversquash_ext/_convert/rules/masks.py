@@ -18,7 +18,7 @@ from oversquash_ext._convert.lazy_edges.expression import (
 from oversquash_ext._convert.lazy_edges.forms import Ends, lazy_edge_index, lazy_rows
 from oversquash_ext._convert.lazy_edges.fusion import evaluate
 from oversquash_ext._convert.lazy_edges.modes import without_autocast
-from oversquash_ext._convert.lazy_edges.parts import AllPairs, Edges, Listed, Loops, Part
+from oversquash_ext._convert.lazy_edges.parts import AllPairs, Edges, Listed, Part
 from oversquash_ext._convert.lazy_edges.scope import Scope
 from oversquash_ext._convert.lazy_edges.tensor import LazyTensor
 from oversquash_ext._convert.lazy_edges.tiles import chosen_pairs
@@ -46,8 +46,7 @@ def _selected(scope: Scope, mask: Expr) -> Part | Tensor | None:
     if part.weighs_mean or mask.has_data:
         raise NoRule
     if mask.op == "is_loop":
-        loops = part.kept("loops", lambda: Loops(scope.nodes, part.device))
-        return loops if part.pairs.self_pairs else None
+        return part.loops()
 
     def check_count(count: int) -> None:
         if count > (scope.max_pairs or 0):
@@ -55,7 +54,7 @@ def _selected(scope: Scope, mask: Expr) -> Part | Tensor | None:
 
     def choose() -> tuple[Listed, Expr]:
         scope.log.add(methods.TILES)  # As a cutoff does, it may keep few pairs.
-        return Listed(chosen_pairs(mask, part, check_count), scope.nodes), mask
+        return Listed(chosen_pairs(mask, part, check_count), part.sizes), mask
 
     return part.kept(("subset", id(mask)), choose)[0]
 
@@ -64,9 +63,8 @@ def _subset(part: Any, kept: Part | Tensor) -> Any:
     """The same mask gives the same part, so that the tensors which it filters go together."""
     if not isinstance(kept, Tensor):
         return kept
-    nodes = part.sizes[0]
     return part.kept(
-        ("subset", id(kept)), lambda: (Listed(part.edge_index()[:, kept], nodes), kept)
+        ("subset", id(kept)), lambda: (Listed(part.edge_index()[:, kept], part.sizes), kept)
     )[0]
 
 

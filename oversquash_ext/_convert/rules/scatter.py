@@ -98,8 +98,9 @@ def bincount(
 ) -> Tensor:
     if not scope.has_pairs or not is_lazy(index) or len(shape_of(index)) != 1:
         raise NoRule
-    is_of_nodes = minlength >= scope.nodes and all(
-        isinstance(own, Index) for own in pieces_of(scope, index)
+    is_of_nodes = all(
+        isinstance(own, Index) and minlength >= own.part.sizes[own.end]
+        for own in pieces_of(scope, index)
     )
     size = minlength if is_of_nodes else max(minlength, int(index.max()) + 1)
     if weights is not None and not weights.is_floating_point():
@@ -143,14 +144,14 @@ def targets_of(scope: Scope, index: Any, size: int) -> Targets:
     if len(ends) != 1:
         raise NoRule
     (end,), parts = ends, []
+    nodes = next(own.part.sizes[end] for own in pieces if isinstance(own, Index))
     for piece in pieces:
         if isinstance(piece, Index):
             parts.append(piece.part)
         elif isinstance(piece, Data) and not piece.tail:  # Such as self loops, added by hand.
-            parts.append(added_edges(piece.tensor.expand(2, -1), scope.nodes))
+            parts.append(added_edges(piece.tensor.expand(2, -1), (nodes or 0,) * 2))
         else:
             raise NoRule
-    nodes = parts[0].sizes[end]
     if nodes is None and not parts[0].takes(size, end):
         raise NoRule
     if nodes is not None and size < nodes and int(index.max()) >= size:

@@ -55,7 +55,9 @@ def _dropout_factors(scope: Scope, expr: Expr, rate: float) -> Expr:
             mixed.bitwise_xor_(mixed >> shift).mul_(odd)
         return (mixed >= lowest_kept).to(dtype).div_(1 - rate)
 
-    return apply("dropout", factors, Gather(part, keys[0], 0), Gather(part, keys[1], 1))
+    return apply(
+        "dropout", factors, *(Gather(part, keys[end, : part.sizes[end]], end) for end in (0, 1))
+    )
 
 
 @rule("batch_norm")

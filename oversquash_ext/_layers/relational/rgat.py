@@ -114,15 +114,15 @@ def _with_log_total(
     is at least 1 / n. That source's score, less the log of its weight, is the log wanted.
     """
     value, source, target = (part.to(accumulator(value.dtype)) for part in (value, source, target))
-    graphs, width = pairs._graphs, value.size(2)
+    graphs, width = pairs._sources, value.size(2)
     marks = [_mark_best(source.detach(), graphs)]
     if not pairs.self_pairs:  # The best source itself goes by the runner-up.
         marks.append(_mark_best(source.detach().masked_fill(marks[0], -math.inf), graphs))
     out = gat_attention(torch.cat([value, torch.stack(marks, 2)], 2), source, target, pairs, SLOPE)
-    scores = [broadcast(pool(source * mark, graphs, "sum"), graphs) for mark in marks]
-    goes_second = marks[0] & (not pairs.self_pairs)
-    score = scores[-1].where(goes_second, scores[0])
-    share = out[:, :, -1].where(goes_second, out[:, :, width])
+    scores = [broadcast(pool(source * mark, graphs, "sum"), pairs._targets) for mark in marks]
+    score, share = scores[0], out[:, :, width]
+    if not pairs.self_pairs:
+        score, share = scores[1].where(marks[0], score), out[:, :, -1].where(marks[0], share)
     is_alone = (degrees(pairs) == 0).unsqueeze(1)
     log_total = leaky_relu(score + target, SLOPE) - share.masked_fill(is_alone, 1).log()
     return out[:, :, :width], log_total.masked_fill(is_alone, -math.inf)
