@@ -7,6 +7,7 @@ from torch import Tensor
 
 _Tensors: TypeAlias = tuple[Tensor | None, ...]
 _Csr: TypeAlias = _Tensors  # ptr, index, edge
+_Ends: TypeAlias = _Tensors  # ptr, perm and batch of the sources, then of the targets
 _Ties: TypeAlias = _Tensors  # x, weight, best
 
 _Settings: TypeAlias = tuple[str, int, float, float, float]  # score, heads, scale, slope, dropout
@@ -65,10 +66,8 @@ def attend_pairs(
     inputs: _Inputs,
     results: _Results,
     grads: _Tensors,
-    perm: _Csr,
-    batch: _Csr,
+    ends: _Ends,
     self_pairs: bool,
-    stats_per_head: int,
     /,
 ) -> None: ...
 def attend_sorted(
@@ -76,8 +75,7 @@ def attend_sorted(
     inputs: _Inputs,
     results: _Results,
     grads: _Tensors,
-    perm: _Csr,
-    batch: _Csr,
+    ends: _Ends,
     events: Tensor,
     fill_events: Callable[[], None],
     max_scores: Tensor | None,
@@ -90,8 +88,7 @@ def attend_radial(
     inputs: _Tensors,
     results: tuple[Tensor, Tensor],
     grads: _Tensors,
-    perm: _Csr,
-    batch: _Csr,
+    ends: _Ends,
     self_pairs: bool,
     /,
 ) -> None: ...
@@ -107,8 +104,7 @@ def film_sum(
     by_source: bool,
     activation: str,
     slope: float,
-    csr: _Csr,
-    batch: _Csr,
+    graph: _Csr | _Ends,
     self_pairs: bool,
     /,
 ) -> None: ...

@@ -29,6 +29,7 @@ from support import (
     aggregate_by_loop,
     by_name,
     complete_edges,
+    edges_between,
     random_edges,
     shuffled_batch,
     with_gradients,
@@ -50,7 +51,7 @@ def use_every_op(device):
     others = ox.Complete(batch, 4, self_pairs=False)
     sizes = torch.tensor([2, 0, 598], device=device)
     heavy = [ox.Complete.from_sizes(sizes, self_pairs=choice) for choice in (True, False)]
-    all_pairs(full._graphs, True, 10_000, "this test")
+    all_pairs(full._targets, True, 10_000, "this test")
 
     def step(function, *inputs):
         with_gradients(function, [x.to(device, torch.float32) for x in inputs])
@@ -91,6 +92,18 @@ def use_every_op(device):
         return torch.autograd.grad(out, pos, out, create_graph=True)[0]
 
     step(forces, torch.randn(3, 72, 1, 8), torch.randn(72, 3), torch.randn(1, 4))
+    between = ox.Complete.between(batch, shuffled_batch([9, 2, 30]).to(device))
+    for score in ("gat", "dot"):
+        step(functools.partial(attention, score, graph=between), *make_inputs(score, 72, 41, 1, 8))
+    step(functools.partial(ox.ops.film_sum, graph=between), many[:72], *torch.randn(2, 41, 4))
+
+    def forces_between(query, key, source_pos, target_pos, radial):
+        pos = source_pos, target_pos
+        out = ox.ops.radial_attention(query, key, key, between, pos, radial, 2.0)
+        return torch.autograd.grad(out, target_pos, out, create_graph=True)[0]
+
+    shapes = (41, 1, 8), (72, 1, 8), (72, 3), (41, 3), (1, 4)
+    step(forces_between, *map(torch.randn, shapes))
     gated_sum(*torch.randn(3, 72, 4, device=device), others)
     sparse._with_loops()
     checked_batch(batch, torch.arange(72, device=device).expand(2, -1))
@@ -154,7 +167,7 @@ def _with_vectors(score, *shapes):
 
 def _summing(message):
     def plain(edges, *floats):
-        return torch.zeros_like(floats[0]).index_add(0, edges[1], message(*edges, *floats))
+        return floats[0].new_zeros(ROWS).index_add(0, edges[1], message(*edges, *floats))
 
     return plain
 
@@ -198,9 +211,14 @@ def _plainly_scored(edges, h, vectors):
     return attention_by_loop("gat", h.view(HEADS), scores, -scores / 2, edges)
 
 
+def _radial(graph, query, key, value, pos, radial):
+    pos = pos.split([len(key), NODES]) if graph.is_bipartite else pos
+    return ox.ops.radial_attention(query, key, value, graph, pos, radial, CUTOFF)
+
+
 def _plainly_radial(edges, query, key, value, pos, radial):
     wide = torch.promote_types(pos.dtype, torch.float32)
-    bias = explicit_bias(pos.to(wide), radial.to(wide))[:, edges[1], edges[0]].T
+    bias = explicit_bias(pos.to(wide), radial.to(wide))[:, -NODES:][:, edges[1], edges[0]].T
     return attention_by_loop("dot", query, key, value, edges, bias=bias)
 
 
@@ -251,7 +269,7 @@ _ON_EDGES = {
 }
 _ON_PAIRS = {
     "radial": (
-        lambda graph, *floats: ox.ops.radial_attention(*floats[:3], graph, *floats[3:], CUTOFF),
+        _radial,
         _plainly_radial,
         [*[UNPADDED] * 3, ROWS, (1, 4)],
     ),
@@ -261,7 +279,17 @@ _ON_PAIRS = {
         [ROWS] * 3,
     ),
 }
+# Between two sets: the rows of each input that has not one for each target.
+SOURCES = 7
+_BETWEEN = {
+    "max": {0: SOURCES},
+    "gat": {0: SOURCES, 1: SOURCES},
+    "film": {0: SOURCES},
+    "gated": {1: SOURCES, 2: SOURCES},
+    "radial": {1: SOURCES, 2: SOURCES, 3: SOURCES + NODES},
+}
 CASES = [
+    *(f"{name}-between" for name in _BETWEEN),
     *(f"{name}-{over}" for name in _ON_ANY_GRAPH for over in ("edges", "pairs", "others")),
     *(f"{name}-{over}" for name in _ON_PAIRS for over in ("pairs", "others")),
     *(f"{name}-edges" for name in _ON_EDGES),
@@ -277,6 +305,11 @@ class Case:
         if over == "edges":
             edges = random_edges(NODES, NODES, EDGES)
             graph = ox.Adjacency(edges, NODES)
+        elif over == "between":
+            batches = shuffled_batch([3, 0, 1, 1, 2]), shuffled_batch([2, 1, 0, 3])
+            edges, graph = edges_between(*batches), ox.Complete.between(*batches)
+            rows = _BETWEEN[self.name]
+            self.shapes = [(rows.get(i, own[0]), *own[1:]) for i, own in enumerate(self.shapes)]
         else:
             batch = shuffled_batch([1, 0, 2, 3])
             edges = complete_edges(batch, over == "pairs")

@@ -68,6 +68,11 @@ def complete_edges(batch, self_pairs=True):
     return pairs.nonzero().T
 
 
+def edges_between(source_batch, target_batch):
+    """Sorted by target, then by source."""
+    return (target_batch[:, None] == source_batch).nonzero().T.flip(0)
+
+
 def random_edges(sources, targets, count):
     return torch.stack([torch.randint(sources, (count,)), torch.randint(targets, (count,))])
 

@@ -58,9 +58,7 @@ class AttentionCall {
       args.grad_lse = call.accumulators(grads[6], "grad_lse", args.targets, args.heads);
   }
 
-  void read_stats(int per_head) {
-    args.stats = packed(results_[1], "stats", args.targets, per_head * args.heads);
-  }
+  void read_stats(Index rows) { args.stats = packed(results_[1], "stats", rows, 2 * args.heads); }
 
   void read_bias(Index edges) {
     if (inputs_[4].is_none()) return;
@@ -143,7 +141,7 @@ void attend_edges(const py::tuple& settings, const py::tuple& inputs, const py::
           "the graph", "does not match the rows of the inputs");
   require(rows.entries == 0 || (rows.edge && columns.edge), "the graph", "must number its edges");
   require(loops <= min(targets, sources), "loops", "exceeds the number of nodes");
-  shared.read_stats(2);
+  shared.read_stats(targets);
   shared.read_bias(rows.entries + loops);
   if (!vectors.empty() && rows.entries + loops > 0)
     shared.read_vectors(vectors, rows.entries + loops);
@@ -154,44 +152,37 @@ void attend_edges(const py::tuple& settings, const py::tuple& inputs, const py::
   shared.call.run(&Kernels::attend_edges, AttendEdgesArgs{shared.args, rows, columns, loops});
 }
 
-AttendPairsArgs over_pairs(const AttentionCall& shared, const py::tuple& perm,
-                           const py::tuple& batch) {
-  AttendPairsArgs args{shared.args, {}, {}, true, nullptr, {}};
-  const Index nodes = args.sources;
-  args.perm = shared.call.csr(perm, nodes);
-  args.batch = shared.call.batch(batch, args.perm, nodes);
-  require(args.targets == nodes, "the graph", "does not match the rows of the inputs");
-  return args;
+AttendPairsArgs over_pairs(const AttentionCall& shared, const py::tuple& ends, bool self_pairs) {
+  const AttentionArgs& args = shared.args;
+  return {args, shared.call.all_pairs(ends, args.sources, args.targets, self_pairs), nullptr, {}};
 }
 
 void attend_pairs(const py::tuple& settings, const py::tuple& inputs, const py::tuple& results,
-                  const py::tuple& grads, const py::tuple& perm, const py::tuple& batch,
-                  bool self_pairs, int stats_per_head) {
+                  const py::tuple& grads, const py::tuple& ends, bool self_pairs) {
   AttentionCall shared(settings, inputs, results, grads);
-  require(stats_per_head >= 2, "stats", "needs two values for each head");
-  shared.read_stats(stats_per_head);
-  AttendPairsArgs args = over_pairs(shared, perm, batch);
-  args.self_pairs = self_pairs;
-  if (args.targets > 0) shared.call.run(&Kernels::attend_pairs, args);
+  shared.read_stats(shared.args.targets);
+  const AttendPairsArgs args = over_pairs(shared, ends, self_pairs);
+  if (args.targets > 0 && args.sources > 0) shared.call.run(&Kernels::attend_pairs, args);
 }
 
 // Going forward, it first calls `fill_events()` if the backend cannot sort them itself.
 void attend_sorted(const py::tuple& settings, const py::tuple& inputs, const py::tuple& results,
-                   const py::tuple& grads, const py::tuple& perm, const py::tuple& batch,
-                   py::handle events, const py::function& fill_events, py::handle max_scores) {
+                   const py::tuple& grads, const py::tuple& ends, py::handle events,
+                   const py::function& fill_events, py::handle max_scores) {
   AttentionCall shared(settings, inputs, results, grads);
-  shared.read_stats(4);
-  AttendPairsArgs args = over_pairs(shared, perm, batch);
+  const Index nodes = shared.args.targets + shared.args.sources;
+  shared.read_stats(nodes);
+  AttendPairsArgs args = over_pairs(shared, ends, true);
   require(args.score == Score::kGat && !args.seed && args.scale == 1 && 0 <= args.slope &&
               args.slope <= 1,
           "sorting", "needs GAT's score, a slope from 0 to 1, and no dropout");
   const IndexArray list = shared.call.indices(events, "events");
-  require(list.size == 2 * args.heads * args.targets, "events",
-          "must hold two for each node and head");
+  require(list.size == args.heads * nodes, "events",
+          "must hold one for each source and target, for each head");
   args.events = list.data;
   if (!max_scores.is_none())
     args.max_scores = shared.packed(max_scores, "max_scores", args.targets, args.heads);
-  if (args.targets == 0) return;
+  if (args.targets == 0 || args.sources == 0) return;
   if (!args.backward && shared.call.kernels().sort_events) {
     shared.call.run(&Kernels::sort_events, args);
   } else if (!args.backward) {

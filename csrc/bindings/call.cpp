@@ -230,6 +230,23 @@ Csr Call::batch(const py::tuple& arrays, const Csr& perm, Index nodes) const {
   return batch;
 }
 
+AllPairs Call::all_pairs(const py::tuple& arrays, Index sources, Index targets,
+                         bool self_pairs) const {
+  require(arrays.size() == 6, "the graph", "must be (ptr, perm, batch) for each end");
+  const auto node_set = [&](size_t first, Index nodes) {
+    const Csr perm = csr(py::make_tuple(arrays[first], arrays[first + 1], py::none()), nodes);
+    return NodeSet{perm,
+                   batch(py::make_tuple(py::none(), arrays[first + 2], py::none()), perm, nodes)};
+  };
+  const NodeSet from = node_set(0, sources);
+  bool is_same = sources == targets;
+  for (size_t i = 0; i < 3; ++i) is_same = is_same && arrays[i].is(arrays[i + 3]);
+  const AllPairs pairs{from, is_same ? from : node_set(3, targets), self_pairs};
+  require(from.perm.rows == pairs.graphs(), "the graph", "must have as many graphs at each end");
+  require(self_pairs || sources == targets, "the graph", "needs one set to leave out self pairs");
+  return pairs;
+}
+
 Ties Call::ties(const py::tuple& tensors, Reduce reduce, const Csr& csr, bool transposed) const {
   if (reduce != Reduce::kTied) return {};
   require(tensors.size() == 3, "ties", "must be (x, weight, best)");

@@ -66,6 +66,8 @@ class Call final : public Context {
   Csr csr(const py::tuple& arrays, Index columns) const;
   // Reads such a tuple that names the row of `perm` which holds each node.
   Csr batch(const py::tuple& arrays, const Csr& perm, Index nodes) const;
+  // Reads a tuple (ptr, perm, batch) of the sources, followed by those three of the targets.
+  AllPairs all_pairs(const py::tuple& arrays, Index sources, Index targets, bool self_pairs) const;
   // Reads a tuple (x, weight or None, best), for Reduce::kTied only.
   Ties ties(const py::tuple& tensors, Reduce reduce, const Csr& csr, bool transposed) const;
 

@@ -6,10 +6,10 @@ namespace ox::bindings {
 namespace {
 
 // Runs one pass. `out` takes the result, or given `grad` the gradient of `shift`, or of `x` by
-// source. Over all pairs `csr` lists each graph's nodes, and `batch` is not empty.
+// source. `graph` is the three arrays of this pass's rows, or the six of all pairs.
 void film_sum(py::handle out, py::handle grad_gate, py::handle x, py::handle gate, py::handle shift,
               py::handle grad, bool by_source, const std::string& activation, double slope,
-              const py::tuple& csr, const py::tuple& batch, bool self_pairs) {
+              const py::tuple& graph, bool self_pairs) {
   Call call(out);
   const Index targets = call.set_layout(shift, "shift"), sources = call.set_layout(x, "x");
   require(size_of(call.dtype()) > 2, "x", "must be float32 or float64");
@@ -29,12 +29,16 @@ void film_sum(py::handle out, py::handle grad_gate, py::handle x, py::handle gat
   args.out = call.output_matrix(out, rows);
   if (!grad_gate.is_none()) args.grad_gate = call.output_matrix(grad_gate, targets);
 
-  args.csr = call.csr(csr, by_source ? targets : sources);
-  args.over_pairs = !batch.empty();
+  args.over_pairs = graph.size() > 3;
   args.self_pairs = self_pairs;
-  if (args.over_pairs) args.batch = call.batch(batch, args.csr, targets);
-  require(args.over_pairs ? sources == targets : args.csr.rows == rows, "the graph",
-          "does not match the rows of the inputs");
+  if (args.over_pairs) {
+    const AllPairs pairs = call.all_pairs(graph, sources, targets, self_pairs);
+    args.csr = (by_source ? pairs.targets : pairs.sources).perm;
+    args.rows = by_source ? pairs.sources : pairs.targets;
+  } else {
+    args.csr = call.csr(graph, by_source ? targets : sources);
+    require(args.csr.rows == rows, "the graph", "does not match the rows of the inputs");
+  }
   if (args.width > 0 && rows > 0) call.run(&Kernels::film_sum, args);
 }
 

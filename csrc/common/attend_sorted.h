@@ -2,7 +2,7 @@
 // docs/sorted-gat.md.
 //
 // Each graph and head has a list of events: source j at s[j], and target i at -t[i], ascending,
-// with sources first among equals. Source j is written j, and target i is written nodes + i. The
+// with sources first among equals. Source j is written j, and target i is written sources + i. The
 // events of one kind are the scan's inputs. Those of the other are its queries: each reads the
 // weighted sums of the inputs below it and above it. A job has:
 //   kTargetsAreInputs                       which kind are the inputs
@@ -41,21 +41,32 @@ struct ScanQuery {
   const T* dot_with;
 };
 
-// A node's factors of the softmax weights. A pair weighs source_high * target_high if its score is
-// positive, and source_low * target_low otherwise.
+// A node's factors of the softmax weights. A pair weighs the product of its two ends' `high` if its
+// score is positive, and that of their `low` otherwise.
 template <class U>
-struct PairFactors {
-  U source_high, source_low, target_high, target_low;
+struct Factors {
+  U high, low;
 };
 
-// Returns a node's factors, not yet normalised. `max_source` is its graph's highest source score.
+// `max_source` is the highest source score of the node's graph.
 template <class U, class S, class Exp>
-OX_INLINE PairFactors<U> pair_factors(U source, U target, U max_source, S slope, Exp exp) {
-  const U shift = shift_for(max_source), gap = source - shift, max_raw = target + shift;
+OX_INLINE Factors<U> factors_of_source(U source, U max_source, S slope, Exp exp) {
+  const U gap = source - shift_for(max_source);
+  return {exp(gap), exp(GatScore::activate(gap, slope))};
+}
+
+// These are not yet normalised.
+template <class U, class S, class Exp>
+OX_INLINE Factors<U> factors_of_target(U target, U max_source, S slope, Exp exp) {
+  const U max_raw = target + shift_for(max_source);
   // One, but zero for a masked target, and NaN where the plain softmax gives it.
   const U unmasked = target == minus_infinity<U>() ? U{} : (target - target) + 1;
-  return {exp(gap), exp(GatScore::activate(gap, slope)), unmasked,
-          unmasked * exp((slope - 1) * (max_raw > 0 ? max_raw : U{}))};
+  return {unmasked, unmasked * exp((slope - 1) * (max_raw > 0 ? max_raw : U{}))};
+}
+
+// Returns where a graph's events lie in a head's list.
+OX_INLINE Span events_of(GraphSpans graph) {
+  return {graph.sources.begin + graph.targets.begin, graph.sources.end + graph.targets.end};
 }
 
 template <class T>
@@ -65,18 +76,23 @@ struct SortedJob {
 
   AttendPairsArgs args;
 
-  // Here `stats` holds PairFactors, as [heads, nodes].
-  OX_INLINE int64_t place(Index node, Index head) const {
-    return int64_t{head} * args.targets + node;
+  // Here `stats` holds Factors, as [heads, targets] and then as [heads, sources].
+  OX_INLINE int64_t place(Index target, Index head) const {
+    return int64_t{head} * args.targets + target;
   }
-  OX_INLINE PairFactors<S>& factors(Index node, Index head) const {
-    return static_cast<PairFactors<S>*>(args.stats.data)[place(node, head)];
+  OX_INLINE Factors<S>& target_factors(Index node, Index head) const {
+    return static_cast<Factors<S>*>(args.stats.data)[place(node, head)];
+  }
+  OX_INLINE Factors<S>& source_factors(Index node, Index head) const {
+    const int64_t first = args.heads * args.targets + int64_t{head} * args.sources;
+    return static_cast<Factors<S>*>(args.stats.data)[first + node];
   }
   OX_INLINE T* row(const Matrix& matrix, Index node, Index head) const {
     return matrix.row<T>(node) + head * args.width;
   }
 
-  // Writes the score that `pair_factors` subtracts from all of a target's, if the caller wants it.
+  // Writes the score that `factors_of_target` subtracts from all of a target's, if the caller wants
+  // it.
   OX_INLINE void write_max_score(Index node, Index head, S max_source) const {
     if (!args.max_scores.data) return;
     const S max_raw = args.query.row<S>(node)[head] + max_source;
@@ -89,8 +105,8 @@ struct SourcesAsInputs : SortedJob<T> {
   static constexpr bool kTargetsAreInputs = false;
 
   OX_INLINE ScanInput<T> scan_input(Index node, Index head) const {
-    const auto& factors = this->factors(node, head);
-    return {this->row(this->args.value, node, head), 1, factors.source_low, factors.source_high};
+    const auto& factors = this->source_factors(node, head);
+    return {this->row(this->args.value, node, head), 1, factors.low, factors.high};
   }
 };
 
@@ -101,22 +117,19 @@ struct SortedForward : SourcesAsInputs<T> {
   static constexpr bool kWrites = true, kDots = false;
 
   OX_INLINE ScanQuery<T> scan_query(Index node, Index head, Sides<S> sums) const {
-    const PairFactors<S>& own = this->factors(node, head);
-    const S inv_sum =
-        reciprocal_or_zero(own.target_low * sums.below + own.target_high * sums.above);
-    return {{own.target_low * inv_sum, own.target_high * inv_sum},
-            this->row(this->args.out, node, head),
-            nullptr};
+    const auto& own = this->target_factors(node, head);
+    const S inv_sum = reciprocal_or_zero(own.low * sums.below + own.high * sums.above);
+    return {
+        {own.low * inv_sum, own.high * inv_sum}, this->row(this->args.out, node, head), nullptr};
   }
 
   OX_INLINE void finish(Index node, Index head, const ScanQuery<T>& query, Sides<S>,
                         Sides<S>) const {
-    this->factors(node, head).target_low = query.factors.below;
-    this->factors(node, head).target_high = query.factors.above;
+    this->target_factors(node, head) = {query.factors.above, query.factors.below};
   }
 };
 
-// Computes the gradient of the targets' scores, and `deltas`, as [heads, nodes].
+// Computes the gradient of the targets' scores, and `deltas`, as [heads, targets].
 template <class T>
 struct SortedByTarget : SourcesAsInputs<T> {
   using S = Accumulator<T>;
@@ -125,8 +138,8 @@ struct SortedByTarget : SourcesAsInputs<T> {
   S* deltas;
 
   OX_INLINE ScanQuery<T> scan_query(Index node, Index head, Sides<S>) const {
-    const auto& own = this->factors(node, head);
-    return {{own.target_low, own.target_high}, nullptr, this->row(this->args.grad, node, head)};
+    const auto& own = this->target_factors(node, head);
+    return {{own.low, own.high}, nullptr, this->row(this->args.grad, node, head)};
   }
 
   OX_INLINE void finish(Index node, Index head, const ScanQuery<T>& query, Sides<S> sums,
@@ -151,14 +164,14 @@ struct SortedBySource : SortedJob<T> {
   const S* deltas;
 
   OX_INLINE ScanInput<T> scan_input(Index node, Index head) const {
-    const auto& own = this->factors(node, head);
-    return {this->row(this->args.grad, node, head), deltas[this->place(node, head)],
-            own.target_high, own.target_low};
+    const auto& own = this->target_factors(node, head);
+    return {this->row(this->args.grad, node, head), deltas[this->place(node, head)], own.high,
+            own.low};
   }
 
   OX_INLINE ScanQuery<T> scan_query(Index node, Index head, Sides<S>) const {
-    const auto& own = this->factors(node, head);
-    return {{own.source_high, own.source_low},
+    const auto& own = this->source_factors(node, head);
+    return {{own.high, own.low},
             this->row(this->args.grad_value, node, head),
             this->row(this->args.value, node, head)};
   }
@@ -178,27 +191,30 @@ struct Event {
 
 template <class Job>
 OX_INLINE Event event_at(const Job& job, Index head, Index position) {
-  const Index nodes = job.args.targets;
-  const Index code = job.args.events[int64_t{head} * 2 * nodes + position];
-  const bool is_target = code >= nodes;
-  return {min(code - is_target * nodes, nodes - 1), is_target == Job::kTargetsAreInputs};
+  const Index sources = job.args.sources, targets = job.args.targets;
+  const Index code = job.args.events[int64_t{head} * (sources + targets) + position];
+  const bool is_target = code >= sources;
+  return {min(code - is_target * sources, (is_target ? targets : sources) - 1),
+          is_target == Job::kTargetsAreInputs};
 }
 
-// The chunks of one graph's events, and the table that passes sums between them. `graph` is a span
-// of nodes in the order of `perm`.
+// The chunks of one graph's events, and the table that passes sums between them. `graph` is what
+// `events_of` returns.
 template <Index Size>
 struct EventChunks {
   double* table;  // [heads, carry_rows, 2 directions, width + 1]: a row's sums, then the scalars'
   int64_t carry_rows, width;
 
   explicit OX_INLINE EventChunks(const AttendPairsArgs& args)
-      : table(nullptr), carry_rows(carry_row_at(args.targets) + 1), width(args.width) {}
+      : table(nullptr),
+        carry_rows(carry_row_at(args.sources + args.targets) + 1),
+        width(args.width) {}
 
-  static OX_INLINE Index count(Span graph) { return ceil_div(2 * graph.size(), Size); }
+  static OX_INLINE Index count(Span graph) { return ceil_div(graph.size(), Size); }
 
   static OX_INLINE Span events(Span graph, Index chunk) {
-    const Index begin = 2 * graph.begin + chunk * Size;
-    return {begin, min(begin + Size, 2 * graph.end)};
+    const Index begin = graph.begin + chunk * Size;
+    return {begin, min(begin + Size, graph.end)};
   }
 
   OX_INLINE size_t bytes(int64_t heads) const {
@@ -213,7 +229,7 @@ struct EventChunks {
   }
 
  private:
-  static OX_INLINE int64_t carry_row_at(Index node) { return node / (Size / 4); }
+  static OX_INLINE int64_t carry_row_at(Index event) { return event / (Size / 2); }
 };
 
 }  // namespace ox

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 
+#include "common/all_pairs.h"
 #include "common/dtype.h"
 #include "common/views.h"
 
@@ -94,8 +95,8 @@ struct FilmArgs {
   int64_t width;
   double slope;
   bool over_pairs, self_pairs;
-  Csr csr;    // the rows of this pass; over all pairs, `perm`, with a row for each graph
-  Csr batch;  // used over all pairs only
+  Csr csr;       // the rows of this pass; over all pairs, the `perm` of their neighbours
+  NodeSet rows;  // used over all pairs only
   Matrix x, gate, shift, grad;
   Matrix out;        // by target the gradient of `shift`, and by source that of `x`
   Matrix grad_gate;  // may be null
@@ -202,22 +203,20 @@ struct AttendEdgesArgs : AttentionArgs {
 };
 
 struct AttendPairsArgs : AttentionArgs {
-  Csr perm;   // the nodes sorted by graph, with a row for each graph
-  Csr batch;  // a row per node, naming its graph
-  bool self_pairs;
-  // [heads, 2 nodes], for attend_sorted alone. See common/attend_sorted.h.
+  AllPairs pairs;
+  // [heads, sources + targets], for attend_sorted alone. See common/attend_sorted.h.
   Index* events;
-  Matrix max_scores;  // [nodes, heads]: attend_sorted writes each row_max here, if it is not null
+  Matrix max_scores;  // [targets, heads]: attend_sorted writes each row_max here, if it is not null
 };
 
 // Dot attention over all pairs, in float32 or float64, whose scores also have a bias: each head's
 // spline of the distance between the two nodes. See common/spline.h.
 struct AttendRadialArgs : AttendPairsArgs {
   Index knots;
-  double density;   // knots in a unit of length
-  Matrix pos;       // [nodes, 3]
-  Matrix spline;    // [heads, knots + 4]
-  Matrix grad_pos;  // [nodes, heads, 2, 3], as a target and as a source: the caller adds them up
+  double density;                           // knots in a unit of length
+  Matrix source_pos, target_pos;            // [nodes, 3]
+  Matrix spline;                            // [heads, knots + 4]
+  Matrix grad_source_pos, grad_target_pos;  // [nodes, heads, 3]: the caller adds the heads up
   void* grad_spline;
 };
 

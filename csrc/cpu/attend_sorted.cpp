@@ -6,7 +6,6 @@
 #include "cpu/graph_items.h"
 #include "cpu/heads.h"
 #include "cpu/kernels.h"
-#include "cpu/validate.h"
 #include "cpu/widened.h"
 
 namespace ox::cpu::OX_ISA {
@@ -185,13 +184,13 @@ class Scanner {
   void run(const Job& job) const {
     if (chunks_.table) {
       for_each_chunk(job, 2, [](auto& chunk, T*) OX_LAMBDA_INLINE { chunk.write_totals(); });
-      const auto plan = [&](Span graph) {
-        return Items{Chunks::count(graph) > 1 ? 2 * heads_ : 0,
-                     4 * Chunks::count(graph) * chunks_.width};
+      const auto plan = [&](GraphSpans graph) {
+        const Index count = Chunks::count(events_of(graph));
+        return Items{count > 1 ? 2 * heads_ : 0, 4 * count * chunks_.width};
       };
-      items_.run(plan, [&](Span graph, int64_t first, int64_t last) {
+      items_.run(plan, [&](GraphSpans graph, int64_t first, int64_t last) {
         for (int64_t item = first; item < last; ++item)
-          carry_totals(chunks_, graph, item / 2, item % 2);
+          carry_totals(chunks_, events_of(graph), item / 2, item % 2);
       });
     }
     for_each_chunk(job, 1,
@@ -202,17 +201,17 @@ class Scanner {
   // Calls `body(chunk, table)` for each chunk of the graphs that have at least `min_chunks`.
   template <class Job, class Body>
   void for_each_chunk(const Job& job, Index min_chunks, Body body) const {
-    const auto plan = [&](Span graph) {
-      const Index count = Chunks::count(graph);
+    const auto plan = [&](GraphSpans graph) {
+      const Index count = Chunks::count(events_of(graph));
       return Items{count >= min_chunks ? count * heads_ : 0,
-                   min(2 * graph.size(), kChunk) * (chunks_.width + 16)};
+                   min(events_of(graph).size(), kChunk) * (chunks_.width + 16)};
     };
-    items_.run(plan, [&](Span graph, int64_t first, int64_t last) {
+    items_.run(plan, [&](GraphSpans graph, int64_t first, int64_t last) {
       Chunk<Job, L> chunk(job, chunks_);
       T* const table = tables_.mine();
-      const Index count = Chunks::count(graph);
+      const Index count = Chunks::count(events_of(graph));
       for (int64_t item = first; item < last; ++item) {
-        chunk.open(graph, item % count, item / count);
+        chunk.open(events_of(graph), item % count, item / count);
         body(chunk, table);
       }
     });
@@ -224,40 +223,52 @@ class Scanner {
   const PerThread<T> tables_;
 };
 
-template <class T>
-void find_factors(const SortedJob<T> job, Span graph, Index head) {
+// Writes the factors of one end of a graph. A node without pairs counts as masked.
+template <bool AreTargets, class T>
+void write_factors(const SortedJob<T>& job, GraphSpans graph, Index head, T max_source) {
   constexpr int L = kWide<T>;
   constexpr Index kRun = 64;
   const AttendPairsArgs& args = job.args;
-  T max_source = minus_infinity<T>();
-  for (Index i = graph.begin; i < graph.end; ++i)
-    max_source = max(max_source, args.key.row<T>(args.perm.column(i))[head]);
-  for (Index first = graph.begin; first < graph.end; first += kRun) {
-    const Index count = min(kRun, graph.end - first);
-    T sources[kRun] = {}, targets[kRun] = {};
-    PairFactors<Vector<T, L>> found[kRun / L];
+  const Csr perm = (AreTargets ? args.pairs.targets : args.pairs.sources).perm;
+  const Matrix matrix = AreTargets ? args.query : args.key;
+  const Span nodes = AreTargets ? graph.targets : graph.sources;
+  const bool has_pairs = graph.targets.size() > 0 && graph.sources.size() > 0;
+  const auto highest = max_source - Vector<T, L>{};
+  const T slope = args.slope;
+  for (Index first = nodes.begin; first < nodes.end; first += kRun) {
+    const Index count = min(kRun, nodes.end - first);
+    T scores[kRun] = {};
+    Factors<Vector<T, L>> found[kRun / L];
     for (Index i = 0; i < count; ++i) {
-      const Index node = args.perm.column(first + i);
-      sources[i] = args.key.row<T>(node)[head];
-      targets[i] = args.query.row<T>(node)[head];
-      job.write_max_score(node, head, max_source);
+      const Index node = perm.column(first + i);
+      scores[i] = has_pairs ? matrix.row<T>(node)[head] : minus_infinity<T>();
+      if (AreTargets) job.write_max_score(node, head, max_source);
     }
     for (Index i = 0; i < count; i += L) {
-      found[i / L] = pair_factors(load<L>(sources + i), load<L>(targets + i),
-                                  max_source - Vector<T, L>{}, static_cast<T>(args.slope), Exp{});
+      found[i / L] = AreTargets ? factors_of_target(load<L>(scores + i), highest, slope, Exp{})
+                                : factors_of_source(load<L>(scores + i), highest, slope, Exp{});
     }
     for (Index i = 0; i < count; ++i) {
-      const auto& some = found[i / L];
-      job.factors(args.perm.column(first + i), head) = {
-          some.source_high[i % L], some.source_low[i % L], some.target_high[i % L],
-          some.target_low[i % L]};
+      const Index node = perm.column(first + i);
+      (AreTargets ? job.target_factors(node, head) : job.source_factors(node, head)) = {
+          found[i / L].high[i % L], found[i / L].low[i % L]};
     }
   }
 }
 
+template <class T>
+void find_factors(const SortedJob<T> job, GraphSpans graph, Index head) {
+  const AttendPairsArgs& args = job.args;
+  T max_source = minus_infinity<T>();
+  for (Index i = graph.sources.begin; i < graph.sources.end; ++i)
+    max_source = max(max_source, args.key.row<T>(args.pairs.sources.perm.column(i))[head]);
+  write_factors<false>(job, graph, head, max_source);
+  write_factors<true>(job, graph, head, max_source);
+}
+
 template <class T, int L>
 void run(const AttendPairsArgs& args, Index largest_graph, Context& context) {
-  const GraphItems items(args.perm, context);
+  const GraphItems items(args.pairs, context);
   const Scanner<T, L> scanner(args, items, 2 * largest_graph > kChunk, context);
   const SortedJob<T> job{args};
   if (args.backward) {
@@ -266,17 +277,18 @@ void run(const AttendPairsArgs& args, Index largest_graph, Context& context) {
     scanner.run(SortedBySource<T>{job, deltas});
     return;
   }
-  items.run([&](Span graph) { return Items{args.heads, int64_t{32} * graph.size()}; },
-            [&](Span graph, int64_t first, int64_t last) {
-              for (int64_t head = first; head < last; ++head) find_factors(job, graph, head);
-            });
+  items.run(
+      [&](GraphSpans graph) { return Items{args.heads, int64_t{16} * events_of(graph).size()}; },
+      [&](GraphSpans graph, int64_t first, int64_t last) {
+        for (int64_t head = first; head < last; ++head) find_factors(job, graph, head);
+      });
   scanner.run(SortedForward<T>{{job}});
 }
 
 }  // namespace
 
 void attend_sorted(const AttendPairsArgs& given, Context& context) {
-  const Index largest_graph = validate(given.perm), events = 2 * given.targets;
+  const Index largest_graph = validate(given.pairs), events = given.sources + given.targets;
   for (int64_t head = 0; head < given.heads; ++head) {
     if (largest(given.events + head * events, events) >= events)
       reject_graph("an event is out of range");

@@ -21,17 +21,19 @@ namespace {
 constexpr Index kBlockRows = 16, kRun = 64;
 
 template <class Job>
-__attribute__((noinline)) void sum_pairs(const Job& shared, Span graph, Span rows, int64_t tile) {
+__attribute__((noinline)) void sum_pairs(const Job& shared, Span neighbours, Span rows,
+                                         int64_t tile) {
   using State = typename Job::State;
   const Job job = shared;  // A private copy, which no store can alias.
   const FilmArgs& args = job.args;
   const int64_t channel = tile_start<typename Job::Tile>(tile, args.width);
   State totals[kBlockRows];
   for (Index i = 0; i < rows.size(); ++i) totals[i].reset();
-  for (Index begin = graph.begin; begin < graph.end; begin += kRun) {
-    const Index end = min(begin + kRun, graph.end);
+  for (Index begin = neighbours.begin; begin < neighbours.end; begin += kRun) {
+    const Index end = min(begin + kRun, neighbours.end);
     for (Index position = rows.begin; position < rows.end; ++position) {
-      const Index node = args.csr.column(position), skipped = args.self_pairs ? end : position;
+      const Index node = args.rows.perm.column(position),
+                  skipped = args.self_pairs ? end : position;
       State sums;
       sums.reset();
       for (Index entry = begin; entry < end; ++entry) {
@@ -41,7 +43,8 @@ __attribute__((noinline)) void sum_pairs(const Job& shared, Span graph, Span row
     }
   }
   for (Index i = 0; i < rows.size(); ++i) {
-    job.finish(args.csr.column(rows.begin + i), graph.size() - !args.self_pairs, tile, totals[i]);
+    job.finish(args.rows.perm.column(rows.begin + i), neighbours.size() - !args.self_pairs, tile,
+               totals[i]);
   }
 }
 
@@ -49,16 +52,19 @@ template <class Job>
 void run(const Job& job, Context& context) {
   const FilmArgs& args = job.args;
   if (!args.over_pairs) return reduce_rows(job, args.csr, context);
-  validate(args.csr);
-  const auto plan = [&](Span graph) {
-    const int64_t pairs = int64_t{min(kBlockRows, graph.size())} * graph.size();
-    return Items{ceil_div(graph.size(), kBlockRows), pairs * args.width};
+  // As this pass sees them: its rows are the targets.
+  const AllPairs pairs{{args.csr, {}}, args.rows, args.self_pairs};
+  validate(pairs);
+  const auto plan = [&](GraphSpans graph) {
+    const Index rows = graph.targets.size();
+    const int64_t count = min(kBlockRows, rows) * (graph.sources.size() + int64_t{1});
+    return Items{ceil_div(rows, kBlockRows), count * args.width};
   };
-  GraphItems(args.csr, context).run(plan, [&](Span graph, int64_t first, int64_t last) {
+  GraphItems(pairs, context).run(plan, [&](GraphSpans graph, int64_t first, int64_t last) {
     for (int64_t item = first; item < last; ++item) {
-      const Index begin = graph.begin + static_cast<Index>(item) * kBlockRows;
+      const Index begin = graph.targets.begin + static_cast<Index>(item) * kBlockRows;
       for (int64_t tile = 0; tile < tile_count<typename Job::Tile>(args.width); ++tile) {
-        sum_pairs(job, graph, {begin, min(begin + kBlockRows, graph.end)}, tile);
+        sum_pairs(job, graph.sources, {begin, min(begin + kBlockRows, graph.targets.end)}, tile);
       }
     }
   });

@@ -9,7 +9,14 @@ namespace ox::cpu::OX_ISA {
 
 constexpr Index kBlockNodes = 256;
 
-// Packs and unpacks blocks of nodes. A block is a span of `perm`.
+// One head of two blocks going backward, and whether each end already has gradients to add to.
+struct BlockPair {
+  Span targets, sources;
+  Index head;
+  bool adds_to_targets, adds_to_sources;
+};
+
+// Packs and unpacks blocks of nodes. A block is a span of its set's `perm`.
 template <class T>
 class PackedBlocks {
  public:
@@ -58,7 +65,15 @@ class PackedBlocks {
     return values(kNodeArrays) + (which * nodes_ + first) * width_ + which * kSkew;
   }
 
-  Index node(Index position) const { return args_.perm.column(position); }
+  const Csr& perm_of(bool is_source) const {
+    return (is_source ? args_.pairs.sources : args_.pairs.targets).perm;
+  }
+  const Csr& perm_of(Rows which) const {
+    return perm_of(which == kKey || which == kValue || which == kGradKey || which == kGradValue);
+  }
+  const Csr& perm_of(Values which) const {
+    return perm_of(which == kSourceScore || which == kSourceSum);
+  }
   static Index padded(Span block, Index multiple) {
     return ceil_div(block.size(), multiple) * multiple;
   }
@@ -89,7 +104,7 @@ class PackedBlocks {
 
   __attribute__((noinline)) void pack(Rows which, const Matrix matrix, Span block) const {
     const int64_t width = width_, start = head_ * width;
-    const Csr perm = args_.perm;
+    const Csr perm = perm_of(which);
     T* to = rows(which);
     for (Index i = block.begin; i < block.end; ++i, to += width) {
       prefetch_head(matrix, perm, i, start, width);
@@ -101,9 +116,12 @@ class PackedBlocks {
   }
 
   void pack(Values which, const Matrix matrix, int64_t column, Span block, T padding = 0) const {
+    if (block.size() == 0) return;
+    const Csr& perm = perm_of(which);
     T* const to = values(which);
     write(to + padded(block, kWide<T>) - kWide<T>, padding - Vector<T, kWide<T>>{});
-    for (Index i = 0; i < block.size(); ++i) to[i] = matrix.row<T>(node(block.begin + i))[column];
+    for (Index i = 0; i < block.size(); ++i)
+      to[i] = matrix.row<T>(perm.column(block.begin + i))[column];
   }
 
   __attribute__((noinline)) void pack_transposed(Rows to, Rows from, Span block) const {
@@ -121,7 +139,7 @@ class PackedBlocks {
   __attribute__((noinline)) void unpack(const Matrix matrix, Rows which, Span block, bool add,
                                         const T* factors = nullptr) const {
     const int64_t width = width_, start = head_ * width;
-    const Csr perm = args_.perm;
+    const Csr perm = perm_of(which);
     const T* from = rows(which);
     for (Index i = 0; i < block.size(); ++i, from += width) {
       prefetch_head(matrix, perm, block.begin + i, start, width);
@@ -135,9 +153,10 @@ class PackedBlocks {
   }
 
   void unpack(const Matrix matrix, int64_t column, Values which, Span block, bool add) const {
+    const Csr& perm = perm_of(which);
     const T* const from = values(which);
     for (Index i = 0; i < block.size(); ++i) {
-      T& to = matrix.row<T>(node(block.begin + i))[column];
+      T& to = matrix.row<T>(perm.column(block.begin + i))[column];
       to = add ? to + from[i] : from[i];
     }
   }
@@ -159,14 +178,16 @@ class PackedBlocks {
     using Bits = Vector<uint32_t, L>;
     const Dropout<T> dropout(args_);
     Bits targets{};
-    for (Index i = 0; i < min<Index>(L, args_.targets - first); ++i) targets[i] = node(first + i);
+    for (Index i = 0; i < min<Index>(L, args_.targets - first); ++i)
+      targets[i] = args_.pairs.targets.perm.column(first + i);
     for (Index j = sources.begin; j < sources.end; ++j, factors += L) {
-      const auto kept = dropout.keeps(targets, Bits{} + node(j), Bits{} + head_);
+      const Index source = args_.pairs.sources.perm.column(j);
+      const auto kept = dropout.keeps(targets, Bits{} + source, Bits{} + head_);
       write(factors, __builtin_convertvector(-kept, Vector<T, L>) * dropout.factor);
     }
   }
 
-  const AttendPairsArgs args_;
+  const AttendPairsArgs& args_;
   const int64_t width_;
   const Index nodes_;
   T* const workspace_;

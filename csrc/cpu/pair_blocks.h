@@ -51,8 +51,9 @@ class PairBlocks : PackedBlocks<T> {
   }
 
   // Writes or adds what the pairs of two blocks contribute to all gradients.
-  void backward(Span targets, Span sources, Index head, const Matrix& deltas,
-                const Matrix& grad_weight_partials, bool add) {
+  void backward(const BlockPair& pair, const Matrix& deltas, const Matrix& grad_weight_partials) {
+    const Span targets = pair.targets, sources = pair.sources;
+    const Index head = pair.head;
     head_ = head;
     pack_queries(targets);
     pack_sources(sources);
@@ -75,15 +76,16 @@ class PairBlocks : PackedBlocks<T> {
     for_each_tile(
         [&](Span some_targets, Span some_sources) { backward_tile(some_targets, some_sources); });
 
-    unpack(args_.grad_value, Base::kGradValue, sources, add);
+    unpack(args_.grad_value, Base::kGradValue, sources, pair.adds_to_sources);
     if constexpr (Score::kOneChannel) {
-      unpack(args_.grad_query, head, Base::kTargetSum, targets, add);
-      unpack(args_.grad_key, head, Base::kSourceSum, sources, add);
+      unpack(args_.grad_query, head, Base::kTargetSum, targets, pair.adds_to_targets);
+      unpack(args_.grad_key, head, Base::kSourceSum, sources, pair.adds_to_sources);
     } else {
-      unpack(args_.grad_query, Base::kTargetSums, targets, add);
-      unpack(args_.grad_key, Base::kGradKey, sources, add);
+      unpack(args_.grad_query, Base::kTargetSums, targets, pair.adds_to_targets);
+      unpack(args_.grad_key, Base::kGradKey, sources, pair.adds_to_sources);
     }
-    if (Score::kWeighted) unpack(grad_weight_partials, Base::kGradWeight, targets, add);
+    if (Score::kWeighted)
+      unpack(grad_weight_partials, Base::kGradWeight, targets, pair.adds_to_targets);
   }
 
  private:
@@ -193,7 +195,7 @@ class PairBlocks : PackedBlocks<T> {
       contract(raw, rows(Base::kTransposedQuery, targets.begin), targets.size(),
                rows(Base::kKey, sources.begin), sources.size(), width_, scale, term);
     }
-    if (args_.self_pairs || targets_.begin != sources_.begin) return;
+    if (args_.pairs.self_pairs || targets_.begin != sources_.begin) return;
     for (Index i = max(targets.begin, sources.begin); i < min(targets.end, sources.end); ++i) {
       raw[(i - sources.begin) * kTileTargets + (i - targets.begin)] = minus_infinity<T>();
     }

@@ -62,10 +62,12 @@ class RadialBias {
 
   void pack_targets(Span targets, Index head) {
     head_ = head;
-    pack(kTargets, targets_ = targets);
+    pack(kTargets, args_.target_pos, args_.pairs.targets.perm, targets_ = targets);
   }
 
-  void pack_sources(Span sources) { pack(kSources, sources_ = sources); }
+  void pack_sources(Span sources) {
+    pack(kSources, args_.source_pos, args_.pairs.sources.perm, sources_ = sources);
+  }
 
   // Adds the bias to a tile's `scores`, for the targets from `first` on.
   template <int L>
@@ -141,10 +143,15 @@ class RadialBias {
     });
   }
 
-  // Writes or `adds` the gradients of the positions, and adds to one head's `grad_spline`.
-  void unpack_gradients(T* grad_spline, bool adds) const {
-    unpack(kGradTargets, targets_, adds);
-    unpack(kGradSources, sources_, adds);
+  // Writes or adds the gradients of the positions.
+  void unpack_gradients(bool adds_to_targets, bool adds_to_sources) const {
+    unpack(args_.grad_target_pos, args_.pairs.targets.perm, kGradTargets, targets_,
+           adds_to_targets);
+    unpack(args_.grad_source_pos, args_.pairs.sources.perm, kGradSources, sources_,
+           adds_to_sources);
+  }
+
+  void add_to_spline(T* grad_spline) const {
     const T* sums = pairs(kPairArrays);
     for (int64_t bin = 0; bin < bins(args_); ++bin) {
       T* const window = grad_spline + min<int64_t>(bin, args_.knots);
@@ -203,19 +210,18 @@ class RadialBias {
   }
 
   // Padding repeats the last node.
-  void pack(NodeArray which, Span block) const {
+  void pack(NodeArray which, const Matrix& pos, const Csr& perm, Span block) const {
     for (Index i = 0; i < padded(block); ++i) {
-      const Index node = args_.perm.column(min(block.begin + i, block.end - 1));
-      for (int axis = 0; axis < kAxes; ++axis)
-        along(which, axis)[i] = args_.pos.template row<T>(node)[axis];
+      const Index node = perm.column(min(block.begin + i, block.end - 1));
+      for (int axis = 0; axis < kAxes; ++axis) along(which, axis)[i] = pos.row<T>(node)[axis];
     }
   }
 
-  void unpack(NodeArray which, Span block, bool adds) const {
+  void unpack(const Matrix& grad_pos, const Csr& perm, NodeArray which, Span block,
+              bool adds) const {
     const T density = args_.density;
     for (Index i = 0; i < block.size(); ++i) {
-      T* const to = args_.grad_pos.template row<T>(args_.perm.column(block.begin + i)) +
-                    (2 * head_ + (which == kGradSources)) * kAxes;
+      T* const to = grad_pos.row<T>(perm.column(block.begin + i)) + head_ * kAxes;
       for (int axis = 0; axis < kAxes; ++axis)
         to[axis] = (adds ? to[axis] : 0) + along(which, axis)[i] * density;
     }

@@ -53,9 +53,10 @@ class RadialBlocks : PackedBlocks<T> {
   }
 
   // Writes or adds what the pairs of two blocks contribute to the gradients of the nodes, and adds
-  // to `grad_spline`, which is one head's.
-  void backward(Span targets, Span sources, Index head, const Matrix& deltas, T* grad_spline,
-                bool add) {
+  // to `grad_spline`, which is one head's, and is null without targets.
+  void backward(const BlockPair& pair, const Matrix& deltas, T* grad_spline) {
+    const Span targets = pair.targets, sources = pair.sources;
+    const Index head = pair.head;
     pack_targets(targets, head);
     pack_sources(sources);
     pack(Base::kGrad, args_.grad, targets);
@@ -79,10 +80,11 @@ class RadialBlocks : PackedBlocks<T> {
       sum_into<false>(Base::kTargetSums, tile(1), Base::kKey, some_targets, some_sources);
     });
 
-    unpack(args_.grad_query, Base::kTargetSums, targets, add);
-    unpack(args_.grad_key, Base::kGradKey, sources, add);
-    unpack(args_.grad_value, Base::kGradValue, sources, add);
-    bias_.unpack_gradients(grad_spline, add);
+    unpack(args_.grad_query, Base::kTargetSums, targets, pair.adds_to_targets);
+    unpack(args_.grad_key, Base::kGradKey, sources, pair.adds_to_sources);
+    unpack(args_.grad_value, Base::kGradValue, sources, pair.adds_to_sources);
+    bias_.unpack_gradients(pair.adds_to_targets, pair.adds_to_sources);
+    if (grad_spline) bias_.add_to_spline(grad_spline);
   }
 
  private:
@@ -134,7 +136,7 @@ class RadialBlocks : PackedBlocks<T> {
   // Calls `body(lanes, first)` for each vector of a tile's targets, once their scores are complete.
   template <class Body>
   OX_INLINE void for_each_vector(Span targets, Span sources, Body body) const {
-    const bool hides_own = !args_.self_pairs && targets_.begin == sources_.begin;
+    const bool hides_own = !args_.pairs.self_pairs && targets_.begin == sources_.begin;
     const auto visit = [&](auto lanes, Index first) OX_LAMBDA_INLINE {
       T* const scores = tile(0) + (first - targets.begin);
       bias_.template add<lanes>(scores, first, sources);

@@ -1,8 +1,8 @@
 // Sorts the events of each graph and head. See common/attend_sorted.h.
+#include "common/attend_sorted.h"
 #include "cpu/graph_items.h"
 #include "cpu/heads.h"
 #include "cpu/kernels.h"
-#include "cpu/validate.h"
 
 namespace ox::cpu::OX_ISA {
 namespace {
@@ -17,17 +17,22 @@ class EventSort {
     Index event;
   };
 
-  // Sorts one head of one graph. `items` has room for four times the graph's nodes.
-  static void run(const AttendPairsArgs& args, Span graph, Index head, Item* items) {
-    const Index size = graph.size(), count = 2 * size, nodes = args.targets;
-    const Csr perm = args.perm;
+  // Sorts one head of one graph. `items` has room for twice the graph's events.
+  static void run(const AttendPairsArgs& args, GraphSpans graph, Index head, Item* items) {
+    const AllPairs pairs = args.pairs;
     const Matrix sources = args.key, targets = args.query;
-    for (Index i = 0; i < size; ++i) {
-      const Index node = perm.column(graph.begin + i);
-      items[i] = {key_of(sources.row<T>(node)[head]), node};
-      items[size + i] = {key_of(-targets.row<T>(node)[head]), nodes + node};
+    const Index first_target = args.sources;
+    Index count = 0;
+    for (Index i = graph.sources.begin; i < graph.sources.end; ++i) {
+      const Index node = pairs.sources.perm.column(i);
+      items[count++] = {key_of(sources.row<T>(node)[head]), node};
     }
-    Index* const events = args.events + 2 * (int64_t{head} * nodes + graph.begin);
+    for (Index i = graph.targets.begin; i < graph.targets.end; ++i) {
+      const Index node = pairs.targets.perm.column(i);
+      items[count++] = {key_of(-targets.row<T>(node)[head]), first_target + node};
+    }
+    Index* const events =
+        args.events + int64_t{head} * (args.sources + args.targets) + events_of(graph).begin;
     if (count <= kCountingLimit) {
       rank_by_counting(events, items, count);
     } else if (count < 2048) {
@@ -108,19 +113,24 @@ class EventSort {
 template <class T>
 void sort_all(const AttendPairsArgs& args, Context& context) {
   using Item = typename EventSort<T>::Item;
-  const int64_t largest = validate(args.perm), nodes = args.targets;
+  const int64_t events = args.sources + args.targets;
+  const int64_t largest = min(int64_t{2} * validate(args.pairs), events);
   // Room for each thread, or for each graph and head, whichever is less.
-  const bool by_thread = context.threads * largest <= args.heads * nodes;
+  const bool by_thread = context.threads * largest <= args.heads * events;
   const PerThread<Item> room(by_thread ? context.threads : 1,
-                             4 * (by_thread ? largest : args.heads * nodes), context);
-  GraphItems(args.perm, context)
-      .run([&](Span graph) { return Items{args.heads, int64_t{64} * graph.size()}; },
-           [&](Span graph, int64_t first, int64_t last) {
-             for (int64_t head = first; head < last; ++head) {
-               Item* const items = room.mine() + (by_thread ? 0 : 4 * (head * nodes + graph.begin));
-               EventSort<T>::run(args, graph, head, items);
-             }
-           });
+                             2 * (by_thread ? largest : args.heads * events), context);
+  GraphItems(args.pairs, context)
+      .run(
+          [&](GraphSpans graph) {
+            return Items{args.heads, int64_t{32} * events_of(graph).size()};
+          },
+          [&](GraphSpans graph, int64_t first, int64_t last) {
+            for (int64_t head = first; head < last; ++head) {
+              Item* const items =
+                  room.mine() + (by_thread ? 0 : 2 * (head * events + events_of(graph).begin));
+              EventSort<T>::run(args, graph, head, items);
+            }
+          });
 }
 
 }  // namespace

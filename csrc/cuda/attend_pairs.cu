@@ -1,4 +1,4 @@
-// Attention over all pairs. A block takes one head of a run of nodes, in the order of `perm`, so
+// Attention over all pairs. A block takes one head of a run of rows, in the order of `perm`, so
 // many small graphs share a block and a large one spreads over many. The neighbours pass through
 // shared memory, a tile at a time. Where nodes are too few to fill a card, each gets a row group,
 // whose ranks lie far apart in the block so that a warp's lane groups still read the same
@@ -13,14 +13,15 @@ namespace {
 constexpr size_t kTileNodes = 128, kTileBytes = 24 << 10, kSharedBytes = 48 << 10;
 
 struct PairPlan {
-  Csr perm, batch;
+  NodeSet rows;
+  Csr neighbours;  // their `perm`
   bool self_pairs;
   int row_bits;  // log2 of the nodes that a block takes
   Index row_group_size, tile_nodes;
   Index row_words;  // 16-byte words in a head; zero if heads are too wide for shared memory
 
-  __device__ Span graph_at(Index position) const {
-    return perm.span(batch.column(perm.column(position)));
+  __device__ Span neighbours_of(Index position) const {
+    return neighbours.span(rows.graph_at(position));
   }
 };
 
@@ -88,21 +89,21 @@ __global__ void __launch_bounds__(kBlock, kMinBlocks<AttentionPass>)
           : 1;
   const Index block_rows = 1 << plan.row_bits, lane_group = threadIdx.x >> pass.layout.lane_bits;
   const Index first = blockIdx.x / pass.parts() * block_rows;
-  const Index last = min(first + block_rows, plan.perm.entries) - 1;
+  const Index last = min(first + block_rows, plan.rows.perm.entries) - 1;
   const Index position = first + (lane_group & (block_rows - 1)),
               rank = lane_group >> plan.row_bits;
   const bool is_real = position <= last;
-  const Index node = plan.perm.column(min(position, last));
-  const Span graph = is_real ? plan.graph_at(position) : Span{};
+  const Index node = plan.rows.perm.column(min(position, last));
+  const Span graph = is_real ? plan.neighbours_of(position) : Span{};
   const RowWorker<AttentionPass> worker(pass, node, blockIdx.x % pass.parts());
   const SharedTile<AttentionPass> shared_tile(plan.row_words);
 
   OX_SHARED_ARRAY(typename AttentionPass::State, totals);
   totals[threadIdx.x].reset();
-  const Index stop = plan.graph_at(last).end;
-  for (Index begin = plan.graph_at(first).begin; begin < stop; begin += plan.tile_nodes) {
+  const Index stop = plan.neighbours_of(last).end;
+  for (Index begin = plan.neighbours_of(first).begin; begin < stop; begin += plan.tile_nodes) {
     const Span tile{begin, min(begin + plan.tile_nodes, stop)};
-    shared_tile.fill(pass, plan.perm, tile, worker.head());
+    shared_tile.fill(pass, plan.neighbours, tile, worker.head());
     __syncthreads();
     typename AttentionPass::State state;  // Adding by tiles keeps rounding small in a large graph.
     state.reset();
@@ -125,7 +126,7 @@ __global__ void __launch_bounds__(kBlock, kMinBlocks<AttentionPass>)
   }
   typename AttentionPass::State total = totals[threadIdx.x];
   reduce_row_group(total, rank, plan.row_group_size, pass.layout.lane_bits + plan.row_bits);
-  if (graph.size() > 0 && rank == 0) worker.finish(total);
+  if (is_real && rank == 0) worker.finish(total);
 }
 
 template <class AttentionPass>
@@ -138,17 +139,22 @@ void run(const AttentionPass& pass, const AttendPairsArgs& args, Context& contex
       kBlock * sizeof(typename AttentionPass::State) + kTileNodes * sizeof(Endpoint<T>);
   const size_t tile_bytes = min(kTileBytes, kSharedBytes - fixed_bytes);
   const size_t tile_nodes = min(kTileNodes, tile_bytes / max<size_t>(endpoint_bytes, 1));
-  const int row_group_bits =
-      row_group_bits_for_pairs(args.perm, int64_t{pass.parts()} << lane_bits, kBlock / kWarp);
-  const PairPlan plan{args.perm,
-                      args.batch,
-                      args.self_pairs,
+  const NodeSet& rows = AttentionPass::rows_of(args.pairs);
+  const Csr& neighbours = AttentionPass::neighbours_of(args.pairs).perm;
+  // A block's graphs take turns, so few rows with many neighbours should fill a block themselves.
+  const int64_t to_fill_block =
+      min<int64_t>(int64_t{lane_groups} * rows.perm.rows, neighbours.entries) / rows.perm.entries;
+  const int row_group_bits = row_group_bits_for_pairs(
+      rows.perm, neighbours, int64_t{pass.parts()} << lane_bits, kBlock / kWarp, to_fill_block);
+  const PairPlan plan{rows,
+                      neighbours,
+                      args.pairs.self_pairs,
                       ceil_log2(lane_groups, kBlock) - row_group_bits,
                       Index{1} << row_group_bits,
                       static_cast<Index>(tile_nodes),
                       static_cast<Index>(row_bytes / 16)};
   launch(context, attend_pairs_kernel<AttentionPass>,
-         ceil_div<int64_t>(args.targets, lane_groups >> row_group_bits) * pass.parts(),
+         ceil_div<int64_t>(rows.perm.entries, lane_groups >> row_group_bits) * pass.parts(),
          fixed_bytes + tile_nodes * endpoint_bytes, pass, plan);
 }
 

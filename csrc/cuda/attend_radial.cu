@@ -12,11 +12,12 @@ namespace {
 constexpr Index kRunNodes = 128;  // Adding by runs keeps rounding small in a large graph.
 
 struct RadialPlan {
-  Csr perm, batch;
+  NodeSet rows;
+  Csr neighbours;  // their `perm`
   bool self_pairs;
   int row_bits;  // log2 of the nodes that a block takes
   Index row_group_size, knots;
-  Matrix pos, spline, grad_pos;
+  Matrix row_pos, neighbour_pos, spline, grad_pos;
   // A row for each rank of each target, with its part of grad_spline. Only one thread adds to a
   // head of a row, so no sum is atomic.
   Matrix partials;
@@ -81,11 +82,11 @@ __global__ void __launch_bounds__(kBlock, AttentionPass::kHighOccupancy ? 3 : 1)
   const Index block_rows = 1 << plan.row_bits, lane_group = threadIdx.x >> pass.layout.lane_bits;
   const Index position = blockIdx.x / pass.parts() * block_rows + (lane_group & (block_rows - 1));
   const Index rank = lane_group >> plan.row_bits;
-  const bool is_real = position < plan.perm.entries;
-  const Index node = plan.perm.column(min(position, plan.perm.entries - 1));
-  const Span graph = is_real ? plan.perm.span(plan.batch.column(node)) : Span{};
+  const bool is_real = position < plan.rows.perm.entries;
+  const Index node = plan.rows.perm.column(min(position, plan.rows.perm.entries - 1));
+  const Span graph = is_real ? plan.neighbours.span(plan.rows.batch.column(node)) : Span{};
   const RowWorker<AttentionPass> worker(pass, node, blockIdx.x % pass.parts());
-  const auto own = load_values<S, kAxes>(plan.pos.row<S>(node));
+  const auto own = load_values<S, kAxes>(plan.row_pos.row<S>(node));
   const S* const spline = plan.spline.row<S>(worker.head());
 
   const bool sums_spline =
@@ -112,8 +113,8 @@ __global__ void __launch_bounds__(kBlock, AttentionPass::kHighOccupancy ? 3 : 1)
     SumsOf<AttentionPass> sums;
     sums.reset();
     for (Index step = 0; step < kRunNodes && __any_sync(kWholeWarp, at < graph.end); ++step) {
-      const Index other = at < graph.end ? plan.perm.column(at) : node;
-      const Separation<S> apart(own, plan.pos.row<S>(other), density, plan.knots);
+      const Index other = at < graph.end ? plan.neighbours.column(at) : 0;
+      const Separation<S> apart(own, plan.neighbour_pos.row<S>(other), density, plan.knots);
       const Cubic<S, S> cubic(load_values<S, kWindow>(spline + apart.knot));
       const S pull = apart.distance == 0 ? 0 : cubic.slope(apart.fraction) / apart.distance;
       Pack<Pair<S>, 1> pairs{};
@@ -140,11 +141,10 @@ __global__ void __launch_bounds__(kBlock, AttentionPass::kHighOccupancy ? 3 : 1)
 
   SumsOf<AttentionPass> total = totals[threadIdx.x];
   reduce_row_group(total, rank, plan.row_group_size, pass.layout.lane_bits + plan.row_bits);
-  if (graph.size() == 0 || rank > 0) return;
+  if (!is_real || rank > 0) return;
   worker.finish(total.attention);
   if (AttentionPass::kForward || !worker.is_first_lane()) return;
-  S* const grad_pos =
-      plan.grad_pos.row<S>(node) + (2 * worker.head() + !AttentionPass::kRowIsTarget) * kAxes;
+  S* const grad_pos = plan.grad_pos.row<S>(node) + worker.head() * kAxes;
   OX_UNROLL
   for (int axis = 0; axis < kAxes; ++axis) grad_pos[axis] = total.grad_pos.at[axis] * density;
 }
@@ -153,27 +153,32 @@ template <class AttentionPass>
 void run(const AttentionPass& pass, const AttendRadialArgs& args, Context& context) {
   using S = typename AttentionPass::S;
   const int lane_bits = pass.layout.lane_bits, lane_groups = kBlock >> lane_bits;
-  const int row_group_bits =
-      row_group_bits_for_pairs(args.perm, int64_t{pass.parts()} << lane_bits, kBlock / kWarp);
-  const int64_t rows = int64_t{args.targets} << row_group_bits;
+  constexpr bool kRowIsTarget = AttentionPass::kRowIsTarget;
+  const NodeSet& rows = AttentionPass::rows_of(args.pairs);
+  const Csr& neighbours = AttentionPass::neighbours_of(args.pairs).perm;
+  const int row_group_bits = row_group_bits_for_pairs(
+      rows.perm, neighbours, int64_t{pass.parts()} << lane_bits, kBlock / kWarp);
+  const int64_t ranks = int64_t{args.targets} << row_group_bits;
   Matrix partials{nullptr, args.heads * (args.knots + kWindow)};
   if (AttentionPass::kPass == Pass::kByTarget)
-    partials.data = context.scratch(rows * partials.stride * sizeof(S));
-  const RadialPlan plan{args.perm,
-                        args.batch,
-                        args.self_pairs,
+    partials.data = context.scratch(ranks * partials.stride * sizeof(S));
+  const RadialPlan plan{rows,
+                        neighbours,
+                        args.pairs.self_pairs,
                         ceil_log2(lane_groups, kBlock) - row_group_bits,
                         Index{1} << row_group_bits,
                         args.knots,
-                        args.pos,
+                        kRowIsTarget ? args.target_pos : args.source_pos,
+                        kRowIsTarget ? args.source_pos : args.target_pos,
                         args.spline,
-                        args.grad_pos,
+                        kRowIsTarget ? args.grad_target_pos : args.grad_source_pos,
                         partials};
   launch(context, attend_radial_kernel<AttentionPass>,
-         ceil_div<int64_t>(args.targets, lane_groups >> row_group_bits) * pass.parts(),
+         ceil_div<int64_t>(rows.perm.entries, lane_groups >> row_group_bits) * pass.parts(),
          kBlock * sizeof(SumsOf<AttentionPass>), pass, plan, static_cast<S>(args.density));
   if (AttentionPass::kPass == Pass::kByTarget)
-    sum_rows(static_cast<S*>(args.grad_spline), partials.stride, partials.row<S>(0), rows, context);
+    sum_rows(static_cast<S*>(args.grad_spline), partials.stride, partials.row<S>(0), ranks,
+             context);
 }
 
 template <class T>

@@ -14,8 +14,23 @@ using Chunks = EventChunks<kChunk>;
 
 struct ScanPlan {
   Chunks chunks;
-  Index items;  // one for each graph's first chunk, then one for every kChunk / 2 nodes
+  Index items;  // one for each graph's first chunk, then one for every kChunk events
 };
+
+// Returns the graph that holds an event of a head's list.
+__device__ __forceinline__ Index graph_of_event(const AllPairs& pairs, Index position) {
+  if (pairs.is_one_set()) return pairs.targets.graph_at(position / 2);
+  Index first = 0;
+  for (Index last = pairs.graphs(); last - first > 1;) {
+    const Index middle = (first + last) / 2;
+    if (events_of(pairs.graph(middle)).begin <= position) {
+      first = middle;
+    } else {
+      last = middle;
+    }
+  }
+  return first;
+}
 
 // One lane's event. A lane with a query, or with no event, holds an empty input.
 template <class Job>
@@ -35,15 +50,15 @@ struct ScanLane {
     head = static_cast<Index>(warp % args.heads);
     Span graph{};
     Index chunk = 0;
-    if (item < args.perm.rows) {
-      graph = args.perm.span(static_cast<Index>(item));
+    if (item < args.pairs.graphs()) {
+      graph = events_of(args.pairs.graph(static_cast<Index>(item)));
     } else if (item < plan.items) {
-      // A later chunk belongs to the last multiple of kChunk / 2 that is not past its start.
-      const Index position = static_cast<Index>(item - args.perm.rows) * (kChunk / 2);
-      const Span found = args.perm.span(args.batch.column(args.perm.column(position)));
+      // A later chunk belongs to the last multiple of kChunk that is not past its start.
+      const Index position = static_cast<Index>(item - args.pairs.graphs()) * kChunk;
+      const Span found = events_of(args.pairs.graph(graph_of_event(args.pairs, position)));
       if (found.begin < position) {
         graph = found;
-        chunk = ceil_div(position - found.begin, kChunk / 2);
+        chunk = ceil_div(position - found.begin, kChunk);
       }
     }
     has_chunk = chunk < Chunks::count(graph);
@@ -108,11 +123,11 @@ constexpr Index kCarryColumns = 4, kCarryBatch = 8, kCarrySegments = kBlock / kC
 // Turns each chunk's totals into those of the chunks before it. A block takes a few columns of one
 // graph, head and direction, and cuts the chunks into segments.
 __global__ void __launch_bounds__(kBlock)
-    carry_totals(const Chunks chunks, const Csr perm, const Index heads, const Index runs) {
+    carry_totals(const Chunks chunks, const AllPairs pairs, const Index heads, const Index runs) {
   OX_SHARED_ARRAY(double, totals);
   const Index list = blockIdx.x / runs, head = list / 2 % heads;
   const bool downward = list % 2;
-  const Span graph = perm.span(list / 2 / heads);
+  const Span graph = events_of(pairs.graph(list / 2 / heads));
   const Index count = Chunks::count(graph), length = ceil_div(count, kCarrySegments);
   if (count <= 1) return;
   const Index column = blockIdx.x % runs * kCarryColumns + threadIdx.x % kCarryColumns;
@@ -175,20 +190,33 @@ struct Exp {
   }
 };
 
-// Computes the PairFactors, with a thread for each head of each node.
+// Computes the Factors. A thread takes one head of the source and of the target of one number. A
+// node without pairs counts as masked.
 template <class T>
 __global__ void __launch_bounds__(kBlock)
     find_factors(const SortedJob<T> job, const Matrix max_sources) {
   using S = Accumulator<T>;
   const AttendPairsArgs& args = job.args;
   const int64_t thread = int64_t{blockIdx.x} * kBlock + threadIdx.x;
-  if (thread >= args.heads * args.targets) return;
+  const AllPairs& pairs = args.pairs;
   const Index node = static_cast<Index>(thread / args.heads),
               head = static_cast<Index>(thread % args.heads);
-  const S max_source = max_sources.row<S>(args.batch.column(node))[head];
-  job.write_max_score(node, head, max_source);
-  job.factors(node, head) = pair_factors(args.key.row<S>(node)[head], args.query.row<S>(node)[head],
-                                         max_source, static_cast<S>(args.slope), Exp{});
+  const S slope = static_cast<S>(args.slope);
+  if (node < args.sources) {
+    const Index graph = pairs.sources.batch.column(node);
+    const S score = pairs.targets.perm.span(graph).size() > 0 ? args.key.row<S>(node)[head]
+                                                              : minus_infinity<S>();
+    job.source_factors(node, head) =
+        factors_of_source(score, max_sources.row<S>(graph)[head], slope, Exp{});
+  }
+  if (node < args.targets) {
+    const Index graph = pairs.targets.batch.column(node);
+    const S max_source = max_sources.row<S>(graph)[head];
+    const S score = pairs.sources.perm.span(graph).size() > 0 ? args.query.row<S>(node)[head]
+                                                              : minus_infinity<S>();
+    job.write_max_score(node, head, max_source);
+    job.target_factors(node, head) = factors_of_target(score, max_source, slope, Exp{});
+  }
 }
 
 template <class Job>
@@ -198,20 +226,19 @@ void run_scan(const Job& job, const ScanPlan& plan, Context& context) {
   const Index heads = static_cast<Index>(args.heads),
               runs = ceil_div(static_cast<Index>(args.width + 1), kCarryColumns);
   launch(context, total_chunks<Job>, blocks, 0, job, plan);
-  launch(context, carry_totals, args.perm.rows * args.heads * 2 * runs, kBlock * sizeof(double),
-         plan.chunks, args.perm, heads, runs);
+  launch(context, carry_totals, args.pairs.graphs() * args.heads * 2 * runs,
+         kBlock * sizeof(double), plan.chunks, args.pairs, heads, runs);
   launch(context, answer_queries<Job>, blocks, 0, job, plan);
 }
 
 template <class T>
 void run(const AttendPairsArgs& args, Context& context) {
   using S = Accumulator<T>;
-  ScanPlan plan{Chunks(args), args.perm.rows + ceil_div(args.targets, kChunk / 2)};
+  ScanPlan plan{Chunks(args), args.pairs.graphs() + ceil_div(args.sources + args.targets, kChunk)};
   plan.chunks.table = static_cast<double*>(context.scratch(plan.chunks.bytes(args.heads)));
   const SortedJob<T> job{args};
-  const int64_t count = args.heads * args.targets;
   if (args.backward) {
-    S* const deltas = static_cast<S*>(context.scratch(count * sizeof(S)));
+    S* const deltas = static_cast<S*>(context.scratch(args.heads * args.targets * sizeof(S)));
     run_scan(SortedByTarget<T>{{job}, deltas}, plan, context);
     run_scan(SortedBySource<T>{job, deltas}, plan, context);
     return;
@@ -221,11 +248,12 @@ void run(const AttendPairsArgs& args, Context& context) {
   highest.dtype = std::is_same_v<S, double> ? Dtype::kFloat64 : Dtype::kFloat32;
   highest.reduce = Reduce::kMax;
   highest.width = args.heads;
-  highest.csr = args.perm;
+  highest.csr = args.pairs.sources.perm;
   highest.x = args.key;
-  highest.out = {context.scratch(args.perm.rows * args.heads * sizeof(S)), args.heads};
+  highest.out = {context.scratch(args.pairs.graphs() * args.heads * sizeof(S)), args.heads};
   aggregate(highest, context);
-  launch(context, find_factors<T>, ceil_div<int64_t>(count, kBlock), 0, job, highest.out);
+  const int64_t threads = args.heads * max(args.sources, args.targets);
+  launch(context, find_factors<T>, ceil_div<int64_t>(threads, kBlock), 0, job, highest.out);
   run_scan(SortedForward<T>{{job}}, plan, context);
 }
 

@@ -101,6 +101,13 @@ struct AttentionPass {
                      : Matrix{given.stats.row<S>(0) + given.heads, given.stats.stride}),
         grad_lse_factor(given.grad_lse.data ? 1 : 0) {}
 
+  static const NodeSet& rows_of(const AllPairs& pairs) {
+    return kRowIsTarget ? pairs.targets : pairs.sources;
+  }
+  static const NodeSet& neighbours_of(const AllPairs& pairs) {
+    return kRowIsTarget ? pairs.sources : pairs.targets;
+  }
+
   // Returns the lane groups that a node needs: one for each stripe of each head.
   OX_INLINE Index parts() const { return static_cast<Index>(args.heads) * layout.stripes; }
 

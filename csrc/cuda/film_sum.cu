@@ -18,9 +18,9 @@ __global__ void __launch_bounds__(kBlock, ReduceRowOp<Job>::kMinBlocks)
               row_group_size = 1 << row_group_bits;
   const Index rank = plan.lane_group() & (row_group_size - 1);
   const int64_t tile = plan.tile();
-  const bool active = tile < plan.tiles && position < args.csr.entries;
-  const Index node = active ? args.csr.column(position) : 0;
-  const Span graph = active ? args.csr.span(args.batch.column(node)) : Span{};
+  const bool active = tile < plan.tiles && position < args.rows.perm.entries;
+  const Index node = active ? args.rows.perm.column(position) : 0;
+  const Span graph = active ? args.csr.span(args.rows.batch.column(node)) : Span{};
 
   typename Job::State total, sums;
   total.reset();
@@ -40,11 +40,11 @@ __global__ void __launch_bounds__(kBlock, ReduceRowOp<Job>::kMinBlocks)
 
 template <class Job>
 void run(const Job& job, Context& context) {
-  const Csr& csr = job.args.csr;
+  const Csr &csr = job.args.csr, &rows = job.args.rows.perm;
   if (!job.args.over_pairs) return reduce_rows(job, csr, context);
   const LaneGroups plan(tile_count<typename Job::Tile>(job.args.width), kWarp);
-  const int row_group_bits = row_group_bits_for_pairs(csr, plan.tiles, plan.lane_groups());
-  launch(context, sum_pairs<Job>, plan.blocks_for(csr.entries, row_group_bits) * plan.stripes,
+  const int row_group_bits = row_group_bits_for_pairs(rows, csr, plan.tiles, plan.lane_groups());
+  launch(context, sum_pairs<Job>, plan.blocks_for(rows.entries, row_group_bits) * plan.stripes,
          kBlock * sizeof(typename Job::State), job, plan, row_group_bits);
 }
 

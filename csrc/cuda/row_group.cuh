@@ -83,11 +83,14 @@ __device__ __forceinline__ void merge_partials(State& state, const State* partia
 }
 
 // Returns log2 of the row group size over all pairs. Row groups grow until the grid fills a card,
-// as long as each rank keeps kMinNeighbours neighbours.
-inline int row_group_bits_for_pairs(const Csr& perm, int64_t lanes_per_node, int limit) {
+// and to the `wanted` size, as long as each rank keeps kMinNeighbours neighbours. `rows` and
+// `neighbours` are the `perm` of each.
+inline int row_group_bits_for_pairs(const Csr& rows, const Csr& neighbours, int64_t lanes_per_node,
+                                    int limit, int64_t wanted = 1) {
   constexpr int64_t kBusyThreads = 1 << 17, kMinNeighbours = 16;
-  const int64_t to_fill = ceil_div(kBusyThreads, perm.entries * lanes_per_node);
-  return ceil_log2(min(to_fill, perm.entries / perm.rows / kMinNeighbours), limit);
+  const int64_t to_fill = ceil_div(kBusyThreads, rows.entries * lanes_per_node);
+  return ceil_log2(min(max(to_fill, wanted), neighbours.entries / rows.rows / kMinNeighbours),
+                   limit);
 }
 
 // Merges each row group's states into its rank 0. The whole block must call it, with one

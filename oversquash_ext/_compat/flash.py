@@ -1,10 +1,13 @@
-"""The two halves of `torch.nn.attention.varlen.varlen_attn`, for self-attention without a mask.
+"""The two halves of `torch.nn.attention.varlen.varlen_attn`, for attention without a mask.
 
-Heads are [nodes, H, C]. `ptr` gives each graph's run of nodes, and `largest` the longest run.
+Heads are [nodes, H, C].
 """
 
 import torch
 from torch import Tensor
+
+# The offsets of each graph's queries and of its keys, then the most queries and the most keys.
+Runs = tuple[Tensor, Tensor, int, int]
 
 
 def exists() -> bool:
@@ -14,11 +17,11 @@ def exists() -> bool:
 
 
 def forward(
-    query: Tensor, key: Tensor, value: Tensor, ptr: Tensor, largest: int, scale: float
+    query: Tensor, key: Tensor, value: Tensor, runs: Runs, scale: float
 ) -> tuple[Tensor, Tensor]:
-    """Returns the output, and the log of each softmax's normaliser as [H, nodes]."""
+    """Returns the output, and the log of each softmax's normaliser as [H, queries]."""
     out, log_sums, *_ = torch.ops.aten._flash_attention_forward(
-        query, key, value, ptr, ptr, largest, largest, 0.0, False, False, scale=scale
+        query, key, value, *runs, 0.0, False, False, scale=scale
     )
     return out, log_sums
 
@@ -30,13 +33,11 @@ def backward(
     value: Tensor,
     out: Tensor,
     log_sums: Tensor,
-    ptr: Tensor,
-    largest: int,
+    runs: Runs,
     scale: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Returns the gradients of the query, the key and the value."""
-    graphs = ptr, ptr, largest, largest
     no_dropout = 0.0, False, *(out.new_empty(size, dtype=torch.uint64) for size in (2, 0))
     return torch.ops.aten._flash_attention_backward(
-        grad, query, key, value, out, log_sums, *graphs, *no_dropout, scale=scale
+        grad, query, key, value, out, log_sums, *runs, *no_dropout, scale=scale
     )

@@ -18,29 +18,32 @@ from oversquash_ext.graph._sorting import (
 
 
 class PairEnds(NamedTuple):
-    """The `Segments` of the sources, then of the targets. With one set of nodes they are equal."""
+    """The `Segments` of the sources, then of the targets. With one set of nodes they are equal.
 
-    source_ptr: Tensor
+    Ops take it in a union with `CsrCsc`, so the two must share no field's name.
+    """
+
+    source_offsets: Tensor
     source_perm: Tensor
     source_batch: Tensor
-    target_ptr: Tensor
+    target_offsets: Tensor
     target_perm: Tensor
     target_batch: Tensor
 
     @property
     def sources(self) -> Segments:
-        return Segments(self.source_ptr, self.source_perm, self.source_batch)
+        return Segments(self.source_offsets, self.source_perm, self.source_batch)
 
     @property
     def targets(self) -> Segments:
-        return Segments(self.target_ptr, self.target_perm, self.target_batch)
+        return Segments(self.target_offsets, self.target_perm, self.target_batch)
 
     def sources_by_target(self) -> Segments:
         """The sources of each graph, and the graph of each target: all that lists pairs."""
-        return Segments(self.source_ptr, self.source_perm, self.target_batch)
+        return Segments(self.source_offsets, self.source_perm, self.target_batch)
 
     def reversed(self) -> "PairEnds":
-        return PairEnds(*self.targets, *self.sources)
+        return PairEnds(*self[3:], *self[:3])
 
 
 class Extents(NamedTuple):

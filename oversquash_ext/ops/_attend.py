@@ -103,7 +103,7 @@ def _prepared(
     if dropout > 0:
         seed = torch.randint(-(2**31), 2**31, (2,), dtype=torch.int32, device=value.device)
 
-    listed = graph._csr if isinstance(graph, Adjacency) else graph._graphs
+    listed = graph._csr if isinstance(graph, Adjacency) else graph._ends
     if _native.needs_reference(value.device):
         args = query, key, value, weight, bias, seed, settings, listed
         return partial(reference.attention_with_lse, *args, edge_attr, edge_map)

@@ -1,6 +1,6 @@
 """Allocates attention's results, and calls the kernel that suits the graph.
 
-Heads are already padded. All pairs come with their `extents`: see `MeasuredSegments`.
+Heads are already padded. All pairs come with their `extents`: see `Extents`.
 """
 
 from functools import partial
@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from oversquash_ext import _library, _native
-from oversquash_ext.graph._csr import CsrCsc, Segments
+from oversquash_ext.graph._csr import CsrCsc
+from oversquash_ext.graph._two_sets import PairEnds
 from oversquash_ext.ops import _flash
-from oversquash_ext.ops._arrays import by_graph_and_node, by_source, by_target
+from oversquash_ext.ops._arrays import by_source, by_target
 from oversquash_ext.ops._rows import aligned_rows, dense_rows, empty_like
 from oversquash_ext.reference import Settings, accumulator
 
@@ -24,6 +25,7 @@ class Results(NamedTuple):
     """The output, and what backward needs. Their shapes do not depend on the kernel.
 
     `stats` holds each target's highest score and normaliser, and `events` the sorted scores' order.
+    Where the kernel may sort, `stats` has further rows for the sources.
     """
 
     out: Tensor
@@ -39,16 +41,16 @@ def forward(
     bias: Tensor | None,
     seed: Tensor | None,
     settings: Settings,
-    graph: CsrCsc | Segments,
+    graph: CsrCsc | PairEnds,
     extents: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Returns the fields of `Results`."""
     if flash := _flash.plan(value, settings, graph, extents):
         return _flash.forward(_aligned(query), _aligned(key), _aligned(value), flash)
-    results = out, stats, events = empty_results(query, key, value, weight, bias, seed, settings)
-    if value.size(0) == 0:
-        out.zero_()
-        stats.zero_()
+    results = _, stats, events = empty_results(query, key, value, weight, bias, seed, settings)
+    if value.size(0) == 0 or query.size(0) == 0:
+        for part in results:
+            part.zero_()
     elif _can_sort(settings) and not _sorts(settings, extents):  # Tiles leave part of these unused.
         stats.zero_()
         events.zero_()
@@ -64,18 +66,19 @@ def forward_with_lse(
     bias: Tensor | None,
     seed: Tensor | None,
     settings: Settings,
-    graph: CsrCsc | Segments,
+    graph: CsrCsc | PairEnds,
     extents: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Returns the fields of `Results`, with each target's lse in second place."""
     args = query, key, value, weight, bias, seed, settings, graph, extents
-    if not _sorts(settings, extents):
+    targets, heads = query.size(0), value.size(1)
+    if not _sorts(settings, extents) or 0 in (targets, value.size(0)):
         out, stats, events = forward(*args)
-        return out, lse_of(*stats.split(value.size(1), 1)[:2]), stats, events
+        return out, lse_of(*stats[:targets].split(heads, 1)), stats, events
     max_scores = empty_like(query)
     results = out, stats, events = empty_results(*args)
     launch(results, (), *args, max_scores)
-    target_high = stats.view(value.size(1), query.size(0), 4)[:, :, 2].T  # See `PairFactors`.
+    target_high = stats[:targets].view(heads, targets, 2)[:, :, 0].T  # See `Factors`.
     return out, lse_of(max_scores, target_high), stats, events
 
 
@@ -96,7 +99,7 @@ def backward(
     bias: Tensor | None,
     seed: Tensor | None,
     settings: Settings,
-    graph: CsrCsc | Segments,
+    graph: CsrCsc | PairEnds,
     extents: Tensor | None,
     grad_lse: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
@@ -153,11 +156,12 @@ def empty_results(
     settings: Settings,
     *_: object,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    targets, (_sources, heads, width), can_sort = query.shape[0], value.shape, _can_sort(settings)
+    targets, (sources, heads, width), can_sort = query.shape[0], value.shape, _can_sort(settings)
+    rows = targets + sources if can_sort else targets
     return (
         value.new_empty(targets, heads, width),
-        value.new_empty(targets, (4 if can_sort else 2) * heads, dtype=accumulator(value.dtype)),
-        value.new_empty(2 * heads * targets if can_sort else 0, dtype=torch.int32),
+        value.new_empty(rows, 2 * heads, dtype=accumulator(value.dtype)),
+        value.new_empty(heads * rows if can_sort else 0, dtype=torch.int32),
     )
 
 
@@ -192,13 +196,16 @@ def launch(
     bias: Tensor | None,
     seed: Tensor | None,
     settings: Settings,
-    graph: CsrCsc | Segments,
+    graph: CsrCsc | PairEnds,
     extents: Tensor | None,
     max_scores: Tensor | None = None,
     vectors: tuple[Tensor | None, ...] = (),
 ) -> None:
     """Runs the forward pass, or given `grads` the backward pass."""
     out, stats, events = results
+    sorts = _sorts(settings, extents)
+    if _can_sort(settings) and not sorts:
+        stats = stats[: out.size(0)]
     weight = None if weight is None else dense_rows(weight.reshape(1, -1))
     bias = None if bias is None else dense_rows(bias)
     shared = (
@@ -210,12 +217,11 @@ def launch(
     if isinstance(graph, CsrCsc):
         rows = by_target(graph), by_source(graph)
         _native.binary.attend_edges(*shared, *rows, settings.loops, vectors)
-    elif _sorts(settings, extents):
-        sort = partial(_sort_events, events, key, query, graph.segment_of, graph.size)
-        _native.binary.attend_sorted(*shared, *by_graph_and_node(graph), events, sort, max_scores)
+    elif sorts:
+        sort = partial(_sort_events, events, key, query, graph)
+        _native.binary.attend_sorted(*shared, graph, events, sort, max_scores)
     else:
-        self_pairs, per_head = settings.over == "pairs", 4 if _can_sort(settings) else 2
-        _native.binary.attend_pairs(*shared, *by_graph_and_node(graph), self_pairs, per_head)
+        _native.binary.attend_pairs(*shared, graph, settings.over == "pairs")
 
 
 def _matrix(x: Tensor) -> Tensor:
@@ -237,12 +243,11 @@ def _sorts(settings: Settings, extents: Tensor | None) -> bool:
     return extents.size(0) >= SORT_FROM[extents.device.type]
 
 
-def _sort_events(
-    events: Tensor, source: Tensor, target: Tensor, batch: Tensor, graphs: int
-) -> None:
+def _sort_events(events: Tensor, source: Tensor, target: Tensor, graph: PairEnds) -> None:
     """Sorts the scores of each graph and head, for CUDA. See csrc/common/attend_sorted.h."""
     # Adding zero turns -0 into +0, which a radix sort might tell apart.
     order = torch.cat([source.T, -target.T], 1).add_(0.0).argsort(stable=True)
-    if graphs > 1:
-        order = order.gather(1, batch.repeat(2)[order].argsort(stable=True))
+    if graph.targets.size > 1:
+        batch = torch.cat([graph.source_batch, graph.target_batch])
+        order = order.gather(1, batch[order].argsort(stable=True))
     events.view_as(order).copy_(order)

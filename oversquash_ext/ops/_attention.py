@@ -11,7 +11,6 @@ from oversquash_ext.ops._checks import (
     check_finite,
     check_floats,
     check_shape,
-    count_targets,
 )
 from oversquash_ext.ops._rows import promoted
 from oversquash_ext.ops._tables import table_rows
@@ -198,4 +197,4 @@ def _check_shared(
         if isinstance(graph, Complete):
             raise ValueError("edge_bias cannot be used with a Complete, which lists no edges")
         check_shape(edge_bias, "edge_bias", (graph.num_edges, value.size(1)), graph)
-    return count_targets(graph)
+    return graph.num_targets

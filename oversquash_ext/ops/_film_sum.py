@@ -8,9 +8,10 @@ from torch import Tensor
 from oversquash_ext import _library, _native, reference
 from oversquash_ext._library import Grads, Needs, plain
 from oversquash_ext.graph import Adjacency, Complete
-from oversquash_ext.graph._csr import CsrCsc, Segments
-from oversquash_ext.ops._arrays import Csr, by_graph_and_node, by_source, by_target
-from oversquash_ext.ops._checks import check_features, check_finite, check_shape, count_targets
+from oversquash_ext.graph._csr import CsrCsc
+from oversquash_ext.graph._two_sets import PairEnds
+from oversquash_ext.ops._arrays import Csr, by_source, by_target
+from oversquash_ext.ops._checks import check_features, check_finite, check_shape
 from oversquash_ext.ops._rows import as_dtype, dense_rows, empty_like, promoted
 
 ACTIVATIONS = ("identity", "leaky_relu", *reference.ACTIVATIONS)
@@ -43,7 +44,7 @@ def film_sum(
     check_features(x, graph)
     if x.dim() != 2:
         raise ValueError(f"x must have shape [nodes, channels], not {list(x.shape)}")
-    shape = count_targets(graph), x.size(1)
+    shape = graph.num_targets, x.size(1)
     check_shape(shift, "shift", shape, graph)
     if gate is not None:
         check_shape(gate, "gate", shape, graph)
@@ -56,7 +57,7 @@ def film_sum(
     given = promoted(x, shift) if gate is None else promoted(x, shift, gate)
     dtype = given[0].dtype
     x, shift, *gates = (as_dtype(tensor, reference.accumulator(dtype)) for tensor in given)
-    listed = graph._csr if isinstance(graph, Adjacency) else graph._graphs
+    listed = graph._csr if isinstance(graph, Adjacency) else graph._ends
     self_pairs = isinstance(graph, Adjacency) or graph.self_pairs
     run = reference.film_sum if _native.needs_reference(x.device) else _forward_op
     gate, slope = gates[0] if gates else None, float(negative_slope)
@@ -70,10 +71,10 @@ def _forward(
     activation: str,
     slope: float,
     self_pairs: bool,
-    graph: CsrCsc | Segments,
+    graph: CsrCsc | PairEnds,
 ) -> Tensor:
     out, rows, arrays = empty_like(shift), _dense(x, gate, shift), _arrays(graph, False)
-    _native.binary.film_sum(out, None, *rows, None, False, activation, slope, *arrays, self_pairs)
+    _native.binary.film_sum(out, None, *rows, None, False, activation, slope, arrays, self_pairs)
     return out
 
 
@@ -85,14 +86,14 @@ def _backward(
     activation: str,
     slope: float,
     self_pairs: bool,
-    graph: CsrCsc | Segments,
+    graph: CsrCsc | PairEnds,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Returns the gradients of `x`, `gate` and `shift`. That of an absent gate is empty."""
     grads = grad_x, grad_gate, grad_shift = _empty_grads(grad, x, gate, shift)
     rows, options = (*_dense(x, gate, shift), dense_rows(grad)), (activation, slope)
     run, wanted_gate = _native.binary.film_sum, None if gate is None else grad_gate
-    run(grad_shift, wanted_gate, *rows, False, *options, *_arrays(graph, False), self_pairs)
-    run(grad_x, None, *rows, True, *options, *_arrays(graph, True), self_pairs)
+    run(grad_shift, wanted_gate, *rows, False, *options, _arrays(graph, False), self_pairs)
+    run(grad_x, None, *rows, True, *options, _arrays(graph, True), self_pairs)
     return grads
 
 
@@ -101,10 +102,10 @@ def _dense(x: Tensor, gate: Tensor | None, shift: Tensor) -> tuple[Tensor, Tenso
     return dense_rows(x), dense_rows(gate), dense_rows(shift)
 
 
-def _arrays(graph: CsrCsc | Segments, transposed: bool) -> tuple[Csr, Csr | tuple[()]]:
-    if isinstance(graph, Segments):
-        return by_graph_and_node(graph)
-    return by_source(graph) if transposed else by_target(graph), ()
+def _arrays(graph: CsrCsc | PairEnds, transposed: bool) -> Csr | PairEnds:
+    if isinstance(graph, PairEnds):
+        return graph
+    return by_source(graph) if transposed else by_target(graph)
 
 
 def _empty_grads(

@@ -10,28 +10,30 @@ from torch import Tensor
 from oversquash_ext import _library, _native, reference
 from oversquash_ext._library import Grads, Needs, plain
 from oversquash_ext.graph import Complete
-from oversquash_ext.graph._csr import Segments
-from oversquash_ext.ops._arrays import by_graph_and_node
+from oversquash_ext.graph._two_sets import PairEnds
 from oversquash_ext.ops._rows import as_dtype, dense_rows, empty_like
 
 
 def gated_sum(own: Tensor, far: Tensor, value: Tensor, graph: Complete) -> Tensor:
-    """Sums gated values, in their accumulator's type. Trusts that each tensor is [nodes, C]."""
+    """Sums gated values, in their accumulator's type.
+
+    Trusts that `own` is [targets, C], and that `far` and `value` are [sources, C].
+    """
     dtype = reference.accumulator(value.dtype)
     own, far, value = (as_dtype(rows, dtype) for rows in (own, far, value))
     if _native.needs_reference(value.device):
-        return reference.gated_sum(own, far, value, False, graph.self_pairs, graph._graphs)
-    return _op(own, far, value, False, graph.self_pairs, graph._graphs)
+        return reference.gated_sum(own, far, value, False, graph.self_pairs, graph._ends)
+    return _op(own, far, value, False, graph.self_pairs, graph._ends)
 
 
 def _kernel(
-    own: Tensor, far: Tensor, value: Tensor, by_slope: bool, self_pairs: bool, graphs: Segments
+    own: Tensor, far: Tensor, value: Tensor, by_slope: bool, self_pairs: bool, graphs: PairEnds
 ) -> Tensor:
     out, ones = empty_like(own), far.new_ones(1, far.size(-1)).expand_as(far)
     own, far, value = map(dense_rows, (own, far, value))
-    integral, arrays = "sigmoid" if by_slope else "softplus", by_graph_and_node(graphs)
+    integral = "sigmoid" if by_slope else "softplus"
     _native.binary.film_sum(
-        out, None, own, ones, far, value, True, integral, 0.0, *arrays, self_pairs
+        out, None, own, ones, far, value, True, integral, 0.0, graphs.reversed(), self_pairs
     )
     return out
 
@@ -44,14 +46,15 @@ def _backward(
     value: Tensor,
     by_slope: bool,
     self_pairs: bool,
-    graphs: Segments,
+    graphs: PairEnds,
 ) -> Grads:
     over = self_pairs, graphs
     if by_slope:
         return plain.vjp(reference.gated_sum, grad, needs, own, far, value, True, *over)
     grad_own = grad * _op(own, far, value, True, *over)
-    grad_far = value * _op(far, own, grad, True, *over)
-    return grad_own, grad_far, _op(far, own, grad, False, *over)
+    back = self_pairs, graphs.reversed()
+    grad_far = value * _op(far, own, grad, True, *back)
+    return grad_own, grad_far, _op(far, own, grad, False, *back)
 
 
 def _jvp(
@@ -61,7 +64,7 @@ def _jvp(
     value: Tensor,
     by_slope: bool,
     self_pairs: bool,
-    graphs: Segments,
+    graphs: PairEnds,
 ) -> Tensor:
     over = self_pairs, graphs
     if by_slope:

@@ -10,8 +10,7 @@ from torch.nn.functional import pad
 from oversquash_ext import _library, _native, reference
 from oversquash_ext._library import Grads, Needs
 from oversquash_ext.graph import Complete
-from oversquash_ext.graph._csr import Segments
-from oversquash_ext.ops._arrays import by_graph_and_node
+from oversquash_ext.graph._two_sets import PairEnds
 from oversquash_ext.ops._attention import _check_shared
 from oversquash_ext.ops._checks import check_finite, check_floats, check_shape
 from oversquash_ext.ops._rows import aligned_rows, as_dtype, dense_rows, empty_like, promoted
@@ -26,7 +25,7 @@ def radial_attention(
     key: Tensor,
     value: Tensor,
     graph: Complete,
-    pos: Tensor,
+    pos: Tensor | tuple[Tensor, Tensor],
     radial: Tensor,
     cutoff: float,
     scale: float | None = None,
@@ -40,11 +39,12 @@ def radial_attention(
     the nodes, for second derivatives too.
 
     Args:
-        query: [N, H, C].
-        key: [N, H, C].
-        value: [N, H, C].
+        query: [targets, H, C].
+        key: [sources, H, C].
+        value: [sources, H, C].
         graph: the nodes of each graph. Pairs beyond the cutoff still attend to each other.
-        pos: [N, D], with D from 1 to 3. If it is float64, the whole op runs in float64.
+        pos: [N, D], with D from 1 to 3, or for two sets of nodes (source_pos, target_pos). If it is
+            float64, the whole op runs in float64.
         radial: [H, K], the spline's coefficients. Column k is close to the bias at the distance
             k · cutoff / K, and the last column is the bias from the cutoff on.
         cutoff: a distance, in the unit of `pos`.
@@ -52,9 +52,10 @@ def radial_attention(
         dropout: the share of attention weights to drop. Pass 0 outside training.
 
     Returns:
-        [N, H, C] in the promoted dtype of `query`, `key` and `value`.
+        [targets, H, C] in the promoted dtype of `query`, `key` and `value`.
     """
-    _check(query, key, value, graph, pos, radial, cutoff, dropout)
+    _check(query, key, value, graph, radial, cutoff, dropout)
+    pos = _joined_positions(pos, graph)
     width = value.size(2)
     if scale is None:
         scale = width**-0.5
@@ -65,7 +66,7 @@ def radial_attention(
     seed = None
     if dropout > 0:
         seed = torch.randint(-(2**31), 2**31, (2,), dtype=torch.int32, device=value.device)
-    options = seed, settings, radial.size(1) / float(cutoff), graph._graphs
+    options = seed, settings, radial.size(1) / float(cutoff), graph._ends
 
     heads = promoted(query, key, value)
     result_dtype = heads[0].dtype
@@ -89,7 +90,6 @@ def _check(
     key: Tensor,
     value: Tensor,
     graph: Complete,
-    pos: Tensor,
     radial: Tensor,
     cutoff: float,
     dropout: float,
@@ -99,15 +99,9 @@ def _check(
             f"graph must be a Complete, not {type(graph).__name__}. Over listed edges, give "
             "dot_attention each edge's bias as edge_bias."
         )
-    nodes = _check_shared(value, "value", graph, None, dropout)
+    targets = _check_shared(value, "value", graph, None, dropout)
     check_shape(key, "key", value.shape, graph)
-    check_shape(query, "query", value.shape, graph)
-    check_floats(pos, "pos")
-    if pos.dim() != 2 or not 1 <= pos.size(1) <= _AXES:
-        raise ValueError(
-            f"pos must have shape [nodes, D], with D from 1 to 3, not {list(pos.shape)}"
-        )
-    check_shape(pos, "pos", (nodes, pos.size(1)), graph)
+    check_shape(query, "query", (targets, *value.shape[1:]), graph)
     check_floats(radial, "radial")
     if radial.dim() != 2 or radial.size(1) == 0:
         raise ValueError(
@@ -117,6 +111,30 @@ def _check(
     check_finite(cutoff, "cutoff")
     if not cutoff > 0:
         raise ValueError(f"cutoff must be positive, not {cutoff}")
+
+
+def _joined_positions(pos: Tensor | tuple[Tensor, Tensor], graph: Complete) -> Tensor:
+    """Checks them. The sources are the first rows of the result, and the targets are the last."""
+    if isinstance(pos, (tuple, list)) and len(pos) == 2:
+        sets = [
+            (pos[0], "source_pos", graph.num_sources),
+            (pos[1], "target_pos", graph.num_targets),
+        ]
+    elif graph.is_bipartite:
+        raise TypeError(
+            f"with Complete.between, pos must be (source_pos, target_pos), not {type(pos).__name__}"
+        )
+    else:
+        sets = [(pos, "pos", graph.num_nodes)]
+    for own, name, nodes in sets:
+        check_floats(own, name)
+        if own.dim() != 2 or not 1 <= own.size(1) <= _AXES:
+            raise ValueError(
+                f"{name} must have shape [nodes, D], with D from 1 to 3, not {list(own.shape)}"
+            )
+        check_shape(own, name, (nodes, sets[0][0].size(1)), graph)
+    wide = [as_dtype(own, accumulator(own.dtype)) for own, *_ in sets]  # Or autocast may refuse.
+    return wide[0] if len(wide) == 1 else torch.cat(wide)
 
 
 class Results(NamedTuple):
@@ -135,10 +153,13 @@ def _forward(
     seed: Tensor | None,
     settings: Settings,
     density: float,
-    graph: Segments,
+    graph: PairEnds,
     extents: Tensor,
 ) -> tuple[Tensor, Tensor]:
     results = _empty_results(query)
+    if value.size(0) == 0:
+        for part in results:
+            part.zero_()
     _launch(results, (), (query, key, value, pos, spline), seed, settings, density, graph)
     return results
 
@@ -154,15 +175,19 @@ def _backward(
     seed: Tensor | None,
     settings: Settings,
     density: float,
-    graph: Segments,
+    graph: PairEnds,
     extents: Tensor,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     inputs = query, key, value, pos, spline
     grad_query, grad_key, grad_value, grad_spline = map(empty_like, (query, key, value, spline))
-    pos_parts = pos.new_empty(value.size(0), 2 * value.size(1), _AXES)
-    if value.size(0) == 0:
-        grad_spline.zero_()
-    matrices = (x.flatten(1) for x in (grad_query, grad_key, grad_value, pos_parts))
+    (sources, heads, _), targets = value.shape, query.size(0)
+    if sources == 0 or targets == 0:
+        return tuple(x.new_zeros(x.shape) for x in inputs)  # type: ignore[return-value]
+    # A node's gradient has a part for each head, and for each end that the node stands at.
+    is_shared = pos.size(0) == sources
+    pos_parts = pos.new_empty(pos.size(0), (1 + is_shared) * heads, _AXES)
+    by_end = pos_parts.chunk(2, 1) if is_shared else pos_parts.split([sources, targets])
+    matrices = (x.flatten(1) for x in (grad_query, grad_key, grad_value, *by_end))
     grads = aligned_rows(grad.flatten(1)), *matrices, grad_spline
     _launch(results, grads, inputs, seed, settings, density, graph)
     return grad_query, grad_key, grad_value, pos_parts.sum(1), grad_spline
@@ -175,16 +200,18 @@ def _launch(
     seed: Tensor | None,
     settings: Settings,
     density: float,
-    graph: Segments,
+    graph: PairEnds,
 ) -> None:
     """Runs the forward pass, or given `grads` the backward pass."""
     (out, stats), (*heads, pos, spline) = results, inputs
+    pos = dense_rows(pos)
+    by_end = pos[: graph.source_perm.size(0)], pos[pos.size(0) - out.size(0) :]
     _native.binary.attend_radial(
         (settings.scale, settings.dropout, density),
-        (*(aligned_rows(x.flatten(1)) for x in heads), dense_rows(pos), dense_rows(spline), seed),
+        (*(aligned_rows(x.flatten(1)) for x in heads), *by_end, dense_rows(spline), seed),
         (aligned_rows(out.flatten(1)), stats),
         grads,
-        *by_graph_and_node(graph),
+        graph,
         settings.over == "pairs",
     )
 

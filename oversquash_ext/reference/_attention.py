@@ -3,7 +3,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from oversquash_ext.graph._csr import CsrCsc, Segments
+from oversquash_ext.graph._csr import CsrCsc
+from oversquash_ext.graph._two_sets import PairEnds
 from oversquash_ext.reference._dropout import keeps
 from oversquash_ext.reference._listing import list_edges, list_pairs
 from oversquash_ext.reference._scatter import accumulator, scatter_rows
@@ -37,7 +38,7 @@ def attention_with_lse(
     bias: Tensor | None,
     seed: Tensor | None,
     settings: Settings,
-    graph: CsrCsc | Segments,
+    graph: CsrCsc | PairEnds,
     edge_attr: Tensor | None = None,
     edge_map: Tensor | None = None,
     *,

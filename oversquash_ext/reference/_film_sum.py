@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from oversquash_ext.graph._csr import CsrCsc, Segments
+from oversquash_ext.graph._csr import CsrCsc
+from oversquash_ext.graph._two_sets import PairEnds
 from oversquash_ext.reference._listing import list_edges, list_pairs
 
 # Beside these there is "leaky_relu", which takes a slope.
@@ -25,7 +26,7 @@ def film_sum(
     activation: str,
     slope: float,
     self_pairs: bool,
-    graph: CsrCsc | Segments,
+    graph: CsrCsc | PairEnds,
     block: slice | None = None,
 ) -> Tensor:
     """Σⱼ activation(gateᵢ xⱼ + shiftᵢ). It lists every pair, in [pairs, channels] memory."""

@@ -1,12 +1,12 @@
 import torch
 from torch import Tensor
 
-from oversquash_ext.graph._csr import Segments
+from oversquash_ext.graph._two_sets import PairEnds
 from oversquash_ext.reference._listing import list_pairs
 
 
 def gated_sum(
-    own: Tensor, far: Tensor, value: Tensor, by_slope: bool, self_pairs: bool, graphs: Segments
+    own: Tensor, far: Tensor, value: Tensor, by_slope: bool, self_pairs: bool, graphs: PairEnds
 ) -> Tensor:
     """Σⱼ sigmoid(ownᵢ + farⱼ) valueⱼ. It lists every pair, in [pairs, channels] memory."""
     source, target = list_pairs(graphs, self_pairs, own.size(1), None)

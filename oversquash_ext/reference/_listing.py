@@ -5,7 +5,8 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from oversquash_ext.graph._csr import CsrCsc, Segments
+from oversquash_ext.graph._csr import CsrCsc
+from oversquash_ext.graph._two_sets import PairEnds
 
 MAX_LISTED = 2**27
 BLOCK_VALUES = 2**20
@@ -27,22 +28,22 @@ def list_edges(csr: CsrCsc, loops: int) -> tuple[Tensor, Tensor, Tensor]:
     )
 
 
-def blocks(graph: CsrCsc | Segments, channels: int) -> list[slice | None]:
+def blocks(graph: CsrCsc | PairEnds, channels: int) -> list[slice | None]:
     """Splits the targets of all pairs into runs whose pairs take memory linear in the nodes."""
     if isinstance(graph, CsrCsc):
         return [None]
     degrees = _degrees(graph)
-    pairs = max(BLOCK_VALUES // max(channels, 1), degrees.size(0), 1)
+    pairs = max(BLOCK_VALUES // max(channels, 1), degrees.size(0), graph.source_perm.size(0), 1)
     sizes = (degrees.cumsum(0) // pairs).unique_consecutive(return_counts=True)[1]
     return [slice(*ends) for ends in pairwise([0, *map(int, sizes.cumsum(0))])] or [None]
 
 
-def _degrees(graphs: Segments) -> Tensor:
-    return graphs.counts()[graphs.segment_of].long()
+def _degrees(graphs: PairEnds) -> Tensor:
+    return graphs.sources.counts()[graphs.target_batch].long()
 
 
 def list_pairs(
-    graphs: Segments, self_pairs: bool, channels: int, block: slice | None
+    graphs: PairEnds, self_pairs: bool, channels: int, block: slice | None
 ) -> tuple[Tensor, Tensor]:
     """The pairs into a `block` of targets, or into all."""
     degrees = _degrees(graphs)
@@ -58,9 +59,9 @@ def list_pairs(
             "use smaller graphs or batches."
         )
     target = torch.repeat_interleave(degrees)
-    shift = graphs.ptr[graphs.segment_of] - (degrees.cumsum(0) - degrees)
+    shift = graphs.source_offsets[graphs.target_batch] - (degrees.cumsum(0) - degrees)
     place = torch.arange(target.size(0), device=target.device) + shift[target]
-    source = graphs.perm[place].long()
+    source = graphs.source_perm[place].long()
     if self_pairs:
         return source, target
     kept = source != target

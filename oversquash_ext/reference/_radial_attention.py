@@ -1,7 +1,7 @@
 import torch
 from torch import Tensor
 
-from oversquash_ext.graph._csr import Segments
+from oversquash_ext.graph._two_sets import PairEnds
 from oversquash_ext.reference._attention import Settings, _softmax
 from oversquash_ext.reference._dropout import keeps
 from oversquash_ext.reference._listing import list_pairs
@@ -43,15 +43,18 @@ def radial_attention(
     seed: Tensor | None,
     settings: Settings,
     density: float,
-    graph: Segments,
+    graph: PairEnds,
 ) -> Tensor:
     """Dot attention whose scores add a `spline` of the distance. It lists every pair.
 
-    The spline comes from `spline_of`, and its knots are 1 / `density` apart.
+    The spline comes from `spline_of`, and its knots are 1 / `density` apart. The sources are the
+    first rows of `pos`, and the targets are the last.
     """
     _, heads, width = value.shape
     source, target = list_pairs(graph, settings.over == "pairs", heads * width, None)
-    squared = ((pos[target] - pos[source]) * density).square().sum(1)
+    squared = (
+        ((pos[target + (pos.size(0) - query.size(0))] - pos[source]) * density).square().sum(1)
+    )
     distance, knot = place_on_spline(squared, spline.size(1) - 4)
     constant, linear, square, cube = cubics(spline)[:, :, knot]
     # Before the first knot, no derivative may pass through a root that is squared again.
@@ -64,4 +67,4 @@ def radial_attention(
     if seed is not None:
         factor = 1 / (1 - settings.dropout) if settings.dropout < 1 else 0
         shares = shares * keeps(seed, target, source, heads, settings.dropout) * factor
-    return torch.zeros_like(value).index_add(0, target, shares.unsqueeze(2) * value[source])
+    return torch.zeros_like(query).index_add(0, target, shares.unsqueeze(2) * value[source])

@@ -94,16 +94,18 @@ def test_blocks_cover_each_pair_once(monkeypatch, reads_sizes):
         sizes = [int(draw.random() ** 3 * 30) for _ in range(draw.randint(1, 12))]
         batch, self_pairs = shuffled_batch(sizes), draw.random() < 0.5
         batch = batch if draw.random() < 0.5 else batch.sort().values
-        graph = ox.Complete(batch, len(sizes))
-        visits = torch.zeros(len(batch), len(batch))
-        for block in blocks.plan(graph._graphs, graph._extents, 2, 3):
-            spans = blocks.spans_by_size(graph._graphs)
-            nodes, absent = blocks.nodes_of(block, spans, graph._graphs.perm, self_pairs)
-            pairs = torch.broadcast_tensors(
-                nodes[:, None, block.targets, None], nodes[:, None, None]
-            )
+        graph, sources = ox.Complete(batch, len(sizes)), batch
+        if self_pairs and draw.random() < 0.7:
+            sources = shuffled_batch([int(draw.random() ** 3 * 90) for _ in sizes]).sort().values
+            graph = ox.Complete.between(sources, batch)
+        visits, ends = torch.zeros(len(batch), len(sources)), graph._ends
+        for block in blocks.plan(ends, graph._extents, 2, 3):
+            spans = blocks.spans_by_size(ends, graph._extents)
+            target, source, absent = blocks.nodes_of(block, spans, ends, self_pairs)
+            pairs = torch.broadcast_tensors(target[:, None, :, None], source[:, None, None])
             visits.index_put_(pairs, torch.ones(()) if absent is None else (~absent).float(), True)
-        expected = (batch[:, None] == batch).float() - (not self_pairs) * torch.eye(len(batch))
+        expected = (batch[:, None] == sources).float()
+        expected = expected if self_pairs else expected.fill_diagonal_(0)
         assert torch.equal(visits, expected), sizes
 
 

@@ -94,22 +94,29 @@ def _lstm(driven, held, memory, driven_bias=None, held_bias=None):
 
 
 def _sequences(heads, ptr, key_ptr, longest, longest_key, dropout, is_causal):
-    """Checks what flash attention requires, and yields each sequence's rows."""
+    """Checks what flash attention requires, and returns each sequence's queries and keys."""
     assert heads[0].dtype in (torch.float16, torch.bfloat16)
     for x in heads:
-        assert (x.dtype, x.shape, x.stride(2)) == (heads[0].dtype, heads[0].shape, 1)
+        assert (x.dtype, x.shape[1:], x.stride(2)) == (heads[0].dtype, heads[0].shape[1:], 1)
         assert x.size(2) % 8 == x.stride(0) % 8 == x.stride(1) % 8 == x.data_ptr() % 16 == 0
-    assert (ptr.dtype, ptr.is_contiguous(), dropout, is_causal) == (torch.int32, True, 0, False)
-    assert torch.equal(ptr, key_ptr)
-    assert min(longest, longest_key) >= ptr.diff().max()
-    return [slice(*ends) for ends in itertools.pairwise(ptr.tolist())]
+    assert (dropout, is_causal) == (0, False)
+    for own, most, x in ((ptr, longest, heads[0]), (key_ptr, longest_key, heads[1])):
+        assert (own.dtype, own.is_contiguous(), own[-1]) == (torch.int32, True, len(x))
+        assert most >= own.diff().max()
+    assert torch.equal(ptr.diff() > 0, key_ptr.diff() > 0)
+    runs = ([slice(*ends) for ends in itertools.pairwise(own.tolist())] for own in (ptr, key_ptr))
+    return zip(*runs, strict=True)
+
+
+def _by_head(rows, *heads):
+    return (x[rows].transpose(0, 1).float() for x in heads)
 
 
 def _flash(query, key, value, *options, scale):
     """As on tensor cores, the weights are rounded to 16 bits before they meet the values."""
     out, log_sums = torch.empty_like(query), torch.empty(query.size(1), query.size(0))
-    for own in _sequences((query, key, value), *options[:-1]):
-        q, k, v = (x[own].transpose(0, 1).float() for x in (query, key, value))
+    for own, keys in _sequences((query, key, value), *options[:-1]):
+        q, k, v = *_by_head(own, query), *_by_head(keys, key, value)
         scores = scale * q @ k.mT
         log_sums[:, own] = sums = scores.logsumexp(2).nan_to_num(torch.nan, neginf=torch.inf)
         weights = (scores - sums.unsqueeze(2)).exp().to(query.dtype).float()
@@ -120,14 +127,14 @@ def _flash(query, key, value, *options, scale):
 def _flash_backward(grad, query, key, value, out, log_sums, *options, scale):
     assert log_sums.is_contiguous()
     grads = [torch.empty_like(x) for x in (query, key, value)]
-    for own in _sequences((grad, query, key, value, out), *options[:-2]):
-        g, q, k, v, o = (x[own].transpose(0, 1).float() for x in (grad, query, key, value, out))
+    for own, keys in _sequences((query, key, value, grad, out), *options[:-2]):
+        g, q, o, k, v = *_by_head(own, grad, query, out), *_by_head(keys, key, value)
         weights = (scale * q @ k.mT - log_sums[:, own, None]).exp()
         grad_scores = weights * (g @ v.mT - (g * o).sum(2, keepdim=True))
         weights, grad_scores = (x.to(query.dtype).float() for x in (weights, grad_scores))
         parts = scale * grad_scores @ k, scale * grad_scores.mT @ q, weights.mT @ g
-        for whole, part in zip(grads, parts, strict=True):
-            whole[own] = part.transpose(0, 1)
+        for whole, rows, part in zip(grads, (own, keys, keys), parts, strict=True):
+            whole[rows] = part.transpose(0, 1)
     return grads
 
 

@@ -97,11 +97,19 @@ class Case:
             edges = self.indices(torch.stack([source, target]))
             return lambda: ox.Adjacency(edges, (sources, targets)), sources, targets, count
         sizes = [*SIZES[self.draw("sizes", one_of(SIZES))](count, power), 1]
-        batch = torch.repeat_interleave(torch.tensor(sizes))
-        if self.draw("shuffled", st.booleans()):
-            batch = batch[torch.randperm(len(batch))]
-        batch = self.indices(batch)
+        batch = self.batch(sizes)
+        if over == "pairs" and self.draw("two sets", st.booleans()):
+            # Some graphs lose all their targets, and some get their first.
+            targets = self.batch(
+                [1 + size * 2 if size < 2 else size * (size % 4) // 2 for size in sizes]
+            )
+            return lambda: ox.Complete.between(batch, targets), len(batch), len(targets), 0
         return lambda: ox.Complete(batch, self_pairs=over == "pairs"), len(batch), len(batch), 0
+
+    def batch(self, sizes):
+        batch = torch.repeat_interleave(torch.tensor(sizes))
+        is_shuffled = self.draw("shuffled", st.booleans())
+        return self.indices(batch[torch.randperm(len(batch))] if is_shuffled else batch)
 
     def laid_out(self, x):
         x = x.to(self.device, self.dtype)
@@ -224,8 +232,8 @@ def test_messages(backend, set_threads, data, seed, ending, width):
 @given(data=st.data(), over=one_of(OVER[1:]), width=widths(150))
 def test_gated_sum(backend, set_threads, data, over, width):
     case = Case(data, backend)
-    build, nodes, _, _ = case.graph(over, case.work // width)
-    inputs = torch.randn(3, nodes, width)
+    build, sources, targets, _ = case.graph(over, case.work // width)
+    inputs = [torch.randn(rows, width) for rows in (targets, sources, sources)]
     case.check(lambda *rows: gated_sum(*rows, build()).to(rows[0].dtype), inputs, set_threads)
 
 
@@ -261,14 +269,15 @@ def test_attention(
 @given(data=st.data(), heads=st.integers(1, 5), width=widths(40), knots=st.integers(2, 20))
 def test_radial_attention(backend, set_threads, over, data, heads, width, knots):
     case = Case(data, backend)
-    build, nodes, _, _ = case.graph(over, case.work // (heads * (width + 8)))
+    build, sources, targets, _ = case.graph(over, case.work // (heads * (width + 8)))
     inputs = [
-        *torch.randn(3, nodes, heads, width),
-        torch.randn(nodes, 3),
+        *make_inputs("dot", sources, targets, heads, width),
+        torch.randn(sources + targets * build().is_bipartite, 3),
         torch.randn(heads, knots),
     ]
 
     def op(query, key, value, pos, radial):
+        pos = pos if len(pos) == sources else pos.split([sources, targets])
         return ox.ops.radial_attention(query, key, value, build(), pos, radial, 2.5)
 
     case.check(op, inputs, set_threads, has_kinks=False)

@@ -39,22 +39,32 @@ def cases(generator: torch.Generator) -> Iterator[KernelCase]:
 
     tiled = Complete.from_sizes([1, 18, 270], self_pairs=False)
     for score in ("gat", "gatv2", "dot"):
-        yield _attention_case(score, "edges", sparse, _NODES)
-        yield _attention_case(score, "tiles", tiled, tiled.num_nodes)
+        yield _attention_case(score, "edges", sparse)
+        yield _attention_case(score, "tiles", tiled)
     heads, vectors = (_NODES, _HEADS, _CHANNELS), [(sparse.num_edges, 1), (1, _HEADS * _CHANNELS)]
     maker = partial(_attention_with_vectors, sparse)
     yield KernelCase("dot_attention, edge features", [maker], [*[heads] * 3, *vectors], roundings=4)
     shapes = [*[(tiled.num_nodes, _HEADS, _CHANNELS)] * 3, (tiled.num_nodes, 3), (_HEADS, 6)]
     yield KernelCase("radial_attention", [partial(_radial_attention, tiled)], shapes)
-    for method, graph, nodes in (("edges", sparse, _NODES), ("pairs", tiled, tiled.num_nodes)):
+    two_sets = _between([3, 0, 270, 5], [270, 4, 20, 0])
+    yield _attention_case("dot", "two sets", two_sets)
+    for method, graph in (("edges", sparse), ("pairs", tiled), ("two sets", two_sets)):
         makers: list[Maker] = [partial(_film_sum, graph, name) for name in ("relu", "gelu")]
-        yield KernelCase(f"film_sum, {method}", makers, [(nodes, 8)] * 3)
+        shapes = [(graph.num_sources, 8), *[(graph.num_targets, 8)] * 2]
+        yield KernelCase(f"film_sum, {method}", makers, shapes)
     makers = [partial(_messages, sparse, reduce) for reduce in ("mean", "softmax", "none")]
     yield KernelCase("edge features", makers, [*[(_NODES, 8)] * 3, (_EDGES, 3), (3, 8)])
     large = Complete.from_sizes([max(SORT_FROM.values()) + 20, 5])
-    yield _attention_case("gat", "sorted", large, large.num_nodes)
-    yield _attention_case("dot", "large graphs", large, large.num_nodes)  # In 16 bits, by flash.
+    yield _attention_case("gat", "sorted", large)
+    yield _attention_case("dot", "large graphs", large)  # In 16 bits, by flash.
+    large = _between([max(SORT_FROM.values()) + 100, 9], [max(SORT_FROM.values()), 5])
+    yield _attention_case("gat", "sorted, two sets", large)
     yield KernelCase("sorting and self loops", [partial(_normalised, sparse.edge_index)], [x])
+
+
+def _between(*sizes: list[int]) -> Complete:
+    sources, targets = (torch.repeat_interleave(torch.tensor(own)) for own in sizes)
+    return Complete.between(sources, targets)
 
 
 def _each_reduction(make: Callable[..., Callable[..., Tensor]], over: object) -> list[Maker]:
@@ -95,7 +105,7 @@ def _film_sum(
 ) -> Callable[..., Tensor]:
     if not plain:
         return partial(ops.film_sum, graph=graph.to(device), activation=activation)
-    listed = graph._csr if isinstance(graph, Adjacency) else graph._graphs
+    listed = graph._csr if isinstance(graph, Adjacency) else graph._ends
     self_pairs = isinstance(graph, Adjacency) or graph.self_pairs
     return lambda x, gate, shift: reference.film_sum(
         x, gate, shift, activation, 0, self_pairs, listed
@@ -125,18 +135,20 @@ def _radial_attention(graph: Complete, device: torch.device, plain: bool) -> Cal
         if not plain:
             return ops.radial_attention(query, key, value, graph.to(device), pos, radial, 3.0)
         settings = reference.Settings("dot", "others", _CHANNELS**-0.5, 0, 0, 0)
-        options = reference.spline_of(radial), None, settings, radial.size(1) / 3.0, graph._graphs
+        options = reference.spline_of(radial), None, settings, radial.size(1) / 3.0, graph._ends
         return reference.radial_attention(query, key, value, pos, *options)
 
     return attend
 
 
-def _attention_case(score: str, method: str, graph: Adjacency | Complete, nodes: int) -> KernelCase:
-    rows, per_head = (nodes, _HEADS, _CHANNELS), (nodes, _HEADS)
+def _attention_case(score: str, method: str, graph: Adjacency | Complete) -> KernelCase:
+    sources, targets = (
+        (rows, _HEADS, _CHANNELS) for rows in (graph.num_sources, graph.num_targets)
+    )
     shapes: dict[str, list[tuple[int, ...]]] = {
-        "gat": [rows, per_head, per_head],
-        "gatv2": [rows, rows, rows[1:]],
-        "dot": [rows, rows, rows],
+        "gat": [sources, sources[:2], targets[:2]],
+        "gatv2": [sources, targets, sources[1:]],
+        "dot": [targets, sources, sources],
     }
     # Backward reads the rounded output, and GATv2 adds two rounded gradients.
     maker = partial(_attention, score, graph)
@@ -167,7 +179,7 @@ def _attention(
     if not plain:
         return partial(getattr(ops, f"{score}_attention"), graph=graph.to(device))
     over = "edges" if isinstance(graph, Adjacency) else "pairs" if graph.self_pairs else "others"
-    listed = graph._csr if isinstance(graph, Adjacency) else graph._graphs
+    listed = graph._csr if isinstance(graph, Adjacency) else graph._ends
     settings = reference.Settings(score, over, _CHANNELS**-0.5 if score == "dot" else 1, 0.2, 0, 0)
 
     def attend(a: Tensor, b: Tensor, c: Tensor) -> Tensor:

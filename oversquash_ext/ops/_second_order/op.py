@@ -12,7 +12,7 @@ from torch import Tensor
 
 from oversquash_ext import _library
 from oversquash_ext._library import Grads, Needs, plain
-from oversquash_ext.graph._csr import Segments
+from oversquash_ext.graph._two_sets import PairEnds
 from oversquash_ext.ops._rows import as_dtype
 from oversquash_ext.ops._second_order import blocks, scores
 from oversquash_ext.reference import Settings, accumulator
@@ -36,7 +36,7 @@ class Setup(NamedTuple):
     seed: Tensor | None
     settings: Settings
     density: float
-    graph: Segments
+    graph: PairEnds
     extents: Tensor
 
 
@@ -72,7 +72,7 @@ def _kernel(
     seed: Tensor | None,
     settings: Settings,
     density: float,
-    graph: Segments,
+    graph: PairEnds,
     extents: Tensor,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     inputs = Inputs(query, key, value, weight, pos, spline)
@@ -113,7 +113,7 @@ class _Problem:
     def __init__(self, grad: Tensor, grad_lse: Tensor | None, *args: Any) -> None:
         self.grad, self.grad_lse, self.dtype = grad, grad_lse, accumulator(grad.dtype)
         self.x, self.d_x, self.setup = Inputs(*args[:6]), Inputs(*args[6:12]), Setup(*args[12:])
-        self.spans = blocks.spans_by_size(self.setup.graph)
+        self.spans = blocks.spans_by_size(self.setup.graph, self.setup.extents)
 
     def plan(self) -> list[blocks.Block]:
         _, heads, width = self.grad.shape
@@ -123,12 +123,12 @@ class _Problem:
 
     def terms(self, block: blocks.Block) -> list[_Term]:
         _, settings, _, graph, _ = self.setup
-        sources, absent = blocks.nodes_of(block, self.spans, graph.perm, settings.over == "pairs")
-        with torch.autocast(sources.device.type, enabled=False):
-            terms = self._terms(sources[:, block.targets], sources, absent)
+        nodes = blocks.nodes_of(block, self.spans, graph, settings.over == "pairs")
+        with torch.autocast(self.grad.device.type, enabled=False):
+            terms = self._terms(*nodes)
         return [
-            (place, None, term) if nodes is None else self._as_rows(place, nodes, term)
-            for place, nodes, term in terms
+            (place, None, term) if own is None else self._as_rows(place, own, term)
+            for place, own, term in terms
         ]
 
     def _as_rows(self, place: int, nodes: Tensor, term: Tensor) -> _Term:
@@ -175,7 +175,9 @@ class _Problem:
         """The names are those of csrc/common/softmax.h, and `d_x` is the derivative of `x`."""
         score, d_score, pull = self._scores(targets, sources)
         if self.x.spline is not None:
-            ends = self._ends("pos", targets, "pos", sources)
+            first = self.x.pos.size(0) - self.grad.size(0)  # The targets are its last rows.
+            placed = targets + first if first else targets
+            ends = self._ends("pos", placed, "pos", sources)
             bias = scores.radial(*ends, self.x.spline, self.d_x.spline, self.setup.density)
             score, d_score = score + bias.values, d_score + bias.d_values
         prob = _softmax(score, absent, self.setup.settings.score == "gat")
@@ -212,7 +214,7 @@ class _Problem:
         if self.x.spline is not None:
             by_target, by_source, by_spline = bias.pull(grad_score, d_grad_score)
             assert by_spline is not None
-            terms += (_POS, targets, by_target), (_POS, sources, by_source)
+            terms += (_POS, placed, by_target), (_POS, sources, by_source)
             terms.append((_SPLINE, None, by_spline))
         return terms
 
