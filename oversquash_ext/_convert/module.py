@@ -11,18 +11,19 @@ from oversquash_ext._convert.arguments import EDGE_ARGUMENTS, Call
 from oversquash_ext._convert.lazy_call import can_be_lazy
 from oversquash_ext._convert.lazy_edges.tensor import is_unread
 from oversquash_ext._convert.on_pairs import FullyAdjacentForward
-from oversquash_ext._convert.padding import Padding
+from oversquash_ext._convert.padded.one_layer import run_padded
+from oversquash_ext._convert.padded.padding import Padding
+from oversquash_ext._convert.padded.runner import OnMatrix, takes_matrix
 from oversquash_ext._convert.pair_arguments import Pairs
 from oversquash_ext._convert.pair_values import PairValues
 from oversquash_ext._convert.patch import has_own_forward
 from oversquash_ext._convert.plans import Unsupported
-from oversquash_ext._convert.two_sets import Batch, graph_of_ends, is_between, names_of_ends, turned
+from oversquash_ext._convert.two_sets import Batch, graph_of_ends, is_between, names_of_ends
 from oversquash_ext._layers.layer import (
     Features,
     as_graph,
     complete_graph,
     is_reversed,
-    promise_batch_norm_enough_rows,
     refuse_script,
     reset,
 )
@@ -72,7 +73,8 @@ class FullyAdjacent(torch.nn.Module):
             raise TypeError(f"conv must be a torch.nn.Module, not {type(conv).__name__}")
         values = PairValues(conv, edge_weight, edge_attr, edge_type, max_pairs)
         label = f"The fully-adjacent {type(conv).__name__}"
-        self._runner = FullyAdjacentForward(conv, values, label, self_pairs=self_pairs)
+        kind = OnMatrix if takes_matrix(conv) else FullyAdjacentForward
+        self._runner = kind(conv, values, label, self_pairs=self_pairs)
         self._ends = names_of_ends(self._runner.signature)
         _check_arguments(conv, self._runner, self._ends)
         self.self_pairs = self_pairs
@@ -127,22 +129,20 @@ class FullyAdjacent(torch.nn.Module):
         if size is not None or isinstance(batch, (tuple, list)) or is_between(batch):
             raise ValueError("between two sets of nodes, x must be (x_source, x_target)")
         check_dense(x, "x")
-        padding, runner = None, self._runner
-        if x.dim() == 3:
-            if batch is not None:
-                raise ValueError("padded [B, N, d] input takes `mask=`, by keyword, and no batch")
-            padding = Padding(x, mask)
-            x, batch = padding.pack(x), padding.complete(self.self_pairs)
-            if mask is not None:
-                promise_batch_norm_enough_rows(self, x.size(0))
-        else:
-            batch = self._graph(x, batch, mask)
+        if x.dim() <= 2:
+            return self._within(x, self._graph(x, batch, mask))
+        if batch is not None:
+            raise ValueError("padded [B, N, d] input takes `mask=`, by keyword, and no batch")
+        return run_padded(self._within, self._runner, self, x, mask, self.self_pairs)
 
-        arguments = dict.fromkeys(self._ends or [runner.signature.nodes or "x"], x)
-        if "batch" in runner.signature.names:
-            arguments["batch"] = pairs_of(batch).batch
-        out = self._run(arguments, batch)
-        return out if padding is None else padding.unpack(out)
+    def _within(
+        self, x: Tensor, graph: Complete | EdgesAndPairs, padding: Padding | None = None
+    ) -> Any:
+        signature = self._runner.signature
+        arguments = dict.fromkeys(self._ends or [signature.nodes or "x"], x)
+        if "batch" in signature.names:
+            arguments["batch"] = pairs_of(graph).batch
+        return self._run(arguments, graph, padding)
 
     def _between(self, x: tuple[Any, ...], batch: Batch, size: tuple[int, int] | None) -> Tensor:
         signature = self._runner.signature
@@ -150,23 +150,30 @@ class FullyAdjacent(torch.nn.Module):
             raise TypeError(f"{type(self.conv).__name__} takes one set of nodes, and no tuple x")
         if batch is None and not self.single_graph:
             raise ValueError(_NO_BATCH)
-        graph = self._with_pair_type(graph_of_ends(x, batch, size, self.self_pairs))
+        order = slice(None, None, -1 if is_reversed(self.conv) else 1)
+        graph = graph_of_ends(x, batch, size, self.self_pairs, order)
         pairs = pairs_of(graph)
         arguments = dict(zip(self._ends, x, strict=False)) or {signature.nodes or "x": x}
         if "batch" in signature.names:
-            arguments["batch"] = pairs.source_batch, pairs.target_batch
+            arguments["batch"] = (pairs.source_batch, pairs.target_batch)[order]
         if x[0] is None or x[1] is None:
             if "size" not in signature.names:
                 raise ValueError(
                     f"{type(self.conv).__name__} takes no size, so both sets need features"
                 )
-            arguments["size"] = pairs.num_sources, pairs.num_targets
-        return self._run(arguments, turned(graph) if is_reversed(self.conv) else graph)
+            arguments["size"] = (pairs.num_sources, pairs.num_targets)[order]
+        return self._run(arguments, self._with_pair_type(graph))
 
-    def _run(self, arguments: dict[str, Any], graph: Complete | EdgesAndPairs) -> Any:
+    def _run(
+        self,
+        arguments: dict[str, Any],
+        graph: Complete | EdgesAndPairs,
+        padding: Padding | None = None,
+    ) -> Any:
         conv, runner = modules.as_replica(self.conv, self), self._runner
         learned: Any = self._learned
-        pairs = Pairs(graph, runner.values.features_in(conv) if learned is None else learned[0])
+        edge_attr = runner.values.features_in(conv) if learned is None else learned[0]
+        pairs = Pairs(graph, edge_attr, padding)
         if modules.is_hooked(conv):
             return self._run_with_hooks(conv, Call(arguments, 0), pairs)
         if modules.has_pre_hooks(conv):  # They only make its weights.
@@ -198,9 +205,7 @@ class FullyAdjacent(torch.nn.Module):
     def _run_with_hooks(self, conv: torch.nn.Module, call: Call, pairs: Pairs) -> Any:
         """Shows the layer's hooks all pairs, and keeps its fast form unless they use them."""
         runner, signature = self._runner, self._runner.signature
-        listed, scope = runner.arguments.with_pairs(
-            conv, runner.bind(conv, call, pairs), can_be_lazy()
-        )
+        listed, scope = runner.with_pairs(conv, runner.bind(conv, call, pairs), can_be_lazy())
         listed = signature.in_order(listed.arguments)
         if modules.has_backward_hooks(conv) or has_own_forward(conv):
             why = Unsupported("it has a backward hook, or its forward was replaced")

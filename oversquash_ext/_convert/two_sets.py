@@ -32,18 +32,13 @@ def is_between(batch: Any) -> bool:
     return isinstance(batch, (Complete, EdgesAndPairs)) and pairs_of(batch).is_bipartite
 
 
-def turned(graph: Complete | EdgesAndPairs) -> Complete | EdgesAndPairs:
-    """Swaps the two sets, if there are two."""
-    if isinstance(graph, Complete) or not is_between(graph):
-        return graph._reversed() if isinstance(graph, Complete) else graph
-    parts = graph.edges._reversed(), graph.pairs._reversed()
-    return EdgesAndPairs(*parts, pair_type=graph.pair_type)
-
-
 def graph_of_ends(
-    x: tuple[Any, ...], batch: Batch, size: tuple[int, int] | None, self_pairs: bool
+    x: tuple[Any, ...], batch: Batch, size: tuple[int, int] | None, self_pairs: bool, order: slice
 ) -> Complete | EdgesAndPairs:
-    """Returns all pairs from the nodes of `x[0]` to those of `x[1]`. No `batch` is one graph."""
+    """Returns all pairs between the two sets of `x`. No `batch` is one graph.
+
+    `order` puts the sources first in `x`, in `size` and in a tuple of batches.
+    """
     ends = [end for end in x if end is not None]
     if len(x) != 2 or not ends:
         raise ValueError("a tuple x must be (x_source, x_target), of which one may be None")
@@ -52,7 +47,7 @@ def graph_of_ends(
     for end in ends:
         check_matrix(end)
     stated: Any = size or (None, None)
-    graph = _graph(x, batch, stated, ends[0].device, self_pairs)
+    graph = _graph(x, batch, stated, ends[0].device, self_pairs, order)
     pairs = pairs_of(graph)
     if pairs.is_bipartite and not self_pairs:
         raise ValueError(
@@ -60,7 +55,7 @@ def graph_of_ends(
             "target. Leave it out."
         )
     graph._join_stream()
-    for place, count in enumerate((pairs.num_sources, pairs.num_targets)):
+    for place, count in enumerate((pairs.num_sources, pairs.num_targets)[order]):
         if x[place] is not None:
             check_same_device(x[place], f"x[{place}]", graph.device, "batch")
             _check_count(x[place].size(0), f"x[{place}] has", count, isinstance(batch, Tensor))
@@ -70,20 +65,25 @@ def graph_of_ends(
 
 
 def _graph(
-    x: tuple[Any, ...], batch: Batch, size: Any, device: torch.device, self_pairs: bool
+    x: tuple[Any, ...],
+    batch: Batch,
+    size: Any,
+    device: torch.device,
+    self_pairs: bool,
+    order: slice,
 ) -> Complete | EdgesAndPairs:
     if isinstance(batch, (Complete, EdgesAndPairs)):
         return batch
     if isinstance(batch, (tuple, list)):
         if len(batch) != 2:
             raise ValueError("a tuple batch must be (source_batch, target_batch)")
-        return Complete.between(*batch)
+        return Complete.between(*batch[order])
     if batch is not None:
         return Complete(batch, self_pairs=self_pairs)
     if any(end is None and count is None for end, count in zip(x, size, strict=True)):
         raise ValueError("one set has no features, so give size=(sources, targets)")
     counts = [as_count(size[own], "size") if x[own] is None else x[own].size(0) for own in (0, 1)]
-    zeros = [torch.zeros(count, dtype=torch.int32, device=device) for count in counts]
+    zeros = [torch.zeros(count, dtype=torch.int32, device=device) for count in counts[order]]
     return Complete.between(zeros[0], zeros[1], 1)
 
 

@@ -41,6 +41,15 @@ class PairWeight(NamedTuple):
 Weight = Tensor | float | PairWeight | None
 
 
+class RealSteps(NamedTuple):
+    """What a layer of several steps uses in those that `on_pairs` does not mark."""
+
+    graph: Adjacency
+    reduce: str
+    weight: Tensor | None
+    on_pairs: tuple[bool, ...]
+
+
 def pairs_of(graph: Complete | EdgesAndPairs) -> Complete:
     return graph if isinstance(graph, Complete) else graph.pairs
 

@@ -102,6 +102,10 @@ def _gen_formula(
     return layer.mlp(out if target is None else out + optional("lin_dst", target))
 
 
+def _gated_steps(layer: Any) -> int:
+    return layer.num_layers
+
+
 def _gine_width(layer: Any, node_width: int) -> int:
     return node_width if layer.lin is None else layer.lin.in_channels
 
@@ -121,7 +125,9 @@ ADAPTERS = {
     **register_adapter("gin_conv.GINConv", Adapter(_GIN, ("nn",)), GINConv),
     **register_adapter("gin_conv.GINEConv", Adapter(_gine, ("nn",), edge_width=_gine_width)),
     **register_adapter(
-        "gated_graph_conv.GatedGraphConv", Adapter(_GATED, ("rnn",)), GatedGraphConv
+        "gated_graph_conv.GatedGraphConv",
+        Adapter(_GATED, ("rnn",), steps=_gated_steps, takes_real_steps=True),
+        GatedGraphConv,
     ),
     **register_adapter(
         "gen_conv.GENConv",
