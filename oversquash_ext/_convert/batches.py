@@ -16,7 +16,8 @@ from oversquash_ext.graph._crossing import CrossingCheck
 _EDGE_NAMES = ("edge_index", "edges", "adj_t", "adj")
 NEEDS_BATCH = (
     "The fully-adjacent layer needs the graph of each node, to keep graphs apart. Call "
-    "model(..., batch=data.batch), hand the model a Batch, or run any method under `with "
+    "model(..., batch=data.batch), or batch_dict=... for several node types. Or hand the model a "
+    "Batch, or run any method under `with "
     "oversquash_ext.graphs(batch):`. If the input is always one whole graph, say so with "
     "fully_adjacent(model, single_graph=True). On a sampled mini-batch, that option joins the "
     "nodes that happen to be sampled together, so a node's prediction depends on its batch: see "

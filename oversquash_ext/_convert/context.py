@@ -88,14 +88,14 @@ class ModelContext:
             batches.start_checks(graphs)
             running.batches = batches
         if self.totals is not None:
-            running.totals = self.totals.of_call(model, *call.unbind())
+            running.count_steps(self.totals, model, *call.unbind())
         return call.unbind()
 
     def check(self, module: nn.Module, args: Any, output: Any) -> None:
         running = self.running()
         if running is not None and running.root is module and running.batches is not None:
             if self.last_layer is not None and running.graphs.is_running:
-                self.last_layer.after_model(running, module, output)
+                self.last_layer.after_model(running, output)
             running.check_steps()
 
     def leave(self, model: nn.Module, args: Any, output: Any) -> None:
@@ -114,7 +114,7 @@ class ModelContext:
         if self.running() is not None or (running := self.pass_of(part)) is None:
             return
         if self.totals is not None and not running.runs:
-            running.totals = self.totals.of_call(part, args, kwargs)
+            running.count_steps(self.totals, part, args, kwargs)
         running.root, self.local.running = part, running
 
     def leave_part(self, part: nn.Module, args: Any, output: Any) -> None:

@@ -24,6 +24,11 @@ class Block:
         if not torch.compiler.is_compiling():
             self.backward_id = backward_pass_id()
 
+    def given(self, name: str) -> Any:
+        """Returns the batch or the mask, be it in a Data."""
+        found = self.arguments.get(name)
+        return getattr(self.arguments.get("graphs"), name, None) if found is None else found
+
 
 _block: ContextVar[Block | None] = ContextVar("graphs", default=None)
 _traceable = threading.local()  # torch.compile cannot read a ContextVar.

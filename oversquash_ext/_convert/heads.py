@@ -13,8 +13,8 @@ from oversquash_ext._convert.batches import is_data
 class LayerCall:
     """One call of a graph layer, as autograd saw it. It begins when it is made."""
 
-    def __init__(self, name: str, inputs: Any) -> None:
-        self.name, self.inputs = name, tensors_in(inputs)
+    def __init__(self, name: str, inputs: Any, training: bool = False) -> None:
+        self.name, self.inputs, self.training = name, tensors_in(inputs), training
         self.first = self.end = 0
         self.before: list[Any] = []
         if not torch.compiler.is_compiling():

@@ -146,7 +146,7 @@ class FullyAdjacentInModel(FullyAdjacentForward):
         if not self.keep_edges:
             return pairs
         sizes = pairs.num_sources, pairs.num_targets
-        real = running.graphs.adjacency(edges, given.get("edge_type"), sizes, False, id(self))
+        real = running.graphs.adjacency(edges, given.get("edge_type"), sizes, reverse, id(self))
         return EdgesAndPairs(real, pairs, pair_type=self.values.edge_type)
 
     def _within_one_set(

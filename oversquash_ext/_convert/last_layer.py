@@ -40,7 +40,6 @@ class LastLayerCheck:
     def before_other(self, running: ForwardPass, name: str, layer: nn.Module, inputs: Any) -> None:
         if not self.has_steps and running.runs:
             raise self._not_last(name)
-        record(running.last_layer, name, 0)
         self._begin_call(running, name, layer, inputs)
 
     def before_changed(
@@ -51,28 +50,30 @@ class LastLayerCheck:
                 f"'{name}' was made fully adjacent as the last graph layer, but ran twice. For its "
                 f"last step alone pass steps=-1, and for every one steps='all' or layer='{name}'."
             )
-        record(running.last_layer, name, 0)
         self._begin_call(running, name, layer, inputs)
-        if running.root is not running.model or running.root is None:  # No hook will end it.
-            self._check_heads(running, layer, None)
+        if not running.graphs.is_running:  # No hook will end it.
+            self._check_heads(running, None)
 
     def _begin_call(self, running: ForwardPass, name: str, layer: nn.Module, inputs: Any) -> None:
         if torch.compiler.is_compiling():
-            if self.inputs_stay:
-                record(running.calls, LayerCall(name, inputs))
-        elif (
-            self.seeks_heads and (layer.training, running.has_grad) not in self.modes_without_heads
-        ):
-            running.calls.append(LayerCall(name, inputs))
+            is_followed = self.inputs_stay
+        elif running.last_layer[0]:
+            is_followed = bool(running.calls)
+        else:
+            mode = layer.training, running.has_grad
+            is_followed = self.seeks_heads and mode not in self.modes_without_heads
+        record(running.last_layer, name, 0)
+        if is_followed:
+            record(running.calls, LayerCall(name, inputs, layer.training))
 
-    def after_model(self, running: ForwardPass, model: nn.Module, output: Any) -> None:
+    def after_model(self, running: ForwardPass, output: Any) -> None:
         if not running.runs:
             raise PlacementError(
                 f"'{self.names[0]}' was made fully adjacent, but did not run. {_NAME_THE_LAYER}"
             )
         if running.last_layer[0] not in self.names:
             raise self._not_last(running.last_layer[0])
-        self._check_heads(running, model, output)
+        self._check_heads(running, output)
 
     def _not_last(self, name: str) -> PlacementError:
         return PlacementError(
@@ -80,7 +81,7 @@ class LastLayerCheck:
             f"after it. {_NAME_THE_LAYER} Or pass example=... to have it found."
         )
 
-    def _check_heads(self, running: ForwardPass, module: nn.Module, output: Any) -> None:
+    def _check_heads(self, running: ForwardPass, output: Any) -> None:
         if not running.calls:
             return
         heads = last_calls(running.calls, output, running.first_node, self.inputs_stay)
@@ -91,8 +92,8 @@ class LastLayerCheck:
                 "or example=... Or name the one that you mean."
             )
         if not torch.compiler.is_compiling():
+            self.modes_without_heads.add((running.calls[0].training, running.has_grad))
             running.calls.clear()
-            self.modes_without_heads.add((module.training, running.has_grad))
 
 
 def _before_other(context: "ModelContext", name: str, layer: nn.Module, *inputs: Any) -> None:

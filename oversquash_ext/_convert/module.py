@@ -8,6 +8,7 @@ from torch import Tensor
 
 from oversquash_ext._compat import modules
 from oversquash_ext._convert.arguments import EDGE_ARGUMENTS, Call
+from oversquash_ext._convert.given_batch import current_block
 from oversquash_ext._convert.lazy_call import can_be_lazy
 from oversquash_ext._convert.lazy_edges.tensor import is_unread
 from oversquash_ext._convert.on_pairs import FullyAdjacentForward
@@ -122,6 +123,9 @@ class FullyAdjacent(torch.nn.Module):
         With `single_graph=True`, `size` then gives the numbers of sources and of targets.
         """
         refuse_jit_trace()
+        if batch is None and mask is None and (block := current_block()) is not None:
+            is_padded = isinstance(x, Tensor) and x.dim() > 2
+            batch, mask = (None, block.given("mask")) if is_padded else (block.given("batch"), None)
         if isinstance(x, (tuple, list)):
             if mask is not None:
                 raise ValueError("two sets of nodes take a batch for each, and no mask")

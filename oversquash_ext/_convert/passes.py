@@ -15,6 +15,7 @@ from oversquash_ext._convert.heads import LayerCall
 from oversquash_ext._convert.pass_graphs import PassGraphs
 from oversquash_ext._convert.replays import Replay
 from oversquash_ext._convert.steps.choice import ChosenSteps, PlacementError
+from oversquash_ext._convert.steps.totals import StepTotals
 
 
 class ForwardPass:
@@ -35,6 +36,7 @@ class ForwardPass:
         self.batches: BatchContext | None = None
         self.runs: list[tuple[str, tuple[bool, ...]]] = []
         self.totals: dict[str, int] | None = None
+        self.counter: StepTotals | None = None  # if it counted them for this very pass
         self.expected: list[tuple[str, ChosenSteps, int]] = []
         self.last_layer = [""]  # the graph layer that began latest
         self.calls: list[LayerCall] = []
@@ -44,6 +46,9 @@ class ForwardPass:
             self.first_node = tensors.next_node_number()
             self.has_grad = torch.is_grad_enabled()
 
+    def count_steps(self, counter: StepTotals, module: nn.Module, args: Any, kwargs: Any) -> None:
+        self.counter, self.totals = counter, counter.of_call(module, args, kwargs)
+
     def steps_of(self, name: str) -> tuple[bool, ...]:
         return tuple([step for own, steps in self.runs if own == name for step in steps])
 
@@ -52,7 +57,7 @@ class ForwardPass:
         total = likely if self.totals is None else self.totals.get(name, 0)
         taken = len(self.steps_of(name)) + count
         if chosen.counts_from_end and taken > total:
-            raise _miscounted(name, total, f"{taken} or more")
+            raise self._miscounted(name, total, f"{taken} or more")
         is_open = taken < (total if chosen.counts_from_end else chosen.fewest)
         if torch.compiler.is_compiling():  # There, each call seems to be a pass of its own.
             is_checkable = self.totals is not None and total == count
@@ -74,16 +79,17 @@ class ForwardPass:
         for name, chosen, total in self.expected:
             taken = len(self.steps_of(name))
             if chosen.counts_from_end and taken != total:
-                raise _miscounted(name, total, str(taken))
+                raise self._miscounted(name, total, str(taken))
             chosen.check_range(name, taken)
 
-
-def _miscounted(name: str, total: int, taken: str) -> PlacementError:
-    return PlacementError(
-        f"'{name}' took {taken} steps in this pass, and not the {total} that were expected, so "
-        "its last ones could not be told. Count the steps from 0, or pass example=... If a method "
-        "makes several passes, put `with oversquash_ext.graphs(batch):` round each."
-    )
+    def _miscounted(self, name: str, total: int, taken: str) -> PlacementError:
+        if self.counter is not None and not torch.compiler.is_compiling():
+            self.counter.depends_on_input = True
+        return PlacementError(
+            f"'{name}' took {taken} steps in this pass, and not the {total} that were expected, so "
+            "its last ones could not be told. Count the steps from 0, or pass example=... If a "
+            "method makes several passes, put `with oversquash_ext.graphs(batch):` round each."
+        )
 
 
 class Caller(NamedTuple):

@@ -61,7 +61,8 @@ def assert_same_with_gradients(found, model, wanted, original, x):
 @pytest.mark.parametrize("name", STOCK)
 def test_the_chosen_steps_of_a_stock_layer(device, name, steps, chosen):
     original = Holder(randomized(STOCK[name]())).to(device)
-    model = ox.fully_adjacent(copy.deepcopy(original), steps=steps, max_pairs=1)
+    limit = 100 if name == "ChebConv" else 1  # Its code changes the edges' weights in place.
+    model = ox.fully_adjacent(copy.deepcopy(original), steps=steps, max_pairs=limit)
     x, edge_index, batch = problem(device=device)
     weight = torch.rand(20, dtype=x.dtype, device=device) if steps == 0 else None
     x.requires_grad_()

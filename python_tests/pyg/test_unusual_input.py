@@ -44,14 +44,6 @@ def test_sparse_matrix_input_is_right_or_refused():
             ox.fully_adjacent(Holder(conv), keep_edges=keep_edges)(x, matrix, batch=batch)
 
 
-def test_bipartite_input_is_refused():
-    x, edge_index, batch = problem()
-    model = ox.fully_adjacent(Holder(pyg.SAGEConv(5, 6)).double())
-    for features, others in (((x, x[:4]), {}), (x, {"size": (11, 4)})):
-        with pytest.raises(TypeError, match=r"'conv'.*bipartite"):
-            model(features, edge_index, others, batch=batch)
-
-
 def test_an_explicit_layer_returns_its_attention_weights():
     x, edge_index, batch = problem()
     others = {"x_0": x, "return_attention_weights": True}
@@ -70,15 +62,13 @@ class TwoLayers(nn.Module):
         return self.last(self.first(x, edge_index), edge_index)
 
 
-def test_a_heterogeneous_model_needs_a_named_layer_and_can_be_accelerated():
+def test_a_heterogeneous_model_can_be_accelerated_and_have_one_layer_changed():
     x, edge_index, batch = problem()
     data = HeteroData({"a": {"x": x}, "b": {"x": x.cos()}})
     for relation in (("a", "to", "a"), ("a", "to", "b")):
         data[relation].edge_index = edge_index
     inputs = data.x_dict, data.edge_index_dict
     model = pyg.to_hetero(TwoLayers(), data.metadata()).double()
-    with pytest.raises(ValueError, match=r"heterogeneous.*layer="):
-        ox.fully_adjacent(model)
     expected = model(*inputs)
     torch.testing.assert_close(ox.accelerate(model)(*inputs), expected)
     hidden = model.first["a__to__a"](x, edge_index)

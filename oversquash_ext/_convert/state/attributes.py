@@ -88,7 +88,7 @@ def preserved(layer: nn.Module) -> Iterator[None]:
                 attribute.write(layer, value)
         for buffer, before in buffers:
             if buffer.layout == torch.strided and not buffer.equal(before):
-                buffer.copy_(before)
+                buffer.data.copy_(before)  # A backward pass to come must not see a change.
 
 
 def _is_helper(value: Any) -> bool:
