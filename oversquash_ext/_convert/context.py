@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from oversquash_ext._compat import tensors
+from oversquash_ext._compat.fx import keep_hooks_in_copies
 from oversquash_ext._compat.modules import pre_hooks
 from oversquash_ext._convert.arguments import model_signature
 from oversquash_ext._convert.batches import BatchContext, BatchRules, without_added
@@ -43,10 +44,11 @@ class ModelContext:
             model.register_forward_hook(self.leave, always_call=True),
         ]
         self.__setstate__({})
+        keep_hooks_in_copies(model)
         vars(model)["__prepare_scriptable__"] = refuse_script
 
     def detach(self, model: nn.Module) -> None:
-        del vars(model)["__prepare_scriptable__"]
+        vars(model).pop("__prepare_scriptable__", None)  # A copy of an fx module lacks it.
         for handle in self.handles:
             handle.remove()
 

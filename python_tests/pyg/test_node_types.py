@@ -1,6 +1,7 @@
 """`fully_adjacent` between two sets of nodes, and across the node types of a model."""
 
 import copy
+import pickle
 
 import pytest
 import torch
@@ -66,7 +67,9 @@ def test_one_graph_needs_no_batches():
     original, (x, edges, _) = Holder(randomized(pyg.SAGEConv(5, 4))), two_sets()
     model = ox.fully_adjacent(copy.deepcopy(original), single_graph=True)
     for features, others in [(x, {}), ((x[0], None), {"size": (7, 6)})]:
-        close(model(features, edges, others), original(features, torch.ones(7, 6).nonzero().T, others))
+        close(
+            model(features, edges, others), original(features, torch.ones(7, 6).nonzero().T, others)
+        )
 
 
 def test_the_batches_that_a_loader_follows_are_found():
@@ -148,7 +151,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:The type 'rated by' contains inv
 def test_every_edge_type_of_the_last_layer_changes(name, way):
     original, data = randomized(MODELS[name]()), typed_batch()
     inputs = data.x_dict, data.edge_index_dict
-    wanted = with_pairs_in_last(original, data, way != "no self pairs")
+    plain, wanted = original(*inputs), with_pairs_in_last(original, data, way != "no self pairs")
     options = {"named": {"layer": "last"}, "example": {"example": inputs}, "default": {}}
     model = ox.fully_adjacent(original, **options.get(way, {"self_pairs": False}), max_pairs=1)
     close(model(*inputs, batch_dict=data.batch_dict), wanted)
@@ -156,7 +159,9 @@ def test_every_edge_type_of_the_last_layer_changes(name, way):
     for stated in (data, data.batch_dict):
         with ox.graphs(stated):
             close([model(*inputs), model.forward(*inputs)], [wanted] * 2)
-    close(copy.deepcopy(model)(*inputs, batch_dict=data.batch_dict), wanted)
+    for copied in (copy.deepcopy(copy.deepcopy(model)), pickle.loads(pickle.dumps(model))):
+        close(copied(*inputs, batch_dict=data.batch_dict), wanted)
+        close(ox.restore(copied)(*inputs), plain)
     assert ox.explain(model).count("fully adjacent") == len(TYPES)
 
 

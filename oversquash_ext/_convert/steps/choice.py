@@ -19,8 +19,8 @@ class ChosenSteps:
 
     def among(self, first: int, count: int, total: int) -> tuple[bool, ...]:
         """Marks the chosen ones of `count` steps from `first` on, in a pass of `total`."""
-        steps = range(first, first + count)
-        return tuple([step in self.numbers or step - total in self.numbers for step in steps])
+        chosen = [number + total if number < 0 else number for number in self.numbers]
+        return tuple([step in chosen for step in range(first, first + count)])
 
     def check_range(self, name: str, total: int) -> None:
         if total < self.fewest:

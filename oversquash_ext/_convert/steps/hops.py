@@ -4,7 +4,10 @@ A step takes them one edge further. So the reductions of one softmax, or those o
 side by side, are one step.
 """
 
+import sys
+import traceback
 from collections.abc import Iterable
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +15,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from oversquash_ext._compat.pyg import is_softmax
 from oversquash_ext._compat.tensors import tree_leaves, viewed_tensor
 
 _SCATTERS = ("scatter", "segment", "index_add", "index_reduce", "index_put")
@@ -71,6 +75,8 @@ class HopCounter(TorchFunctionMode):
         if may_reduce(name):
             has_sparse = any(own.layout != torch.strided for own in given)
             hops = self._reduced(hops, end, name in _PRODUCTS and (has_matrix or has_sparse))
+            if _is_in_softmax():  # Only the edges read its results, and it has a rule as a whole.
+                self.steps[-1] = None
         elif name in _GATHERS and end is not None and hops:
             self.gathering = max(hops.values())
             hops = {end: self.gathering}
@@ -95,6 +101,10 @@ class HopCounter(TorchFunctionMode):
         self.steps.append(max(*crossed, 1) - 1)
         self.count = max(self.count, *crossed)
         return {None: max(*crossed, hops.get(None, 0))}
+
+
+def _is_in_softmax() -> bool:
+    return any(is_softmax(frame) for frame, _ in islice(traceback.walk_stack(sys._getframe()), 6))
 
 
 def _end_of(result: Tensor, given: list[Tensor], end: int | None, name: str) -> int | None:
