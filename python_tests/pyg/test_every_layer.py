@@ -35,7 +35,6 @@ REFUSED = {
     "GravNetConv": "takes no edge_index",
     "HANConv": "takes no edge_index",
     "HGTConv": "takes no edge_index",
-    "HeteroConv": "heterogeneous",
     "HypergraphConv": "takes no edge_index",
     "MeshCNNConv": "exactly four neighbours",
     "SignedConv": "takes no edge_index",
@@ -82,6 +81,12 @@ def test_every_pyg_layer_is_exact_or_refused(name):
     if name in REFUSED:
         with pytest.raises((TypeError, ValueError), match=REFUSED[name]):
             ox.fully_adjacent(Holder(conv))
+    elif name == "HeteroConv":
+        x, edge_index, batch = problem(SIZES)
+        x, kind = {"a": x.float()}, ("a", "to", "a")
+        expected = conv(x, {kind: complete_edges(batch)})
+        out = ox.fully_adjacent(conv)(x, {kind: edge_index}, batch_dict={"a": batch})
+        torch.testing.assert_close(out, expected)
     elif name == "WLConv":  # It gives integer colours.
         _, edge_index, batch = problem(SIZES)
         colours = torch.randint(2, batch.shape)
