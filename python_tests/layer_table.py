@@ -83,7 +83,7 @@ def _cost_of_own_code(conv):
     x, edge_index, batch = problem()
     if isinstance(conv, pyg.DNAConv):
         x = torch.stack([x, x], 1)
-    model = ox.fully_adjacent(Holder(conv.double()))
+    model = ox.fully_adjacent(Holder(conv.double()), steps="all")
     others = node_inputs(conv, len(x)) | edge_inputs(conv, edge_index.size(1))
     with warnings.catch_warnings(action="ignore"):
         model(batch if isinstance(conv, pyg.WLConv) else x, edge_index, others, batch=batch)

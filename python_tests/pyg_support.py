@@ -221,6 +221,11 @@ class Chain(nn.Module):
         return x
 
 
+def in_all_steps(model):
+    """By default, a lone layer of several steps is refused."""
+    return ox.fully_adjacent(model, steps="all")
+
+
 def edges_within(batch, count=20):
     """Random edges, of which none joins two graphs."""
     pairs = complete_edges(batch)

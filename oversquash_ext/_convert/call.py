@@ -26,6 +26,7 @@ class Bound(NamedTuple):
     x: Any
     inputs: dict[str, Any]
     source: Any = None
+    on_pairs: tuple[bool, ...] = (True,)  # which steps of a fully-adjacent layer are so
 
 
 class LayerRunner(ABC):
@@ -51,27 +52,21 @@ class LayerRunner(ABC):
         self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any], graph: Any = None
     ) -> Any:
         """Runs the layer on `graph`, or by default on the one that the call implies."""
-        return self.run_call(layer, self.signature.bind_layer(args, kwargs), graph)
-
-    def run_call(self, layer: Any, call: Call, graph: Any = None) -> Any:
-        bound = self.bind(layer, call, graph)
+        bound = self.bind(layer, self.signature.bind_layer(args, kwargs), graph)
         plan = self.plan(layer, bound)
         if isinstance(plan, Unsupported):
             out, plan = self.run_own_forward(layer, bound, plan)
         else:
-            out = self.run_plan(layer, bound, plan)
+            assert plan.run is not None
+            x, graph = bound.x, self.graph(layer, bound, plan)
+            inputs = {name: bound.inputs.get(name) for name in plan.arguments}
+            if bound.spec.has_samples:
+                x, graph, inputs = _samples_as_graphs(x, graph, inputs)
+            out = plan.run(layer, _safe_to_save(x, plan, inputs), graph, **inputs)
+            if bound.spec.has_samples:
+                out = out.unflatten(0, bound.x.shape[:-1])
+            out = self.finish(layer, bound, plan, out)
         return self.noted(layer, plan, out)
-
-    def run_plan(self, layer: Any, bound: Bound, plan: Plan, **more: Any) -> Tensor:
-        assert plan.run is not None
-        x, graph = bound.x, self.graph(layer, bound, plan)
-        inputs = {name: bound.inputs.get(name) for name in plan.arguments}
-        if bound.spec.has_samples:
-            x, graph, inputs = _samples_as_graphs(x, graph, inputs)
-        out = plan.run(layer, _safe_to_save(x, plan, inputs), graph, **inputs, **more)
-        if bound.spec.has_samples:
-            out = out.unflatten(0, bound.x.shape[:-1])
-        return self.finish(layer, bound, plan, out)
 
     def noted(self, layer: Any, plan: Plan | Unsupported, out: Any) -> Any:
         """Records the route for `explain`, now that it has given `out`, and returns that."""

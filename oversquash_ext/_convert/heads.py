@@ -17,7 +17,8 @@ class LayerCall:
         self.name, self.inputs, self.training = name, tensors_in(inputs), training
         self.first = self.end = 0
         self.before: list[Any] = []
-        if not torch.compiler.is_compiling():
+        self.is_compiled = torch.compiler.is_compiling()
+        if not self.is_compiled:
             self.before = [own.grad_fn for own in self.inputs]
             self.first = tensors.next_node_number()
 
@@ -41,13 +42,14 @@ def last_calls(
     """
     feeding: set[int] = set()
     used = None
-    if not torch.compiler.is_compiling():
+    has_history = not (torch.compiler.is_compiling() or any(own.is_compiled for own in calls))
+    if has_history:
         feeding = tensors.node_numbers((node for own in calls for node in own.before), first_node)
         if output is not None:
             used = tensors.node_numbers((own.grad_fn for own in tensors_in(output)), first_node)
 
     def is_last(call: LayerCall) -> bool:
-        if call.end <= call.first:
+        if not has_history or call.end <= call.first:
             return inputs_stay and calls[-1].has_only_inputs_of(call)
         return not call.made_any(feeding) and (used is None or call.made_any(used))
 

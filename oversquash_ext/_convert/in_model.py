@@ -15,6 +15,7 @@ from oversquash_ext._convert.arguments import (
     lists_edges,
 )
 from oversquash_ext._convert.batches import NEEDS_BATCH
+from oversquash_ext._convert.call import Bound
 from oversquash_ext._convert.context import ModelContext
 from oversquash_ext._convert.on_pairs import FullyAdjacentForward
 from oversquash_ext._convert.padded.in_model import find_padded_pairs
@@ -23,6 +24,7 @@ from oversquash_ext._convert.pair_arguments import Pairs
 from oversquash_ext._convert.pair_values import PairValues
 from oversquash_ext._convert.pass_graphs import graph_of_each_node
 from oversquash_ext._convert.passes import ForwardPass
+from oversquash_ext._convert.plans import CallSpec, Plan, Route, Unsupported
 from oversquash_ext._convert.replays import Replay
 from oversquash_ext._convert.steps.choice import PlacementError
 from oversquash_ext._convert.steps.runner import StepRunner
@@ -31,6 +33,9 @@ from oversquash_ext._layers.layer import is_reversed
 from oversquash_ext._library import refuse_jit_trace
 from oversquash_ext.graph import Complete, EdgesAndPairs
 from oversquash_ext.graph._checks import check_dense, check_same_device
+
+_ON_EDGES = CallSpec(edges=True)
+_NO_STEP_ON_PAIRS = Unsupported("none of this call's steps is fully adjacent")
 
 
 class FullyAdjacentInModel(FullyAdjacentForward):
@@ -51,20 +56,42 @@ class FullyAdjacentInModel(FullyAdjacentForward):
         super().__init__(layer, values, label, self_pairs=self_pairs, keep_edges=keep_edges)
         self.name, self.steps = steps.name, steps
 
-    def run_call(self, layer: Any, call: Call, graph: Any = None) -> Any:
+    def bind(self, layer: Any, call: Call, graph: Any) -> Bound:
+        """Finds the pairs, unless `graph` gives them."""
+        if graph is not None:
+            return super().bind(layer, call, graph)
         refuse_jit_trace()
-        if (totals := running_count()) is not None and self.steps.chosen is not None:
-            totals[self.name] += self.steps.count(self, layer, call)
-            return self.memory.run_emptied(layer, call, Call.run)
         edges_name = self.signature.edges_in(call)
-        _, _, _, pairs, is_chosen = self._place(layer, call, edges_name)
+        if (totals := running_count()) is not None:
+            if self.steps.chosen is not None:
+                totals[self.name] += self.steps.count(self, layer, call)
+            return Bound(call, _ON_EDGES, None, {}, None, (False,))
+        _, _, _, pairs, on_pairs = self._place(layer, call, edges_name)
         if pairs is None:
-            return self.steps.run_on_edges(layer, call)
+            return Bound(call, _ON_EDGES, None, {}, None, (False,))
         if pairs.typed is not None:
             call = call.changed({edges_name: pairs.typed})
-        if all(is_chosen):
-            return super().run_call(layer, call, pairs)
-        return self.steps.run_on_both(self, layer, self.bind(layer, call, pairs), is_chosen)
+        bound = super().bind(layer, call, pairs)
+        return bound if all(on_pairs) else Bound(*bound[:-1], on_pairs)
+
+    def plan(self, layer: Any, bound: Bound) -> Plan | Unsupported:
+        if not any(bound.on_pairs):
+            return _NO_STEP_ON_PAIRS
+        plan = super().plan(layer, bound)
+        return plan if all(bound.on_pairs) else self.steps.plan_on_both(layer, bound, plan)
+
+    def run_own_forward(self, layer: Any, bound: Bound, why: Unsupported) -> tuple[Any, Route]:
+        if all(bound.on_pairs):
+            return super().run_own_forward(layer, bound, why)
+        if any(bound.on_pairs):
+            return self.steps.run_on_both(self, layer, bound)
+        if running_count() is not None:
+            return self.memory.run_emptied(layer, bound.call, Call.run), why
+        return self.steps.run_on_edges(layer, bound.call), why
+
+    def noted(self, layer: Any, plan: Plan | Unsupported, out: Any) -> Any:
+        is_on_edges = isinstance(plan, Unsupported) and plan.reason == _NO_STEP_ON_PAIRS.reason
+        return out if is_on_edges else super().noted(layer, plan, out)
 
     def _place(self, layer: Any, call: Call, edges_name: str) -> Replay:
         """Finds which steps of this call are fully adjacent, and the pairs if any is."""

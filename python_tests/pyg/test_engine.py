@@ -15,7 +15,7 @@ import oversquash_ext as ox
 from oversquash_ext import _native
 from oversquash_ext._convert import planner
 
-from pyg_support import FAST, Holder, Mean, edge_inputs, problem
+from pyg_support import FAST, Holder, Mean, edge_inputs, in_all_steps, problem
 from support import complete_edges
 
 PACKAGE = Path(ox.__file__).parent
@@ -23,7 +23,7 @@ KERNELS = ("aggregate", "aggregate_complete", "attend_edges", "attend_pairs", "f
 
 
 @pytest.mark.parametrize("name", [name for name in FAST if " " not in name])
-@pytest.mark.parametrize("change", [ox.fully_adjacent, ox.accelerate])
+@pytest.mark.parametrize("change", [in_all_steps, ox.accelerate])
 def test_a_call_reaches_its_kernel_in_eight_frames(monkeypatch, name, change):
     depths = []
 
@@ -39,7 +39,7 @@ def test_a_call_reaches_its_kernel_in_eight_frames(monkeypatch, name, change):
     model, (x, edge_index, batch) = change(Holder(FAST[name]()).double()), problem()
     others = edge_inputs(model.conv, 20)
     others.pop("edge_weight", None)
-    model(x, edge_index, others, **({"batch": batch} if change is ox.fully_adjacent else {}))
+    model(x, edge_index, others, **({"batch": batch} if change is in_all_steps else {}))
     assert bool(depths) != ("its own forward" in ox.explain(model))
     assert max(depths, default=0) <= 8
 

@@ -47,7 +47,7 @@ def assert_equals_explicit_edges(
 ):
     """Returns the changed model."""
     plain, values = Holder(randomized(conv)).to(device), values or {}
-    model = ox.fully_adjacent(copy.deepcopy(plain), **values, **keywords)
+    model = ox.fully_adjacent(copy.deepcopy(plain), "conv", **values, **keywords)
     x, edge_index, batch = problem(sizes, device)
     if isinstance(conv, pyg.DNAConv):
         x = torch.stack([x, x.cos()], 1)
@@ -274,7 +274,7 @@ def test_cheb_takes_the_lambda_max_that_it_is_given(per_graph):
         "batch": batch,
     }
     expected = conv(x, complete_edges(batch), **others)
-    out = ox.fully_adjacent(Holder(conv))(x, edge_index, others, batch=batch)
+    out = ox.fully_adjacent(Holder(conv), steps="all")(x, edge_index, others, batch=batch)
     torch.testing.assert_close(out, expected)
 
 

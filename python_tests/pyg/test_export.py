@@ -10,7 +10,16 @@ from torch.func import functional_call, grad, jacrev, vmap
 
 import oversquash_ext as ox
 
-from pyg_support import FAST, STOCK, Holder, edge_inputs, edges_within, problem, with_explicit_edges
+from pyg_support import (
+    FAST,
+    STOCK,
+    Holder,
+    edge_inputs,
+    edges_within,
+    in_all_steps,
+    problem,
+    with_explicit_edges,
+)
 from support import randomized
 
 ANY_SIZE = {"x": {0: Dim.DYNAMIC}, "edge_index": {1: Dim.DYNAMIC}, "batch": {0: Dim.DYNAMIC}}
@@ -50,7 +59,7 @@ class Outer(torch.nn.Module):
 
 
 @pytest.mark.parametrize("name", [name for name in FAST if " " not in name])
-@pytest.mark.parametrize("change", [ox.fully_adjacent, ox.accelerate])
+@pytest.mark.parametrize("change", [in_all_steps, ox.accelerate])
 def test_each_layer_exports(name, change):
     held = Holder(randomized(FAST[name]())).eval()
     model = Outer(change(copy.deepcopy(held)))
@@ -58,7 +67,7 @@ def test_each_layer_exports(name, change):
     def inputs(sizes):
         x, edge_index, batch = problem(sizes)
         others = edge_inputs(held.conv, 20)
-        return x, edge_index, others, batch if change is ox.fully_adjacent else None
+        return x, edge_index, others, batch if change is in_all_steps else None
 
     if change is ox.accelerate and not repr(model.model.conv).startswith("Accelerated"):
         pytest.skip("accelerate leaves it alone")

@@ -11,7 +11,7 @@ from torch.nn.utils import parametrizations, prune
 import oversquash_ext as ox
 
 from customisations import WAYS, mixed, on_gradient, on_input, on_instance, on_output
-from pyg_support import FAST, Holder, edge_inputs, problem, ran_fast, values_of_pairs
+from pyg_support import FAST, Holder, edge_inputs, in_all_steps, problem, ran_fast, values_of_pairs
 from support import complete_edges, randomized
 
 LAYERS = FAST | {
@@ -33,12 +33,12 @@ def step(module, run, x):
 
 @pytest.mark.filterwarnings("ignore:Full backward hook", "ignore:For backward hooks")
 @pytest.mark.parametrize("name", LAYERS)
-@pytest.mark.parametrize("change", [ox.fully_adjacent, ox.accelerate])
+@pytest.mark.parametrize("change", [in_all_steps, ox.accelerate])
 def test_code_on_any_inner_module_runs(name, change):
     original, (x, edge_index, batch) = Holder(randomized(LAYERS[name]())), problem([3, 4])
     real, keywords = edge_inputs(original.conv, 20), {}
     theirs = edge_index, real
-    if change is ox.fully_adjacent:
+    if change is in_all_steps:
         pairs = complete_edges(batch).flip(0)
         keywords, theirs = {"batch": batch}, (pairs, values_of_pairs(real, pairs.size(1)))
     paths = [path for path, own in original.conv.named_modules() if type(own) is not nn.ModuleList]

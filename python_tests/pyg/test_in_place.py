@@ -8,7 +8,7 @@ import torch_geometric.nn as pyg
 
 import oversquash_ext as ox
 
-from pyg_support import FAST, Holder, edge_inputs, problem, values_of_pairs
+from pyg_support import FAST, Holder, edge_inputs, in_all_steps, problem, values_of_pairs
 from support import assert_same_training_step, complete_edges, randomized
 
 # With nothing added after it, the layer's result is the very tensor that a kernel wrote.
@@ -34,7 +34,7 @@ def doubles_its_input(run, x):
 
 
 @pytest.mark.parametrize("name", FAST | BARE)
-@pytest.mark.parametrize("change", [ox.accelerate, ox.fully_adjacent])
+@pytest.mark.parametrize("change", [ox.accelerate, in_all_steps])
 def test_in_place_changes_that_pyg_allows(name, change):
     plain = Holder(randomized((FAST | BARE)[name]()))
     model, (x, edge_index, batch) = change(copy.deepcopy(plain)), problem()
@@ -42,7 +42,7 @@ def test_in_place_changes_that_pyg_allows(name, change):
     if "edge_weight" in real:
         real["edge_weight"].requires_grad_()
     keywords, theirs = {}, (edge_index, real)
-    if change is ox.fully_adjacent:
+    if change is in_all_steps:
         pairs = complete_edges(batch).flip(0)
         keywords, theirs = {"batch": batch}, (pairs, values_of_pairs(real, pairs.size(1)))
 

@@ -39,7 +39,7 @@ def test_samples_have_the_fast_form(device, name, how):
         model, keywords, edges, new = ox.accelerate(copy.deepcopy(plain)), {}, edge_index, real
     else:
         options = {"self_pairs": how != "other pairs", "keep_edges": how == "edges and pairs"}
-        model = ox.fully_adjacent(copy.deepcopy(plain), **options)
+        model = ox.fully_adjacent(copy.deepcopy(plain), "conv", **options)
     if how == "edges and pairs":
         edges, new = (
             torch.cat([edge_index, edges], 1),

@@ -25,7 +25,7 @@ def test_no_graph_leaks_in_or_out(name, earlier):
     sparse = copy.deepcopy(fresh)(*first)
     if earlier:
         model(*first)
-    ox.fully_adjacent(model)
+    ox.fully_adjacent(model, steps="all")
     for sizes, training in ([4, 7], True), ([4, 7], False), ([7, 4], False), ([9, 2], False):
         x, edge_index, batch = problem(sizes)
         expected = with_explicit_edges(fresh, batch).train(training)(x, edge_index)

@@ -19,6 +19,7 @@ from pyg_support import (
     Holder,
     Mean,
     edge_inputs,
+    in_all_steps,
     problem,
     values_of_pairs,
     with_explicit_edges,
@@ -226,12 +227,12 @@ def test_functional_call_reaches_a_learned_edge_attr(make, alone):
 
 
 @pytest.mark.parametrize("name", [name for name in FAST if " " not in name or "deep" in name])
-@pytest.mark.parametrize("change", [ox.fully_adjacent, ox.accelerate])
+@pytest.mark.parametrize("change", [in_all_steps, ox.accelerate])
 def test_forward_mode_derivatives(name, change):
     plain, (x, edge_index, batch) = Holder(randomized(FAST[name]())).eval(), problem([2, 3])
     model, real = change(copy.deepcopy(plain)), edge_inputs(plain.conv, 20)
     keywords, theirs = {}, (edge_index, real)
-    if change is ox.fully_adjacent:
+    if change is in_all_steps:
         pairs = complete_edges(batch)
         keywords, theirs = {"batch": batch}, (pairs, values_of_pairs(real, pairs.size(1)))
     torch.testing.assert_close(

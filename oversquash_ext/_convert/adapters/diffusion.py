@@ -37,7 +37,6 @@ from oversquash_ext.ops import aggregate
 from oversquash_ext.reference import accumulator
 
 _REPEATED = "each graph's mean, once for each hop"
-_InHops = Callable[[Any, Tensor, list[Hop]], Tensor]
 
 
 def _with_loops(layer: Any, spec: CallSpec) -> CallSpec:
@@ -82,30 +81,29 @@ def _cached_gcn(layer: Any, x: Tensor, graph: Adjacency) -> Tensor:
     return out if layer.bias is None else out + layer.bias
 
 
-def _in_hops(formula: _InHops, layer: Any, spec: CallSpec) -> Plan | Unsupported:
+def _in_hops(formula: Callable[..., Tensor], layer: Any, spec: CallSpec) -> Plan | Unsupported:
     reduce = _reduce(layer, spec)
     if reduce is None:
         return no_fast_aggregation(layer)
     if getattr(layer, "cached", False) and not spec.pairs:
         return Unsupported("with cached=True it keeps what it made of the first graph that it saw")
-    run = partial(_run_hops, formula, reduce=reduce)
+    run = partial(formula, reduce=reduce)
     return with_pair_weight(Plan(run, _REPEATED, "K n d", arguments=("edge_weight",)), spec)
 
 
-def _run_hops(
-    formula: _InHops,
+def _each_hop(
     layer: Any,
     x: Tensor,
     graph: Graph,
     reduce: Reduce,
     edge_weight: Weight,
     real: RealSteps | None = None,
-) -> Tensor:
+) -> list[Hop]:
     hop = _hop(layer, x, graph, reduce, edge_weight)
     if real is None:
-        return formula(layer, x, [hop] * layer.K)
+        return [hop] * layer.K
     real_hop = _hop(layer, x, *real[:3])
-    return formula(layer, x, [hop if on_pairs else real_hop for on_pairs in real.on_pairs])
+    return [hop if on_pairs else real_hop for on_pairs in real.on_pairs]
 
 
 def _hop(layer: Any, x: Tensor, graph: Graph, reduce: Reduce, weight: Weight) -> Hop:
@@ -114,8 +112,8 @@ def _hop(layer: Any, x: Tensor, graph: Graph, reduce: Reduce, weight: Weight) ->
     return normalised_hop(graph, weight, loop_weight(layer), reduce, x.dtype)
 
 
-def _sg_formula(layer: Any, x: Tensor, hops: list[Hop]) -> Tensor:
-    for hop in hops:
+def _sg_formula(layer: Any, x: Tensor, graph: Graph, **options: Any) -> Tensor:
+    for hop in _each_hop(layer, x, graph, **options):
         x = hop(x)
     return layer.lin(x)
 
@@ -126,9 +124,9 @@ def _sg(layer: Any, spec: CallSpec) -> Plan | Unsupported:
     return plan if isinstance(plan, Unsupported) else plan._replace(makes_nodes_equal=is_equal)
 
 
-def _appnp_formula(layer: Any, x: Tensor, hops: list[Hop]) -> Tensor:
+def _appnp_formula(layer: Any, x: Tensor, graph: Graph, **options: Any) -> Tensor:
     out = x
-    for hop in hops:
+    for hop in _each_hop(layer, x, graph, **options):
         out = torch.add(layer.alpha * x, hop(out), alpha=1 - layer.alpha)
     return out
 
@@ -141,10 +139,10 @@ def _appnp(layer: Any, spec: CallSpec) -> Plan | Unsupported:
     return plan if isinstance(plan, Unsupported) else plan._replace(makes_nodes_equal=is_equal)
 
 
-def _tag_formula(layer: Any, x: Tensor, hops: list[Hop]) -> Tensor:
+def _tag_formula(layer: Any, x: Tensor, graph: Graph, **options: Any) -> Tensor:
     first, *others = layer.lins
     out = first(x)
-    for linear, hop in zip(others, hops, strict=True):
+    for linear, hop in zip(others, _each_hop(layer, x, graph, **options), strict=True):
         x = hop(x)
         out = out + linear.forward(x)  # As in PyG, its hooks do not run.
     return out if layer.bias is None else out + layer.bias

@@ -1,9 +1,9 @@
 """Runs each call of a changed layer on the real edges, on all pairs, or step by step on either."""
 
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from oversquash_ext._compat.tracing import record
 from oversquash_ext._convert.adapters import adapter_of
@@ -14,10 +14,12 @@ from oversquash_ext._convert.context import ModelContext
 from oversquash_ext._convert.on_edges import AcceleratedForward, with_tensors
 from oversquash_ext._convert.on_pairs import FullyAdjacentForward
 from oversquash_ext._convert.passes import ForwardPass
-from oversquash_ext._convert.plans import Plan
+from oversquash_ext._convert.plans import Plan, Unsupported
 from oversquash_ext._convert.steps.choice import ChosenSteps, PlacementError
 from oversquash_ext._convert.steps.layouts import LayerSteps
 from oversquash_ext._layers.neighbours import RealSteps
+
+_NO_FORM_ON_BOTH = Unsupported("it has no fast form for steps on two graphs")
 
 
 class StepRunner:
@@ -83,38 +85,32 @@ class StepRunner:
     def run_on_edges(self, layer: Any, call: Call) -> Any:
         assert self.on_edges is not None
         if self.on_edges.context.is_accelerated and self.on_edges.signature.names_edges:
-            return self.on_edges.run_call(layer, call)
+            return self.on_edges.run(layer, *call.unbind())
         return call.run(layer)
 
-    def run_on_both(
-        self, runner: FullyAdjacentForward, layer: Any, bound: Bound, is_chosen: tuple[bool, ...]
-    ) -> Any:
+    def plan_on_both(
+        self, layer: Any, bound: Bound, plan: Plan | Unsupported
+    ) -> Plan | Unsupported:
+        """Hands the fast form on the pairs what it needs for the steps on the real edges."""
         assert self.on_edges is not None
-        plan, real = runner.plan(layer, bound), self._real_steps(layer, bound, is_chosen)
-        if isinstance(plan, Plan) and real is not None:
-            plan = plan._replace(makes_nodes_equal=plan.makes_nodes_equal and is_chosen[-1])
-            weight = real.weight
-            if isinstance(weight, Tensor) and weight.requires_grad:
-                plan = plan._replace(saves_input=True)
-            return runner.noted(layer, plan, runner.run_plan(layer, bound, plan, real=real))
-        call = with_tensors(layer, runner.signature, bound.call, self.on_edges.context)
-        run = self.within.run_spliced
-        run = torch.compiler.disable(run) if torch.compiler.is_dynamo_compiling() else run
-        out, route = run(runner, layer, bound._replace(call=call), is_chosen)
-        return runner.noted(layer, route, out)
+        if not isinstance(plan, Plan) or not adapter_of(layer).takes_real_steps:
+            return _NO_FORM_ON_BOTH
+        on_edges, reduce = self.on_edges.bind(layer, bound.call, None), basic_reduce(layer)
+        edges_plan = self.on_edges.plan(layer, on_edges)
+        if not isinstance(edges_plan, Plan) or reduce is None or bound.spec.has_samples:
+            return _NO_FORM_ON_BOTH
+        graph = self.on_edges.graph(layer, on_edges, edges_plan)
+        real = RealSteps(graph, reduce, on_edges.inputs.get("edge_weight"), bound.on_pairs)
+        assert plan.run is not None
+        return plan._replace(
+            run=partial(plan.run, real=real),
+            makes_nodes_equal=plan.makes_nodes_equal and bound.on_pairs[-1],
+            saves_input=True,
+        )
 
-    def _real_steps(
-        self, layer: Any, bound: Bound, is_chosen: tuple[bool, ...]
-    ) -> RealSteps | None:
-        """Returns what a fast form needs for the steps on the real edges, if it has one."""
+    def run_on_both(self, runner: FullyAdjacentForward, layer: Any, bound: Bound) -> Any:
         assert self.on_edges is not None
-        if not adapter_of(layer).takes_real_steps or bound.spec.has_samples:
-            return None
-        if (reduce := basic_reduce(layer)) is None:
-            return None
-        on_edges = self.on_edges.bind(layer, bound.call, None)
-        plan = self.on_edges.plan(layer, on_edges)
-        if not isinstance(plan, Plan):
-            return None
-        graph = self.on_edges.graph(layer, on_edges, plan)
-        return RealSteps(graph, reduce, on_edges.inputs.get("edge_weight"), is_chosen)
+        if torch.compiler.is_dynamo_compiling():
+            return torch.compiler.disable(self.run_on_both)(runner, layer, bound)
+        call = with_tensors(layer, runner.signature, bound.call, self.on_edges.context)
+        return self.within.run_spliced(runner, layer, bound._replace(call=call), bound.on_pairs)
