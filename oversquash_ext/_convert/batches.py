@@ -52,7 +52,7 @@ def is_data(value: Any) -> bool:
     )
 
 
-def without_added(signature: Signature, call: Call, added: tuple[str, ...]) -> Call:
+def without_added(signature: Signature, call: Call, *added: str) -> Call:
     """Drops those keywords that a changed model accepts, and its own `forward` does not."""
     for name in added:
         if name in call.arguments and not (signature.accepts(name) or name in signature.positional):

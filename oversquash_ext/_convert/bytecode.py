@@ -12,7 +12,6 @@ from torch import nn
 from oversquash_ext._convert.state.attributes import is_users_code
 
 _ENTRIES = ("forward", "__call__", "message", "aggregate", "update", "edge_update", "propagate")
-_PYGS_LAYERS = "torch_geometric.nn.conv."
 _REDUCTIONS = (
     *("propagate", "scatter", "segment", "index_add", "index_reduce", "index_put", "aggregate"),
     *("mm", "bmm", "spmm", "matmul", "einsum"),
@@ -31,8 +30,9 @@ def names_used(module: nn.Module) -> set[str]:
 
 def may_repeat_reductions(module: nn.Module) -> bool:
     """Whether its code has a loop, two reductions, or two calls of one helper. PyG's may."""
-    kinds = {kind.__module__ for part in module.modules() for kind in type(part).__mro__}
-    if any(own.startswith(_PYGS_LAYERS) and not own.endswith(".message_passing") for own in kinds):
+    kinds = {kind for part in module.modules() for kind in type(part).__mro__}
+    pygs = {own for own in kinds if own.__module__.startswith("torch_geometric.")}
+    if any(hasattr(own, "propagate") and own.__name__ != "MessagePassing" for own in pygs):
         return True
     codes = list(_users_code(module))
     found = [own for code in codes for own in dis.get_instructions(code)]

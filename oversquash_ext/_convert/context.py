@@ -83,7 +83,7 @@ class ModelContext:
         if self.rules is None:
             return call.unbind()
         self._finish_late_checks([])
-        given, call = call.arguments, without_added(self.signature, call, self.rules.keywords)
+        given, call = call.arguments, without_added(self.signature, call, *self.rules.keywords)
         batches = BatchContext(self.rules, given, call.arguments, block)
         if batches.has_any or running.backward_id == -1 or not self.loose_replays:
             batches.check_input()

@@ -15,14 +15,18 @@ Copied = TypeVar("Copied")
 
 
 class _Detaching(TorchFunctionMode):
-    """Lets `deepcopy` pass tensors that are part of an autograd graph."""
+    """Lets `deepcopy` pass tensors that are part of an autograd graph, or compressed."""
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if func is Tensor.__deepcopy__ and not args[0].is_leaf:
+        if func is Tensor.__deepcopy__ and (not args[0].is_leaf or _is_compressed(args[0])):
             return args[0].detach().clone()
         return func(*args, **(kwargs or {}))
+
+
+def _is_compressed(tensor: Tensor) -> bool:
+    return tensor.layout not in (torch.strided, torch.sparse_coo)
 
 
 def trial_copy(value: Copied, substitutes: dict[int, Any] | None = None) -> Copied:
@@ -51,7 +55,7 @@ def plain_settings(modules: Iterable[nn.Module], arguments: Mapping[Any, Any]) -
     """Returns the counts and switches of modules and of a call, on which its steps may depend."""
     held = [own for module in modules for own in vars(module).values() if type(own) in (int, bool)]
     given = [
-        (name, own if type(own) in (int, bool, str) else type(own))
+        (name, own if type(own) in (int, bool, str) else own is None)
         for name, own in arguments.items()
     ]
     return *held, *given

@@ -196,7 +196,7 @@ def example_call(model: torch.nn.Module, example: Any) -> tuple[tuple[Any, ...],
         return example if isinstance(example, tuple) else (example,), {}
     signature = model_signature(model)
     call = signature.bind((), dict(example))
-    return without_added(signature, call, ("batch", "batch_dict", "mask")).unbind()
+    return without_added(signature, call, "batch", "batch_dict", "mask").unbind()
 
 
 def _last_to_run(model: torch.nn.Module, layers: Layers, example: Any) -> list[str]:

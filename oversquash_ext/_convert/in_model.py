@@ -2,21 +2,19 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from oversquash_ext._compat.tracing import assume, record
+from oversquash_ext._compat.tracing import record
 from oversquash_ext._convert import two_batches
 from oversquash_ext._convert.arguments import (
-    EDGE_ARGUMENTS,
     Call,
-    as_edge_index,
     is_edge_index,
     lists_edges,
 )
 from oversquash_ext._convert.batches import NEEDS_BATCH
 from oversquash_ext._convert.call import Bound
 from oversquash_ext._convert.context import ModelContext
+from oversquash_ext._convert.node_count import find_nodes
 from oversquash_ext._convert.on_pairs import FullyAdjacentForward
 from oversquash_ext._convert.padded.in_model import find_padded_pairs
 from oversquash_ext._convert.padded.runner import OnMatrix, takes_matrix
@@ -32,7 +30,7 @@ from oversquash_ext._convert.steps.totals import running_count
 from oversquash_ext._layers.layer import is_reversed
 from oversquash_ext._library import refuse_jit_trace
 from oversquash_ext.graph import Complete, EdgesAndPairs
-from oversquash_ext.graph._checks import check_dense, check_same_device
+from oversquash_ext.graph._checks import check_same_device
 
 _ON_EDGES = CallSpec(edges=True)
 _NO_STEP_ON_PAIRS = Unsupported("none of this call's steps is fully adjacent")
@@ -188,7 +186,7 @@ class FullyAdjacentInModel(FullyAdjacentForward):
         graphs = running.graphs
         edges: Any = given.get(edges_name)
         expected = None if batch is None else graph_of_each_node(batch).size(0)
-        x, nodes = self._find_nodes(layer, given, edges_name, expected)
+        x, nodes = find_nodes(layer, self.name, given, edges_name, expected)
         if batch is not None and x is not None:
             check_same_device(x, "x", batch.device, "batch")
 
@@ -214,34 +212,6 @@ class FullyAdjacentInModel(FullyAdjacentForward):
             return pairs
         return EdgesAndPairs(real, pairs, pair_type=self.values.edge_type)
 
-    def _find_nodes(
-        self, layer: Any, given: dict[str, Any], edges_name: str, expected: int | None
-    ) -> tuple[Tensor | None, int]:
-        """Returns an argument with a row for each node, if there is one, and their number."""
-        options = _row_counts(layer, given, edges_name)
-        if expected is not None and torch.compiler.is_compiling() and len(options) == 1:
-            assume(options[0][1] == expected)
-            return options[0]
-        if expected is not None:
-            fitting = [option for option in options if option[1] == expected]
-            if options and not fitting:
-                raise ValueError(
-                    f"'{self.name}' got {options[0][1]} nodes, but the model's batch has "
-                    f"{expected}. If the model pools or samples nodes on the way, call "
-                    "oversquash_ext.nn.FullyAdjacent(conv)(x, batch) there with the current batch."
-                )
-            return fitting[0] if fitting else (None, expected)  # Some layers need no features.
-        if any(count != options[0][1] for _, count in options):
-            options = _fitting_the_edges(options, as_edge_index(given.get(edges_name)))
-        if not options or any(
-            own is not options[0][0] and n != options[0][1] for own, n in options
-        ):
-            raise ValueError(
-                f"The arguments of '{self.name}' do not show how many nodes there are. Name its "
-                "node features x, or pass batch=... to the model."
-            )
-        return options[0]
-
 
 class DenseInModel(FullyAdjacentInModel, OnMatrix):
     """The same, for a layer that takes an adjacency matrix."""
@@ -253,39 +223,3 @@ class DenseInModel(FullyAdjacentInModel, OnMatrix):
 
 def runner_class(layer: Any) -> type[FullyAdjacentInModel]:
     return DenseInModel if takes_matrix(layer) else FullyAdjacentInModel
-
-
-def _row_counts(layer: Any, given: dict[str, Any], edges_name: str) -> list[tuple[Tensor, int]]:
-    """Lists each tensor that may hold the nodes, with their number: for each dimension that may."""
-    given = {
-        name: own[0] if isinstance(own, (tuple, list)) and len(own) == 2 else own
-        for name, own in given.items()
-    }
-    x = given.get("x")
-    if isinstance(x, Tensor) and x.dim() > 0:
-        check_dense(x, "x")
-        found = [x]
-    else:
-        others = [
-            value for name, value in given.items() if name not in (edges_name, *EDGE_ARGUMENTS)
-        ]
-        found = [value for value in others if isinstance(value, Tensor) and value.dim() > 0]
-    node_dim = getattr(layer, "node_dim", 0)
-    is_pygs = type(layer).__module__.startswith("torch_geometric.")
-    options = []
-    for own in found:
-        dim = node_dim % own.dim() if -own.dim() <= node_dim < own.dim() else 0
-        # A user's layer may reshape its input before it propagates.
-        options += [(own, own.size(dim)), *[(own, own.size(0))] * (dim != 0 and not is_pygs)]
-    return options
-
-
-def _fitting_the_edges(
-    options: list[tuple[Tensor, int]], edge_index: Tensor | None
-) -> list[tuple[Tensor, int]]:
-    """Drops the counts that cannot be that of the nodes: 1, and those too small for the edges."""
-    options = [option for option in options if option[1] != 1]
-    if edge_index is None or edge_index.size(1) == 0 or all(n == options[0][1] for _, n in options):
-        return options
-    highest = int(edge_index.max())
-    return [option for option in options if option[1] > highest]

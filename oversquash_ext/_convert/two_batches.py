@@ -97,10 +97,11 @@ def pairs_between(
         if counts[0] is None or counts[1] is None:
             raise ValueError(f"The arguments of '{name}' do not show its nodes. Hand it size=...")
         ends = [torch.zeros(own or 0, dtype=torch.int64, device=device) for own in counts]
-    order = slice(None, None, -1 if is_reversed else 1)
-    pairs = ends if isinstance(ends, Complete) else Complete.between(*list(ends)[order])
+    if is_reversed:
+        counts, ends = (counts[1], counts[0]), ends if isinstance(ends, Complete) else ends[::-1]
+    pairs = ends if isinstance(ends, Complete) else Complete.between(*ends)
     sizes = pairs.num_sources, pairs.num_targets
-    for role, count, size in zip(("sources", "targets"), counts[order], sizes, strict=True):
+    for role, count, size in zip(("sources", "targets"), counts, sizes, strict=True):
         if count is not None and torch.compiler.is_compiling():
             assume(count == size)
         elif count is not None and count != size:

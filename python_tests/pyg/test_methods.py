@@ -148,7 +148,7 @@ def test_the_steps_of_an_autoencoders_encoder():
 
 
 def test_steps_in_a_method_are_right_or_refused():
-    original, model = twins(Embedder(order=[0, 1, 1]), steps=-1, single_graph=True)
+    _, model = twins(Embedder(order=[0, 1, 1]), steps=-1, single_graph=True)
     x, edge_index, batch = problem((7,))
     with ox.graphs(batch), pytest.raises(ValueError, match="example="):
         model.embed(x, edge_index)

@@ -81,6 +81,21 @@ def test_steps_with_the_variants(name, options):
     close(ox.fully_adjacent(original, steps=1, **options)(x, edge_index, batch=batch), wanted)
 
 
+def test_pygs_models_that_propagate_have_steps_too():
+    original, (x, edge_index, batch) = Holder(pyg.LabelPropagation(3, 0.5)), problem()
+    model = ox.fully_adjacent(original, steps=-1)
+    model(x, edge_index, batch=batch)
+    assert "steps: 3; fully adjacent: 2;" in ox.explain(model)
+
+
+def test_a_sparse_matrix_serves_whole_calls():
+    original, (x, edge_index, batch) = randomized(Tied()), problem()
+    edge_index = edge_index.unique(dim=1)
+    adj_t = torch.zeros(11, 11).double().index_put_(tuple(edge_index.flip(0)), x.new_ones(()))
+    wanted = stepwise(original, x, edge_index, batch, [2])
+    close(ox.fully_adjacent(original, steps=-1)(x, adj_t.to_sparse_csr(), batch=batch), wanted)
+
+
 def test_our_own_gated_layer():
     theirs, ours = randomized(pyg.GatedGraphConv(5, 3)), ox.nn.GatedGraphConv(5, 3).double()
     ours.load_state_dict(theirs.state_dict())
@@ -248,12 +263,10 @@ def test_counting_leaves_no_trace():
     original.norm = nn.BatchNorm1d(5)
     model = ox.fully_adjacent(copy.deepcopy(randomized(original)), steps=-1)
     model.conv.register_forward_hook(lambda *_: seen.append(1))
-    outcomes = []
-    for run in (lambda: model(x, edge_index, batch=batch), lambda: stepwise(original, *inputs)):
-        inputs = x, edge_index, batch, [2]
-        torch.manual_seed(1), random.seed(1)
-        outcomes.append(run())
-    close(*outcomes)
+    torch.manual_seed(1), random.seed(1)
+    found = model(x, edge_index, batch=batch)
+    torch.manual_seed(1), random.seed(1)
+    close(found, stepwise(original, x, edge_index, batch, [2]))
     close(model.state_dict(), original.state_dict())
     assert len(seen) == 3
 

@@ -100,7 +100,7 @@ def _in_trial(runner: FullyAdjacentForward, layer: Any, call: Call, run: Callabl
     """Returns `run(layer, call)` of copies."""
     if is_traced():
         raise PlacementError(
-            f"The steps of {runner.label} are not known yet. Call the model once before "
+            f"{runner.label} has not shown its steps yet. Call the model once before "
             "torch.func or torch.export does."
         )
     with apart_from_the_program(layer), torch.no_grad(), preserved(layer):
