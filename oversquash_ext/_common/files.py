@@ -1,11 +1,14 @@
 """Reading and writing whose failures name the file."""
 
+import hashlib
 import io
+import json
 import os
 import re
 import stat
+import tempfile
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -13,6 +16,8 @@ from typing import Any
 import torch
 
 from oversquash_ext._common.errors import UserError
+
+LEDGER = ".oversquash-files.json"
 
 
 @contextmanager
@@ -77,13 +82,79 @@ def _check_archive(archive: zipfile.ZipFile, size: int) -> None:
         raise zipfile.BadZipFile
 
 
-def write_files(folder: Path, files: dict[str, bytes]) -> list[str]:
-    """Writes the files, making the folder if need be, and returns their paths."""
+def check_writable(folder: Path, names: Iterable[str], identity: object) -> None:
+    """Raises what `write_files` would for these names. Call it before long work."""
     with explained("write to", folder):
         folder.mkdir(parents=True, exist_ok=True)
-    for name, content in files.items():
-        write_atomically(folder / name, content)
+        tempfile.TemporaryFile(dir=folder).close()
+    ledger = _read_ledger(folder)
+    for name in names:
+        if not os.path.lexists(path := folder / name):
+            continue
+        if name not in ledger:
+            cause = "is not known to be ours"
+        elif _content_digest(path) not in ledger[name]["sha256"]:
+            cause = "was changed after we wrote it"
+        elif ledger[name]["input"] != _identity_digest(identity):
+            cause = "is the result for another input"
+        else:
+            continue
+        raise UserError(f"{path} {cause}. Move it away, or choose another folder with --out.")
+
+
+def write_files(folder: Path, files: dict[str, bytes], identity: object) -> list[str]:
+    """Writes the results for one input, removes its earlier ones, and returns the paths.
+
+    `identity` stands for the input: plain values, whose `repr` is the same in every process.
+    A ledger in the folder lists what we wrote, and no other file is replaced or removed.
+    """
+    digests = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
+    found = {name: _content_digest(folder / name) for name in files}
+    changed = [name for name in files if found[name] != digests[name]]
+    check_writable(folder, changed, identity)
+    ledger, own = _read_ledger(folder), _identity_digest(identity)
+    for name in [name for name in ledger if ledger[name]["input"] == own and name not in files]:
+        if _content_digest(folder / name) in ledger.pop(name)["sha256"]:
+            with explained("remove", folder / name):
+                (folder / name).unlink()
+    for name in files:
+        if name in changed or name not in ledger:
+            # The content that it replaces stays ours too, in case we are killed in between.
+            ledger[name] = {"input": own, "sha256": [digests[name], found[name] or digests[name]]}
+    write_atomically(folder / LEDGER, json.dumps(ledger, indent=1).encode())
+    for name in changed:
+        write_atomically(folder / name, files[name])
     return [str(folder / name) for name in files]
+
+
+def _identity_digest(identity: object) -> str:
+    return hashlib.sha256(ascii(identity).encode()).hexdigest()
+
+
+def _content_digest(path: Path) -> str | None:
+    with explained("read", path):
+        if path.is_symlink() or not path.is_file():
+            return None
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _read_ledger(folder: Path) -> dict[str, Any]:
+    if not os.path.lexists(path := folder / LEDGER):
+        return {}
+    check_size(path, file_size(path), 2**24)
+    try:
+        with explained("read", path):
+            entries = json.loads(path.read_bytes()).items()
+        return {
+            name: {"input": entry["input"], "sha256": [*map(str, entry["sha256"])]}
+            for name, entry in entries
+            if name == Path(name).name
+        }
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        raise UserError(
+            f"{path} is damaged. Delete it, or choose another folder with --out."
+        ) from error
 
 
 def safe_name(name: str) -> str:
