@@ -44,7 +44,9 @@ def run(options: argparse.Namespace) -> Record:
         "ok": True,
         "runs": len(runs),
         "left_out": left_out,
-        "files": write_files(options.out or options.folder / "report", files),
+        "files": write_files(
+            options.out or options.folder / "report", files, options.folder.resolve()
+        ),
         "tables": {section.stem: section.records for section in sections},
     }
 

@@ -47,7 +47,7 @@ def run(options: argparse.Namespace) -> Record:
     files = []
     if report["variants"] and ranks.is_first():
         image = as_png(verdicts.plot(report["variants"], data.name))
-        files = write_files(Path(report["folder"]), {"compare.png": image})
+        files = write_files(Path(report["folder"]), {"compare.png": image}, report["config"])
     return report | {"files": files}
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import oversquash_ext as ox
 from oversquash_ext._common import Record
 from oversquash_ext._common.errors import check_range
-from oversquash_ext._common.files import safe_name, write_files
+from oversquash_ext._common.files import check_writable, safe_name, write_files
 from oversquash_ext._common.output import as_png, assumed, progress
 
 MAX_LAYERS = 32
@@ -39,7 +39,8 @@ def run(options: argparse.Namespace) -> Record:
     source = read_source(Path(os.path.expanduser(options.path)), options.header)
     stem = f"{safe_name(source.name)}-layers{options.layers}"
     out = options.out or Path("oversquash-diagnose", stem)
-    write_files(out, {})  # A folder that cannot be made should not cost minutes first.
+    identity = (os.path.realpath(os.path.expanduser(options.path)), options.layers)
+    check_writable(out, ["overview.png", "bottlenecks.png"], identity)
     found = survey(source, options.layers, options.seed, progress)
     pictures = {
         "overview.png": as_png(plots.overview(source, found, options.layers)),
@@ -48,7 +49,7 @@ def run(options: argparse.Namespace) -> Record:
     return (
         {"ok": True, "name": source.name, "layers": options.layers}
         | found.figures
-        | {"assumptions": source.assumptions, "files": write_files(out, pictures)}
+        | {"assumptions": source.assumptions, "files": write_files(out, pictures, identity)}
     )
 
 
