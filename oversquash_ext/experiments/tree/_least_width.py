@@ -11,7 +11,8 @@ from oversquash_ext.experiments.tree._run import TreeRun
 from oversquash_ext.experiments.tree._task import LEAST_GAIN
 from oversquash_ext.training import _shapes as shapes
 from oversquash_ext.training._display import say
-from oversquash_ext.training._folder import RESULT, claim
+from oversquash_ext.training._folder import RESULT
+from oversquash_ext.training._loop import settle
 from oversquash_ext.training._run import name_with_digest
 from oversquash_ext.training._task import DIVERGED, OUT_OF_TIME, Settings
 
@@ -54,32 +55,33 @@ class LeastWidthRun:
         return asdict(self.config) | {"dim": None, "widths": list(self.widths)}
 
     def execute(self, folder: Path, settings: Settings) -> Record:
-        with claim(folder, self.experiment, self.record) as claimed:
-            tried: list[Record] = []
-            stopped = "no width fits"
-            for trial in self._trials():
-                dim, spent = trial.config.dim, sum(result["seconds"] for result in tried)
-                result = trial.execute(folder / f"dim-{dim}", settings.after(spent))
-                shapes.check_shape(folder / f"dim-{dim}" / RESULT, result, _KEPT)
-                tried.append({"dim": dim} | {key: result[key] for key in _KEPT})
-                say(f"width {dim}: {result['train_accuracy']} ({result['stopped']})", settings)
-                if result["stopped"] in (OUT_OF_TIME, DIVERGED):
-                    stopped = result["stopped"]
-                    break
-                if (result["train_accuracy"] or 0) >= FITS:
-                    stopped = "a width fits"
-                    break
-            result = {
-                "least_width": tried[-1]["dim"] if stopped == "a width fits" else None,
-                "train_accuracy": tried[-1]["train_accuracy"],
-                "width_bound": ox.diagnostics.min_hidden_size(self.config.arities.count(2)),
-                "tried": tried,
-                "stopped": stopped,
-                "seconds": sum(result["seconds"] for result in tried),
-                "departures": self._departures(),
-            }
-            claimed.save_result(result)
-            return result
+        identity = (folder, self.experiment, self.record)
+        return settle(*identity, settings, lambda: self._search(folder, settings))
+
+    def _search(self, folder: Path, settings: Settings) -> Record:
+        tried: list[Record] = []
+        stopped = "no width fits"
+        for trial in self._trials():
+            dim, spent = trial.config.dim, sum(result["seconds"] for result in tried)
+            result = trial.execute(folder / f"dim-{dim}", settings.after(spent))
+            shapes.check_shape(folder / f"dim-{dim}" / RESULT, result, _KEPT)
+            tried.append({"dim": dim} | {key: result[key] for key in _KEPT})
+            say(f"width {dim}: {result['train_accuracy']} ({result['stopped']})", settings)
+            if result["stopped"] in (OUT_OF_TIME, DIVERGED):
+                stopped = result["stopped"]
+                break
+            if (result["train_accuracy"] or 0) >= FITS:
+                stopped = "a width fits"
+                break
+        return {
+            "least_width": tried[-1]["dim"] if stopped == "a width fits" else None,
+            "train_accuracy": tried[-1]["train_accuracy"],
+            "width_bound": ox.diagnostics.min_hidden_size(self.config.arities.count(2)),
+            "tried": tried,
+            "stopped": stopped,
+            "seconds": sum(result["seconds"] for result in tried),
+            "departures": self._departures(),
+        }
 
     def _trials(self) -> list[TreeRun]:
         return [TreeRun(replace(self.config, dim=dim), "tree-width-trial") for dim in self.widths]
