@@ -84,9 +84,11 @@ def _check_archive(archive: zipfile.ZipFile, size: int) -> None:
 
 def check_writable(folder: Path, names: Iterable[str], identity: object) -> None:
     """Raises what `write_files` would for these names. Call it before long work."""
-    with explained("write to", folder):
+    try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise UserError(f"--out: cannot write to {folder}: {error.strerror}") from error
     ledger = _read_ledger(folder)
     for name in names:
         if not os.path.lexists(path := folder / name):

@@ -2,7 +2,6 @@
 
 import argparse
 import importlib.util
-import tempfile
 from pathlib import Path
 
 import torch
@@ -37,7 +36,7 @@ def run(options: argparse.Namespace) -> Record:
         raise UserError(f"--seed must lie between 0 and {2**32 - 1}")
     device = parse_device(options.device) if options.device else _fastest_device()
     if options.epochs > 0:
-        _prepare_folder(options.out)
+        trees.check_folder(options.epochs, options.seed, options.out)
 
     report = {"device": str(device), **race.run(options.sizes, device), "training": None}
     if options.epochs > 0:
@@ -48,14 +47,6 @@ def run(options: argparse.Namespace) -> Record:
 def _fastest_device() -> torch.device:
     cpu, *cards = available_devices()
     return cards[0] if cards and _native.has_kernels(cards[0]) else cpu
-
-
-def _prepare_folder(folder: Path) -> None:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        raise UserError(f"--out: cannot write to {folder}: {error.strerror}") from error
 
 
 def describe(report: Record) -> list[str]:

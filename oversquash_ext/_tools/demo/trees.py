@@ -11,8 +11,8 @@ from torch import Tensor
 from tqdm import tqdm
 
 from oversquash_ext._common import Record
-from oversquash_ext._common.errors import UserError
-from oversquash_ext._common.output import new_figure, table
+from oversquash_ext._common.files import check_writable, write_files
+from oversquash_ext._common.output import as_png, new_figure, table
 from oversquash_ext._convert.api import fully_adjacent
 from oversquash_ext.graph import Adjacency, Complete
 from oversquash_ext.nn import TransformerConv
@@ -84,6 +84,14 @@ def _train(
     return accuracies
 
 
+def check_folder(epochs: int, seed: int, folder: Path) -> None:
+    check_writable(folder, [name := _plot_name(epochs, seed)], name)
+
+
+def _plot_name(epochs: int, seed: int) -> str:
+    return f"tree-seed-{seed}-epochs-{epochs}.png"
+
+
 def run(epochs: int, seed: int, folder: Path, device: torch.device) -> Record:
     torch.manual_seed(seed)
     examples, labels = (tensor.to(device) for tensor in _make_examples())
@@ -92,12 +100,12 @@ def run(epochs: int, seed: int, folder: Path, device: torch.device) -> Record:
     accuracy = {
         name: _train(model, name, examples, labels, epochs, seed) for name, model in models.items()
     }
-    plot = folder / f"tree-seed-{seed}-epochs-{epochs}.png"
-    _plot(accuracy, seed, plot)
-    return {"seed": seed, "chance": 1 / _LEAVES, "train_accuracy": accuracy, "plot": str(plot)}
+    name = _plot_name(epochs, seed)
+    (plot,) = write_files(folder, {name: _plot(accuracy, seed)}, name)
+    return {"seed": seed, "chance": 1 / _LEAVES, "train_accuracy": accuracy, "plot": plot}
 
 
-def _plot(accuracy: dict[str, list[float]], seed: int, path: Path) -> None:
+def _plot(accuracy: dict[str, list[float]], seed: int) -> bytes:
     figure = new_figure(6, 3.8)
     axes = figure.subplots()
     for (name, curve), marker in zip(accuracy.items(), "so", strict=True):
@@ -107,10 +115,7 @@ def _plot(accuracy: dict[str, list[float]], seed: int, path: Path) -> None:
     axes.set_title(f"Tree-NeighborsMatch, depth {_DEPTH}, one run (seed {seed})")
     axes.locator_params(axis="x", integer=True)
     axes.legend()
-    try:
-        figure.savefig(path, dpi=150)
-    except OSError as error:
-        raise UserError(f"--out: cannot write {path}: {error.strerror}") from error
+    return as_png(figure)
 
 
 def describe(report: Record) -> list[str]:
