@@ -60,6 +60,18 @@ def copy_groups(
     return torch.from_numpy(_first_equal(keys))
 
 
+def fingerprint(edge_index: Tensor, node_features: Tensor, edge_features: Tensor) -> int:
+    """A number that copies share, for one graph of a set too large to hold in memory.
+
+    It sees three hops round each node, so it suits graphs whose nodes have telling labels.
+    """
+    colours, ends = _hash_rows(node_features, len(node_features)), edge_index.long().numpy()
+    edge_colours = _hash_rows(edge_features, len(edge_features))
+    for _ in range(3):
+        colours = _recolour(colours, ends, edge_colours)
+    return int(colours.view(np.int64).sum())
+
+
 def _mix(values: Hashes) -> Hashes:
     """SplitMix64's step. A sum of mixed values hashes them in no order."""
     values = values + np.uint64(0x9E3779B97F4A7C15)
@@ -97,14 +109,19 @@ def _hash_rows(features: Tensor | list[Tensor] | None, rows: int) -> Hashes:
     return hashes
 
 
+def _recolour(colours: Hashes, ends: Numbers, edge_colours: Hashes) -> Hashes:
+    source, target = ends
+    heard = _sums(_mix(colours)[source] + edge_colours, target, len(colours))
+    told = _sums(colours[target] + edge_colours, source, len(colours))
+    return _mix(_mix(colours + heard) + told)
+
+
 def _refine(graphs: _Graphs, count: int) -> tuple[Hashes, _Graphs]:
     """A key for each graph, and the last colours of those graphs that share theirs."""
     keys = np.zeros(count, np.uint64)
     for _ in range(MAX_ROUNDS):
-        graph_of, old, (source, target), edge_colours = graphs
-        heard = _sums(_mix(old)[source] + edge_colours, target, len(old))
-        told = _sums(old[target] + edge_colours, source, len(old))
-        new = _mix(_mix(old + heard) + told)
+        graph_of, old, ends, edge_colours = graphs
+        new = _recolour(old, ends, edge_colours)
         keys += _sums(new, graph_of, count)
         first = _first_equal(keys)
         is_shared = np.bincount(first)[first] > 1

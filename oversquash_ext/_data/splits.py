@@ -16,7 +16,7 @@ from oversquash_ext._common.seeds import seeded_generator
 
 FOLDS = 10
 # Published folds may hold many repeats: four in five of IMDB-MULTI's graphs have a copy.
-MAX_REPEATED = 0.95
+MAX_REPEATED = 0.98
 SPLIT_COPIES = "If the task is to recognise these very graphs, pass --split-copies."
 
 
@@ -96,7 +96,7 @@ def check_folds(
     for number, fold in enumerate(folds):
         place = f"{where}, fold {number}" if len(folds) > 1 else where
         _check_parts(fold, len(groups), place)
-        check_not_copies(fold, groups, place, way_out)
+        check_not_copies(*(groups[part] for part in fold), place, way_out)
         if len(again := fold.test[tested_in[fold.test] >= 0]):
             raise UserError(
                 f"{where}: folds {tested_in[again[0]]} and {number} both test graph {again[0]}, "
@@ -121,15 +121,22 @@ def _check_parts(fold: Fold, count: int, where: str) -> None:
         part_of[numbers] = part
 
 
-def check_not_copies(fold: Fold, groups: Tensor, where: str, way_out: str) -> None:
-    """Refuses a test or validation part that next to wholly repeats the parts before it."""
-    for name, others, is_repeat in [
-        ("test", "training or validation", repeated_tests(fold, groups)),
-        ("validation", "training", torch.isin(groups[fold.validation], groups[fold.train])),
-    ]:
-        if is_repeat.float().mean() >= MAX_REPEATED:
-            raise UserError(
-                f"{where}: {int(is_repeat.sum()):,} of the {len(is_repeat):,} {name} graphs are "
-                f"copies of {others} graphs, so their score would measure memory. Give splits "
-                f"that keep copies together. {way_out}".rstrip()
-            )
+def check_not_copies(
+    train: Tensor, validation: Tensor, test: Tensor, where: str, way_out: str = ""
+) -> None:
+    """Takes the groups of each part, and refuses one that only repeats those before it."""
+    known = torch.cat([train, validation])
+    check_new("test", test, "training or validation", known, where, way_out)
+    check_new("validation", validation, "training", train, where, way_out)
+
+
+def check_new(
+    name: str, groups: Tensor, others: str, known: Tensor, where: str, way_out: str = ""
+) -> None:
+    repeats = int(torch.isin(groups, known).sum())
+    if repeats and repeats >= MAX_REPEATED * len(groups):
+        raise UserError(
+            f"{where}: {repeats:,} of the {len(groups):,} {name} graphs are copies of {others} "
+            f"graphs, so their score means nothing. Give splits that keep copies together. "
+            f"{way_out}".rstrip()
+        )

@@ -9,7 +9,10 @@ from oversquash_ext.training._task import DIVERGED, OUT_OF_TIME
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-LEGEND = "† cut short. ‡ left the paper's protocol."
+LEGEND = (
+    "† cut short. ‡ left the paper's protocol. A repeat is a test graph that is a copy of a "
+    "training or validation graph."
+)
 Cell = str | int | float | None
 # For each kind of run that a report takes, what it needs of the configuration and of the result.
 Shapes = dict[str, tuple[Shape, Shape]]
@@ -41,6 +44,13 @@ class Section(NamedTuple):
     table: list[list[str]]  # To read. The first row is the header.
     records: list[dict[str, Cell]]  # To compute with.
     figure: "Figure | None" = None
+
+
+def without_repeats(repeats: int | None, score: str) -> str:
+    """The cell beside a score whose test graphs may repeat training or validation graphs."""
+    if repeats is None:
+        return "not counted"
+    return f"{score} (repeats: {repeats:,})" if repeats else ""
 
 
 def published_mean(cell: str) -> float | None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from oversquash_ext._data.tu.folds import Fold
+from oversquash_ext._data.splits import Fold
 from oversquash_ext.training._task import BestEpochTask, EvenSteps
 
 
@@ -52,11 +52,12 @@ class FoldTask(BestEpochTask):
         sums = (self.sums(self.model, batch) for batch in self._validation_batches)
         return means("validation", sums, len(self.fold.validation))
 
-    def test_best(self) -> float:
-        """The best epoch's test accuracy."""
+    def test_best(self, graphs: Tensor | None = None) -> float:
+        """The best epoch's accuracy on these graphs, or on all test graphs."""
         self.restore_best()
-        sums = (self.measure(self.model, part) for part in self.fold.test.split(self.batch_size))
-        return means("test", sums, len(self.fold.test))["test_accuracy"]
+        graphs = self.fold.test if graphs is None else graphs
+        sums = (self.measure(self.model, part) for part in graphs.split(self.batch_size))
+        return means("test", sums, len(graphs))["test_accuracy"]
 
     @cached_property
     def _validation_batches(self) -> list[Any]:

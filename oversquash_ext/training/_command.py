@@ -45,6 +45,18 @@ def run_once(run: Run, options: argparse.Namespace) -> Record:
     return report
 
 
+def describe_repeats(split: str, count: int | None, score: float | None, digits: int) -> list[str]:
+    """The score without the graphs that repeat a training or validation graph, if any do."""
+    if not count:
+        return []
+    without = "There is no score without them" if score is None else "Without them:"
+    figure = "" if score is None else f" {score:.{digits}f}"
+    return [
+        f"{count:,} of the {split} graphs {'is a copy' if count == 1 else 'are copies'} of "
+        f"training or validation graphs. {without}{figure}."
+    ]
+
+
 def describe_ending(report: Record) -> list[str]:
     lines = []
     if report["stopped"] == OUT_OF_TIME:

@@ -20,6 +20,13 @@ class OrNull:
 
 
 @dataclass(frozen=True)
+class IfPresent:
+    """A field that may be null, and that the records of an earlier release lack."""
+
+    shape: "Shape"
+
+
+@dataclass(frozen=True)
 class Each:
     """A list, or an object with any keys."""
 
@@ -28,7 +35,7 @@ class Each:
 
 
 # A dict has the fields that an object needs. It may have more.
-Shape: TypeAlias = Kind | OrNull | Each | dict[str, Any]
+Shape: TypeAlias = Kind | OrNull | IfPresent | Each | dict[str, Any]
 
 
 def between(least: float, most: float) -> Kind:
@@ -56,7 +63,7 @@ def check_shape(path: Path, value: Any, shape: Shape, name: str = "") -> None:
     match shape:
         case Kind(description, fits) if not fits(value):
             raise UserError(f"{path}: {name} must be {description}, not {brief(value)}")
-        case OrNull(inner) if value is not None:
+        case OrNull(inner) | IfPresent(inner) if value is not None:
             check_shape(path, value, inner, name)
         case Each(container, item):
             check_shape(path, value, container, name)
@@ -66,6 +73,6 @@ def check_shape(path: Path, value: Any, shape: Shape, name: str = "") -> None:
             check_shape(path, value, OBJECT, name)
             for key, inner in shape.items():
                 field = f"{name}.{key}" if name else key
-                if key not in value:
+                if key not in value and not isinstance(inner, IfPresent):
                     raise UserError(f"{path} lacks {field}")
-                check_shape(path, value[key], inner, field)
+                check_shape(path, value.get(key), inner, field)

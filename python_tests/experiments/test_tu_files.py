@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 from torch_geometric.io import read_tu_data
 
 from oversquash_ext._common.errors import UserError
+from oversquash_ext._data.splits import draw_folds
 from oversquash_ext._data.tu import download
 from oversquash_ext._data.tu import files as tu_files
 from oversquash_ext._data.tu.dataset import read_dataset
-from oversquash_ext._data.tu.folds import stratified_folds
 from oversquash_ext.experiments.tu import _run
 
 from run_support import command, refuse, succeed, toy_tables, write_tables
@@ -127,6 +127,30 @@ def test_a_bare_set_trains_and_says_what_was_assumed(tmp_path):
     ]
 
 
+@pytest.mark.parametrize("number", ["{}", "{}.0"])
+def test_classes_among_the_graph_attributes(tmp_path, number):
+    classes = [[number.format(label)] for (label,) in TABLES["graph_labels"]]
+    data = read(tmp_path / "other", without("graph_labels") | {"graph_attributes": classes})
+    assert content(data) == content(read(tmp_path))
+    assert "TOY_graph_attributes.txt as classes" in data.assumptions[0]
+
+
+@pytest.mark.parametrize("separator", [",", ", "])
+def test_whole_attributes_are_not_taken_for_decimal_commas(tmp_path, separator):
+    tables = without("node_labels") | {"node_attributes": [[0, 10], [-3, 0]] * 78}
+    assert (
+        read(tmp_path, tables, separator=separator).graphs.x.tolist() == tables["node_attributes"]
+    )
+
+
+@pytest.mark.parametrize("folders", [("a/ONE", "b/TWO"), ("ONE", "x/y/TWO"), ("a/ONE", "b/ONE")])
+def test_an_archive_with_two_sets(tmp_path, folders):
+    for path in (tmp_path / "sets" / folder for folder in folders):
+        write_tables(path.parent, TABLES, name=path.name)
+    with pytest.raises(UserError, match=f"several data sets: {', '.join(folders)}"):
+        read_dataset(Path(shutil.make_archive(tmp_path / "sets", "zip", tmp_path / "sets")), 0)
+
+
 def changed(part, row, value):
     return TABLES | {part: [*TABLES[part][:row], value, *TABLES[part][row + 1 :]]}
 
@@ -164,7 +188,24 @@ def cut(part, rows):
             (changed("node_attributes", 1, [value]), "TOY_node_attributes.txt, line 2 .*not finite")
             for value in ["nan", "inf", 1e39]
         ),
-        (TABLES | {"node_attributes": [["1,5;2,5"]] * 156}, "line 1 .*a point for decimals"),
+        *(
+            (
+                TABLES | {"node_attributes": [[first], [second]] * 78},
+                "line . .*a point for decimals",
+            )
+            for first, second in [
+                *((row, row) for row in ["1,5;2,5", "1,5", "1,5, 2,5", "1,5\t2,5", '"1,5"']),
+                ("1,5,2,5", "1,05,2,5"),
+                ("1,5,2,5", "1,5,2"),
+                ("1", "2,5"),
+            ]
+        ),
+        (TABLES | {"node_labels": [[0, 0], [0, 0, 7, 1]] * 78}, "line 2 .*change over time"),
+        (TABLES | {"node_labels": [[0, 0, 3, 1], [0, 1, 7, 0]] * 78}, "line 1 .*change over time"),
+        *(
+            (without("graph_labels") | {"graph_attributes": rows}, "holds regression targets")
+            for rows in [[[0.5], [1]] * 15, [[0, 1], [1, 0]] * 15, [[k] for k in range(30)]]
+        ),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -257,6 +298,7 @@ def test_a_fold_file(tmp_path):
         (fold_file(test=[0, 27, 28, 29]), "graph 0 is in train and again in test"),
         (fold_file(test=[27]), "28 of the set's 30"),
         (fold_file(validation=[]), "validation is empty"),
+        (json.dumps(json.loads(fold_file()) * 2), "folds 0 and 1 both test graph 27"),
     ],
 )
 def test_bad_fold_files(tmp_path, text, message):
@@ -268,7 +310,7 @@ def test_bad_fold_files(tmp_path, text, message):
 @given(labels=st.lists(st.integers(0, 3), min_size=3, max_size=200), seed=st.integers(0, 9))
 def test_drawn_folds_are_stratified_partitions(labels, seed):
     every, labels = list(range(len(labels))), torch.tensor(labels)
-    folds = stratified_folds(labels, seed)
+    folds = draw_folds(torch.arange(len(labels)), labels, seed)
     assert sorted(torch.cat([fold.test for fold in folds]).tolist()) == every
     for fold in folds:
         assert sorted(torch.cat(fold).tolist()) == every
@@ -285,8 +327,16 @@ def collection(served):
     return served
 
 
+def test_only_a_public_sets_name_is_sent(collection, monkeypatch):
+    (collection / "TOY.zip").rename(collection / "Tox21_AhR_testing.zip")
+    assert read_dataset(download.locate("Tox21_AhR_testing"), 0).name == "TOY"
+    monkeypatch.delattr(download, "download")
+    assert "--download" in refuse("tu", "--data", "our_patients")
+    assert "Did you mean ENZYMES?" in refuse("tu", "--data", "enzyme")
+
+
 def test_a_set_is_downloaded_once(collection):
-    first = succeed("tu", "--data", "TOY", "--preset", "smoke", "--model", "nostruct")
+    first = succeed("tu", "--data", "TOY", "--download", "--preset", "smoke", "--model", "nostruct")
     assert first["config"]["data"]["sha256"] == content(read_dataset(collection / "TOY", 0))
     (collection / "TOY.zip").unlink()
     archive = download.locate("TOY")
@@ -304,7 +354,7 @@ def test_a_failed_download_says_what_to_fetch_and_where_to_put_it(collection, mo
         archive.write_bytes(whole[:500])
     else:
         monkeypatch.setattr(download, "MAX_FILE_BYTES", 100)
-    error = refuse("tu", "--data", "TOY")
+    error = refuse("tu", "--data", "TOY", "--download")
     assert fault in error
     assert "/TOY.zip and save it as" in error
     place = Path(error.split()[-1])
@@ -320,6 +370,8 @@ def test_the_real_sets_read_as_in_pyg(name, sizes):
     data = read_dataset(real_data(name), 0)
     assert [data.summary()[key] for key in ("graphs", "nodes", "features")] == sizes
     assert (len(data.folds), data.assumptions) == (10, [])
+    # Of NCI1's, 117 repeat a training graph, and 9 only a validation graph.
+    assert sum(data.repeats(fold).sum() for fold in range(10)) == {"NCI1": 126, "ENZYMES": 0}[name]
     theirs, slices, counts = read_tu_data(str(real_data(name)), name)
     assert data.graphs.x.equal(theirs.x.roll(-counts["num_node_attributes"], 1))
     assert data.graphs.labels.equal(theirs.y)

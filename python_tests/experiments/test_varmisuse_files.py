@@ -106,7 +106,10 @@ def test_the_release_layout_keeps_three_projects_unseen(tmp_path):
     root = tmp_path / "graph-dataset"
     for project in ("akka.net", "Humanizer", "lean", "Ninject"):
         for split, count in {"graphs-train": 5, "Graphs-Valid": 3, "graphs-test": 2}.items():
-            write_records(root / project / split / "0.gz", toy_programs(count), as_list=True)
+            programs = toy_programs(count)
+            for program in programs:
+                program["ContextGraph"]["NodeLabels"]["1"] = project + split
+            write_records(root / project / split / "0.gz", programs, as_list=True)
     for stray in ("LICENSE", "lean/graphs-test/._0.gz", "akka.net/graphs-train/notes.txt"):
         (root / stray).write_text("no samples")
     write_records(root / "akka.net/graphs/all.gz", toy_programs(9), as_list=True)

@@ -13,6 +13,7 @@ from oversquash_ext._data.varmisuse.python import corpus
 from oversquash_ext._data.varmisuse.python.flow import Flow
 from oversquash_ext._data.varmisuse.python.graph import sample_at, samples_of
 
+from relational_support import write_programs
 from run_support import command, disk_with_room_for, refuse, succeed
 
 PACKAGES = ("json", "wsgiref", "html", "xmlrpc", "sqlite3")
@@ -145,3 +146,26 @@ def test_the_smoke_preset_needs_no_data_and_says_whose_they_are(tmp_path):
     assert "made from Python source, not the paper's data" in out
     rows = succeed("report", tmp_path)["tables"]["table-3"]
     assert [row["data"] for row in rows] == ["Python, not the paper's"] * 2
+
+
+def test_functions_that_differ_only_in_what_samples_leave_out_are_used_once(tmp_path):
+    for number in range(30):
+        (package := tmp_path / "source" / f"p{number % 5}").mkdir(parents=True, exist_ok=True)
+        (package / f"m{number}.py").write_text(
+            f'def shared(a: T{number}, b):\n    """Number {number}."""\n    return a  # {number}\n'
+            f"def own{number}(a, b):\n    return b\n"
+        )
+    succeed("varmisuse-data", tmp_path / "out", "--source", tmp_path / "source", "--samples", 1000)
+    text = b"".join(gzip.decompress(path.read_bytes()) for path in tmp_path.glob("out/*/*.gz"))
+    assert (text.count(b'"shared"'), text.count(b'"own')) == (1, 30)
+
+
+def test_a_run_keeps_the_samples_of_an_earlier_release(tmp_path, monkeypatch):
+    monkeypatch.setenv("OVERSQUASH_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(corpus, "generate", lambda source, out, count: write_programs(out))
+    flags = ("varmisuse", "--preset", "smoke", "--layers", 1, "--out", tmp_path / "run")
+    with monkeypatch.context() as earlier:
+        earlier.setattr(corpus, "_CACHE_VERSION", 1)
+        succeed(*flags, "--minutes", 0)
+    monkeypatch.delattr(corpus, "generate")
+    assert succeed(*flags)["periods"] == 2

@@ -70,6 +70,41 @@ def test_a_strangers_files_are_left_alone(tmp_path, name):
     assert contents(tmp_path) == {tmp_path / name: b"[1]"}
 
 
+def test_a_strangers_lock_file_is_left_alone(tmp_path):
+    (tmp_path / ".lock").write_text("mine")
+    assert ".lock is not ours" in refuse(*TREE, "--out", tmp_path)
+    assert (tmp_path / ".lock").read_text() == "mine"
+
+
+@pytest.mark.parametrize("name", ["checkpoint.pt", "result.json"])
+def test_the_files_of_another_configuration_are_refused(tmp_path, name):
+    flags = (*TREE, "--type", "gin")
+    old, new = shutil.copytree(STORED / "version-1/tree", tmp_path / "old"), tmp_path / "new"
+    succeed(*flags, "--seed", 3, "--minutes", 0, "--out", new)
+    theirs = (new / name).read_bytes()
+    shutil.copy(old / name, new)
+    (old / name).write_bytes(theirs)
+    before = contents(tmp_path)
+    assert f"{name} does not belong" in refuse(*flags, "--seed", 3, "--out", new)
+    assert f"{name} does not belong" in refuse(*flags, "--out", old)
+    assert contents(tmp_path) == before
+
+
+def test_an_old_checkpoint_must_agree_with_its_log(tmp_path):
+    folder = shutil.copytree(STORED / "version-1/tree", tmp_path / "run")
+    shutil.copy(STORED / "version-1/width/dim-2/metrics.jsonl", folder)
+    assert "metrics.jsonl differs" in refuse(*TREE, "--type", "gin", "--out", folder)
+
+
+def test_a_finished_search_stays_when_its_trials_are_deleted(tmp_path):
+    folder = shutil.copytree(STORED / "version-1/width", tmp_path / "run")
+    shutil.rmtree(folder / "dim-2")
+    before = contents(folder)
+    search = ("tree", "--preset", "smoke", "--depth", 1, "--max-epochs", 2, "--least-width", 2)
+    assert succeed(*search, "--out", folder, "--minutes", 0)["stopped"] == "no width fits"
+    assert contents(folder) == before
+
+
 def test_a_folder_in_use_or_unusable(tmp_path):
     with filelock.FileLock(tmp_path / ".lock"):
         assert "another process is training" in refuse(*TREE, "--out", tmp_path)
@@ -162,6 +197,7 @@ def test_runs_of_format_version_1_report_and_resume(tmp_path):
     runs = shutil.copytree(STORED / "version-1", tmp_path / "runs")
     report = succeed("report", runs)
     assert (report["runs"], report["left_out"]) == (5, {})
+    assert "| not counted |" in (runs / "report/report.md").read_text("utf-8")
 
     with resuming_from(runs / "tree"):
         assert succeed(*TREE, "--type", "gin", "--out", runs / "tree")["stopped"] == "last epoch"
@@ -170,7 +206,12 @@ def test_runs_of_format_version_1_report_and_resume(tmp_path):
     flags = ("tu", "--data", data, "--preset", "smoke", "--layers", 1, "--folds", 0)
     flags += ("--pooling", "sum")
     with resuming_from(runs / "tu/fold-0/point-0"):
-        assert succeed(*flags, "--out", runs / "tu")["stopped"] == "last fold"
+        resumed = succeed(*flags, "--out", runs / "tu")
+    assert resumed["stopped"] == "last fold"
+    # Two of these graphs are copies, so a new run draws other folds.
+    assert "may be parted" in resumed["assumptions"][-1]
+    anew = succeed(*flags, "--minutes", 0, "--out", tmp_path / "anew")
+    assert anew["config"]["data"]["sha256"] != resumed["config"]["data"]["sha256"]
 
     search = ("tree", "--preset", "smoke", "--depth", 1, "--max-epochs", 2, "--least-width", 2)
     stored = json.loads((runs / "width" / "result.json").read_text())

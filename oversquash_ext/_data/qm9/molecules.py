@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from oversquash_ext._data.copies import copy_groups
 from oversquash_ext._data.packed import offsets, runs
 from oversquash_ext.graph import Adjacency, Complete
 from oversquash_ext.graph._csr import group_unchecked
@@ -92,6 +93,16 @@ class Molecules(NamedTuple):
             for part in numbers.split(max(2**20 // int(sizes[numbers].max()) ** 2, 1)):
                 found[part] = _diameters(self.select(part))
         return found
+
+
+def groups_of(splits: dict[str, Molecules]) -> dict[str, Tensor]:
+    """A number for each molecule of each split, which copies share."""
+    parts = [(own.x, own.bonds, own.sizes, own.bond_ptr.diff()) for own in splits.values()]
+    x, bonds, sizes, counts = (torch.cat(list(part)) for part in zip(*parts, strict=True))
+    ends = bonds[:, ::2].T + offsets(sizes)[:-1].repeat_interleave(counts)
+    groups = copy_groups(torch.cat([ends, ends.flip(0)], 1), sizes, x, bonds[:, 1].repeat(2))
+    lengths = [len(own.targets) for own in splits.values()]
+    return dict(zip(splits, groups.split(lengths), strict=True))
 
 
 def _diameters(molecules: Molecules) -> Tensor:

@@ -7,14 +7,17 @@ from pathlib import Path
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from oversquash_ext._common import Record
 from oversquash_ext._common.errors import UserError
+from oversquash_ext._data.copies import copy_groups
 from oversquash_ext._data.packed import PackedGraphs
+from oversquash_ext._data.splits import Fold, repeated_tests
 from oversquash_ext._data.tu.colours import Colours
 from oversquash_ext._data.tu.files import Files, opened
-from oversquash_ext._data.tu.folds import Fold, read_folds, stratified_folds
-from oversquash_ext._data.tu.table import Table
+from oversquash_ext._data.tu.folds import folds_of
+from oversquash_ext._data.tu.table import TEMPORAL, Table
 from oversquash_ext._topology.partition import Integers
 
 MAX_FEATURE_ENTRIES = 2**30
@@ -29,6 +32,8 @@ class Dataset:
     folds: list[Fold]
     has_fold_file: bool
     assumptions: list[str]
+    groups: Tensor  # Copies of a graph share a number.
+    splits_copies: bool  # Whether the folds were allowed to.
     _colours: dict[int, Colours] = field(default_factory=dict, init=False)
 
     def colours(self, rounds: int) -> Colours:
@@ -36,6 +41,10 @@ class Dataset:
         if rounds not in self._colours:
             self._colours[rounds] = Colours(self.graphs, rounds)
         return self._colours[rounds]
+
+    def repeats(self, fold: int) -> Tensor:
+        """Whether each test graph of the fold is a copy of a training or validation graph."""
+        return repeated_tests(self.folds[fold], self.groups)
 
     def summary(self) -> Record:
         """Identifies the data by content, however and wherever the files were saved."""
@@ -58,29 +67,48 @@ class Dataset:
         }
 
 
-def read_dataset(source: Path, seed: int) -> Dataset:
+def read_dataset(source: Path, seed: int, split_copies: bool = False) -> Dataset:
     """Reads a folder or an archive. `seed` draws the folds of a set that has no fold file."""
     notes: list[str] = []
     with opened(source) as files:
         edge_table = Table(files.required("A.txt"), columns=2)
         indicator = Table(files.required("graph_indicator.txt"), columns=1)
-        label_table = Table(files.required("graph_labels.txt"), columns=1)
+        label_table = _class_table(files, edge_table, notes)
         graph_of = _graph_of_nodes(indicator, label_table, notes)
         classes, labels = np.unique(label_table.integers()[:, 0], return_inverse=True)
         if len(classes) < 2:
             raise UserError(f"{label_table.file} has one class only, so there is nothing to learn")
-        x = _features(files, indicator, notes)
+        x = _features(files, indicator, edge_table, notes)
         edges = _edges(files, edge_table, indicator, graph_of, notes)
+        graphs = PackedGraphs.pack(*map(torch.from_numpy, (x, edges, graph_of, labels)))
+        groups = copy_groups(graphs.edges, graphs.sizes, graphs.x)
         fold_file = files.optional("splits.json")
-        if fold_file is None:
-            folds = stratified_folds(torch.from_numpy(labels), seed)
-            notes.append(f"no fold file: drew {len(folds)} stratified folds from seed {seed}")
-        else:
-            folds = read_folds(fold_file, len(labels))
-        has_attributes = files.optional("node_attributes.txt") is not None
-    graphs = PackedGraphs.pack(*map(torch.from_numpy, (x, edges, graph_of, labels)))
-    has_fold_file = fold_file is not None
-    return Dataset(files.name, graphs, len(classes), has_attributes, folds, has_fold_file, notes)
+        return Dataset(
+            name=files.name,
+            graphs=graphs,
+            classes=len(classes),
+            has_attributes=files.optional("node_attributes.txt") is not None,
+            folds=folds_of(fold_file, groups, graphs.labels, seed, split_copies, notes),
+            has_fold_file=fold_file is not None,
+            assumptions=notes,
+            groups=groups,
+            splits_copies=split_copies,
+        )
+
+
+def _class_table(files: Files, edges: Table, notes: list[str]) -> Table:
+    """The graphs' labels or, as in COLORS-3, attributes that are a few whole numbers."""
+    if files.optional("graph_labels.txt") or not (file := files.optional("graph_attributes.txt")):
+        return Table(files.required("graph_labels.txt"), columns=1)
+    (table := Table(file)).check_commas(edges)
+    values, kinds = table.values, len(np.unique(table.values))
+    if values.shape[1] > 1 or (values % 1).any() or kinds > max(len(values) // 4, 20):
+        raise UserError(
+            f"{file} holds regression targets, not one of a few classes for each graph, and there "
+            f"is no {files.name}_graph_labels.txt. Only classes can be trained on here."
+        )
+    notes.append(f"no graph labels: took the {kinds} whole numbers in {file.name} as classes")
+    return table
 
 
 def read_structure(source: Path, notes: list[str]) -> tuple[str, Integers, Integers]:
@@ -120,11 +148,17 @@ def _check_rows(table: Table, other: Table) -> None:
         )
 
 
-def _features(files: Files, indicator: Table, notes: list[str]) -> NDArray[np.float32]:
+def _features(
+    files: Files, indicator: Table, edges: Table, notes: list[str]
+) -> NDArray[np.float32]:
     """Each column of node labels, one-hot, and then the attributes as they are."""
     parts = []
     if (file := files.optional("node_labels.txt")) is not None:
-        _check_rows(table := Table(file), indicator)
+        _check_rows(table := Table(file, has_labels=True), indicator)
+        times = table.values[:, ::2]
+        is_paired = times.shape[1] > 1 and table.values.shape[1] % 2 == 0
+        if is_paired and not times[:, 0].any() and (np.diff(times) > 0).all():
+            table.fail(0, TEMPORAL)
         columns = [np.unique(column, return_inverse=True) for column in table.integers().T]
         width = sum(len(kinds) for kinds, _ in columns)
         if width * len(table) > MAX_FEATURE_ENTRIES:
@@ -135,6 +169,7 @@ def _features(files: Files, indicator: Table, notes: list[str]) -> NDArray[np.fl
         parts += [codes[:, None] == np.arange(len(kinds)) for kinds, codes in columns]
     if (file := files.optional("node_attributes.txt")) is not None:
         _check_rows(table := Table(file), indicator)
+        table.check_commas(edges)
         parts.append(table.values)
     if not parts:
         notes.append("no node labels or attributes: gave every node the feature 1")

@@ -113,8 +113,8 @@ def _in_archive(source: Path, packed: io.BufferedReader) -> list[File]:
         raise UserError(
             f"{source} is neither a folder nor a sound zip archive: {error!s:.100}"
         ) from error
-    near_top = (info for info in archive.infolist() if info.filename.count("/") < 2)
-    return [_Member(source / info.filename.lstrip("/"), archive, info) for info in near_top]
+    members = archive.infolist()
+    return [_Member(source / info.filename.lstrip("/"), archive, info) for info in members]
 
 
 def _find(root: Path, files: list[File], beside: list[File]) -> Files:
@@ -122,16 +122,27 @@ def _find(root: Path, files: list[File], beside: list[File]) -> Files:
     for file in files:
         if not file.name.startswith("."):
             by_folder[file.path.parent].append(file)
-    for place, own in by_folder.items():
-        names = {
-            file.name.lower()[: -len(part) - 1]: file.name[: -len(part) - 1]
-            for part in reversed(_PARTS)
-            for file in own
-            if file.name.lower().endswith(f"_{part}")
-        }
-        if len(names) > 1:
-            raise UserError(f"{place} holds several data sets: {', '.join(sorted(names.values()))}")
-        if names:
-            every = [*beside, *by_folder[root], *own]
-            return Files(names.popitem()[1], place, {file.name.lower(): file for file in every})
-    raise UserError(f"{root} holds no TU data set: no file there is called NAME_A.txt")
+    sets = {
+        (place, file.name.lower()[: -len(part) - 1]): file.name[: -len(part) - 1]
+        for place, own in by_folder.items()
+        for part in reversed(_PARTS)
+        for file in own
+        if file.name.lower().endswith(f"_{part}")
+    }
+    # A set at the top stands for its copies further in.
+    found = [
+        (place, name)
+        for (place, lower), name in sets.items()
+        if place == root or (root, lower) not in sets
+    ]
+    if not found:
+        raise UserError(f"{root} holds no TU data set: no file there is called NAME_A.txt")
+    if len(found) > 1:
+        names = sorted(str(place.relative_to(root) / name) for place, name in found)
+        raise UserError(
+            f"{root} holds several data sets: {', '.join(names[:10])}{', ...' * (len(names) > 10)}."
+            " Give a folder that holds only one of them."
+        )
+    place, name = found[0]
+    every = [*beside, *by_folder[root], *by_folder[place]]
+    return Files(name, place, {file.name.lower(): file for file in every})

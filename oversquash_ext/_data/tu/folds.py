@@ -1,48 +1,38 @@
+"""A set's folds: those of a file in Errica et al.'s format, or drawn ones."""
+
 import json
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from oversquash_ext._common.errors import UserError, brief
 from oversquash_ext._common.files import check_size
-from oversquash_ext._common.seeds import seeded_generator
+from oversquash_ext._data.splits import FOLDS, Fold, check_folds, draw_folds
 from oversquash_ext._data.tu.files import File
 
-FOLDS = 10
 MAX_FOLD_FILE_BYTES = 2**26
 
 
-class Fold(NamedTuple):
-    train: Tensor
-    validation: Tensor
-    test: Tensor
-
-
-def stratified_folds(labels: Tensor, seed: int) -> list[Fold]:
-    """Ten folds, or one for each graph of a smaller set. A tenth of what is left validates."""
-    if len(labels) < 3:
-        raise UserError(
-            f"training, validation and test need 3 graphs, and the set has {len(labels)}"
-        )
-    generator = seeded_generator(seed, "folds")
-
-    def deal(graphs: Tensor, hands: int) -> Tensor:
-        """Each graph's hand, when they are shuffled and dealt class by class."""
-        shuffled = torch.randperm(len(graphs), generator=generator)
-        return shuffled[labels[graphs[shuffled]].argsort(stable=True)].argsort() % hands
-
-    graphs, folds = torch.arange(len(labels)), []
-    tested_in = deal(graphs, FOLDS)
-    for fold in range(min(FOLDS, len(labels))):
-        rest = graphs[tested_in != fold]
-        validates = deal(rest, FOLDS) == 0
-        folds.append(Fold(rest[~validates], rest[validates], graphs[tested_in == fold]))
+def folds_of(
+    file: File | None, groups: Tensor, labels: Tensor, seed: int, split: bool, notes: list[str]
+) -> list[Fold]:
+    """With `split`, copies of a graph may lie in different parts of a fold."""
+    together = torch.arange(len(groups)) if split else groups
+    if file is not None:
+        check_folds(folds := read_folds(file, len(groups)), together, str(file))
+        return folds
+    folds = draw_folds(together, labels, seed)
+    notes.append(f"no fold file: drew {len(folds)} stratified folds from seed {seed}")
+    if copies := len(groups) - len(groups.unique()):
+        kept = "may be parted from it" if split else "stay with it"
+        notes[-1] += f"; {copies:,} graphs are copies of an earlier one, and {kept}"
+        if len(folds) < FOLDS and not split:
+            notes[-1] += ". To test only whether these few can be fitted, pass --split-copies"
     return folds
 
 
 def read_folds(file: File, graphs: int) -> list[Fold]:
-    """Reads and checks a fold file in Errica et al.'s format."""
     check_size(file.path, file.size(), MAX_FOLD_FILE_BYTES)
     try:
         with file.opened() as text:
@@ -63,7 +53,6 @@ def _fold(entry: Any, graphs: int, where: str) -> Fold:
                 f'{where} must be {{"test": [...], "model_selection": [{{"train": [...], '
                 '"validation": [...]}]}'
             )
-    part_of: dict[int, str] = {}
     for name, numbers in parts.items():
         if not numbers:
             raise UserError(f"{where}: {name} is empty")
@@ -72,11 +61,6 @@ def _fold(entry: Any, graphs: int, where: str) -> Fold:
                 raise UserError(
                     f"{where}: {name} lists {brief(number)}, but graphs are 0 to {graphs - 1}"
                 )
-            if number in part_of:
-                raise UserError(
-                    f"{where}: graph {number} is in {part_of[number]} and again in {name}"
-                )
-            part_of[number] = name
-    if len(part_of) != graphs:
-        raise UserError(f"{where} lists {len(part_of):,} of the set's {graphs:,} graphs")
+    if (listed := len({*train, *valid, *test})) != graphs:
+        raise UserError(f"{where} lists {listed:,} of the set's {graphs:,} graphs")
     return Fold(*map(torch.tensor, parts.values()))

@@ -1,5 +1,6 @@
 """Reads a file of numbers block by block, so that memory holds the numbers and not the text."""
 
+import re
 from collections.abc import Iterator
 from itertools import chain, islice
 from typing import NoReturn
@@ -12,14 +13,20 @@ from oversquash_ext._data.tu.files import File
 
 MAX_LINE_LENGTH, MAX_VALUES = 2**20, 2**27
 _BLOCK = 2**16  # Characters.
+TEMPORAL = "labels that change over time (time, label, time, label, ...) are not supported"
+_USE_POINTS = "write a point for decimals, not a decimal comma"
+_BARE_COMMA = re.compile(r"\d,\d")
+# No list of whole numbers has -0 or 05, nor a space after only some of its commas.
+_DECIMAL_COMMA = re.compile(r"-0,\d|\d,0\d|\d,\d+[eE]|\d,\d+,\s|,\s+-?\d+,\d")
 
 
 class Table:
     """Rows of numbers between commas, semicolons or white space. `#` starts a comment."""
 
-    def __init__(self, file: File, columns: int | None = None) -> None:
-        self.file = file
+    def __init__(self, file: File, columns: int | None = None, has_labels: bool = False) -> None:
+        self.file, self._has_labels = file, has_labels
         _, first = next(self._rows(0), (0, ""))
+        self._first = first
         self._separator = next((mark for mark in ";," if mark in first), None)
         self._columns = len(first.split(self._separator)) or columns or 1
         parts, rows = [np.empty((0, self._columns))], 0
@@ -28,7 +35,7 @@ class Table:
                 parts.append(self._parse(lines, rows))
                 rows += len(lines)
             if columns not in (None, self._columns) and rows:
-                self.fail(0, f"expected {columns} values, found {self._columns}")
+                self.fail(0, f"expected {columns} values, found {self._columns}{_hint(first)}")
             if rows * self._columns > MAX_VALUES:
                 raise UserError(f"{file} has more than {MAX_VALUES:,} numbers")
         self.values: NDArray[np.float64] = np.concatenate(parts)
@@ -42,6 +49,18 @@ class Table:
         is_whole = (self.values % 1 == 0) & (np.abs(self.values) < 2**53)
         self.check(is_whole, "expected whole numbers, below 2^53")
         return self.values.astype(np.int64)
+
+    def check_commas(self, edges: "Table") -> None:
+        """Refuses commas that may be decimal ones. `edges` shows how the set parts its numbers."""
+        if self._separator != "," or "." in self._first:
+            return
+        for row, (_, line) in enumerate(self._rows(0)):
+            if "." in line:
+                return
+            if _DECIMAL_COMMA.search(line):
+                self.fail(row, _USE_POINTS)
+        if self._columns == 2 and _hint(self._first) and not _hint(edges._first):
+            self.fail(0, f"this is one number or two; {_USE_POINTS}, or a space after each comma")
 
     def check(self, is_right: NDArray[np.bool_], cause: str) -> None:
         """Fails at the first wrong row. `is_right` has an entry for each row, or each value."""
@@ -85,7 +104,18 @@ class Table:
             if (found := len(line.split(self._separator))) != self._columns:
                 is_cut = found < self._columns and next(self._rows(row + 1), None) is None
                 cause = f"expected {self._columns} values like the first line, found {found}"
-                self.fail(row, cause + "; the file is cut short" * is_cut)
+                if self._has_labels and found % 2 == self._columns % 2 == 0:
+                    self.fail(row, f"{cause}; {TEMPORAL}")
+                hint = _hint(f"{self._first} {line}")
+                self.fail(row, cause + ("; the file is cut short" if is_cut else hint))
             if line.count('"') % 2 or self._load([line]) is None:
-                self.fail(row, "expected only numbers, with a point for decimals and no header")
+                self.fail(row, f"expected only numbers, and no header{_hint(line)}")
         raise UserError(f"{self.file} is not a table of numbers")
+
+
+def _hint(text: str) -> str:
+    return (
+        f"; if it is meant as a fraction, {_USE_POINTS}"
+        if _BARE_COMMA.search(text) and "." not in text
+        else ""
+    )

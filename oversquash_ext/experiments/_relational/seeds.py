@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from oversquash_ext._common import Record
 from oversquash_ext._common.output import shown
-from oversquash_ext.experiments._report import Cell, StoredRun, marked
+from oversquash_ext.experiments._report import Cell, StoredRun, marked, without_repeats
 
 PAPER_RUNS = 5
 
@@ -42,6 +42,19 @@ class Seeds:
         if len(self._known) > 1:
             mean += f" ± {scale * statistics.pstdev(self._known):.{digits}f}"
         return [mean + self.marks, ", ".join(each)]
+
+    def _repeats(self, split: str) -> int | None:
+        """None unless every run counted them."""
+        counts = {run.result.get(f"{split}_repeats") for run in self.runs}
+        return counts.pop() if len(counts) == 1 else None
+
+    def cell_without_repeats(self, split: str, digits: int, scale: float = 1) -> str:
+        """For values that were taken without the split's repeats."""
+        return without_repeats(self._repeats(split), shown(self.mean and scale * self.mean, digits))
+
+    def record_without_repeats(self, split: str, name: str) -> dict[str, Cell]:
+        count = self._repeats(split)
+        return {"repeats": count, f"{name}_without_repeats": None if count is None else self.mean}
 
     def record(self, name: str) -> dict[str, Cell]:
         return {

@@ -21,6 +21,11 @@ def fill_batches(examples: Tensor, sizes: Tensor, budget: int) -> Iterator[Tenso
     yield examples[start:]
 
 
+def repeats_in(split: str, groups: dict[str, Tensor]) -> Tensor:
+    """Whether each graph of the split is a copy of a training or validation graph."""
+    return torch.isin(groups[split], torch.cat([groups["train"], groups["valid"]]))
+
+
 class RelationalTask(BestEpochTask):
     """Trains on batches that are filled up to a number of nodes."""
 
@@ -54,7 +59,19 @@ class RelationalTask(BestEpochTask):
     def evaluate(self) -> dict[str, float]:
         return self.means_on("valid", "validation")
 
-    def means_on(self, split: str, prefix: str) -> dict[str, float]:
+    def means_on(self, split: str, prefix: str, chosen: Tensor | None = None) -> dict[str, float]:
         sizes = self.sizes[split]
-        batches = fill_batches(torch.arange(len(sizes)), sizes, self.batch_nodes)
-        return means(prefix, (self.sums(self.model, split, part) for part in batches), len(sizes))
+        examples = torch.arange(len(sizes)) if chosen is None else chosen
+        batches = fill_batches(examples, sizes, self.batch_nodes)
+        sums = (self.sums(self.model, split, part) for part in batches)
+        return means(prefix, sums, len(examples))
+
+    def test_on(
+        self, split: str, groups: dict[str, Tensor]
+    ) -> tuple[dict[str, float], dict[str, float]]:
+        """The means over the split, and over those of its graphs that are no repeats."""
+        tested, is_repeat = self.means_on(split, split), repeats_in(split, groups)
+        if not is_repeat.any():
+            return tested, tested
+        new = (~is_repeat).nonzero().squeeze(1)
+        return tested, self.means_on(split, split, new) if len(new) else {}

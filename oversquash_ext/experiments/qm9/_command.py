@@ -98,6 +98,9 @@ def describe(report: Record) -> list[str]:
             table([["target", "test error", "paper"], *rows]),
             f"In multiples of chemical accuracy, at epoch {report['best_epoch']} of "
             f"{report['periods']}.",
+            *training.describe_repeats(
+                "test", report.get("test_repeats"), report.get("test_error_without_repeats"), 2
+            ),
         ]
     lines.append(
         f"{report['depth']} layers cover the diameter of {report['diameter_coverage']:.1%} of the "

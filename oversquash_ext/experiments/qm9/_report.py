@@ -129,16 +129,21 @@ def _per_cent(change: float | None) -> str:
 
 def _errors(number: int, pairs: list[tuple[_Row, _Row | None]]) -> Section:
     table = [["target", *_IDENTITY, "ours", "each seed", "change", "paper", "paper's change"]]
+    table[0].append("without repeats")
     records = []
     for row, base in pairs:
         change, published = _change(row, base), _paper_change(row)
         ours = [*row.ours.cells(2), _per_cent(change)]
         table.append([row.target, *row.identity_cells, *ours, row.paper, _per_cent(published)])
+        errors = (run.result.get("test_errors_without_repeats") or {} for run in row.ours.runs)
+        new = Seeds(row.ours.runs, [own.get(row.target) for own in errors])
+        table[-1].append(new.cell_without_repeats("test", 2))
         records.append(
             {"target": row.target}
             | row.identity
             | row.ours.record("test_error")
             | {"change": change, "paper": published_mean(row.paper), "paper_change": published}
+            | new.record_without_repeats("test", "test_error")
         )
     caption = (
         "Test error in multiples of chemical accuracy: the mean ± the deviation over the seeds. "

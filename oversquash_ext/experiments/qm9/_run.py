@@ -9,7 +9,8 @@ from oversquash_ext._common import Record
 from oversquash_ext._common.errors import UserError
 from oversquash_ext._data.cache import file_digest, joint_digest
 from oversquash_ext._data.qm9.files import load_molecules
-from oversquash_ext._data.qm9.molecules import TARGETS
+from oversquash_ext._data.qm9.molecules import TARGETS, groups_of
+from oversquash_ext._data.splits import check_not_copies
 from oversquash_ext.experiments.qm9._config import QM9Config
 from oversquash_ext.experiments.qm9._published import SIZES
 from oversquash_ext.experiments.qm9._task import QM9Task
@@ -20,14 +21,16 @@ from oversquash_ext.training._task import Settings
 
 
 def summarise(files: dict[str, Path]) -> Record:
-    counts = {split: _count(path, file_digest(path)) for split, path in files.items()}
-    return {"sha256": _digest(files)} | counts
+    digest = _digest(files)
+    return {"sha256": digest} | _checked_counts(tuple(files.items()), digest)
 
 
 @cache
-def _count(path: Path, digest: str) -> int:
-    """Counts a file's molecules once. A sweep asks for each of its runs."""
-    return len(load_molecules(path).targets)
+def _checked_counts(files: tuple[tuple[str, Path], ...], digest: str) -> dict[str, int]:
+    """Counts and compares the splits once. A sweep asks for each of its runs."""
+    groups = groups_of({split: load_molecules(path) for split, path in files})
+    check_not_copies(groups["train"], groups["valid"], groups["test"], str(files[0][1].parent))
+    return {split: len(own) for split, own in groups.items()}
 
 
 def _digest(files: dict[str, Path]) -> str:
@@ -42,6 +45,9 @@ class QM9Run:
     experiment: str = "qm9"
     figures: ClassVar[shapes.Shape] = {
         "test_errors": shapes.OrNull(shapes.Each(shapes.OBJECT, shapes.AMOUNT)),
+        "test_repeats": shapes.IfPresent(shapes.COUNT),
+        "test_error_without_repeats": shapes.IfPresent(shapes.AMOUNT),
+        "test_errors_without_repeats": shapes.IfPresent(shapes.Each(shapes.OBJECT, shapes.AMOUNT)),
         "best_epoch": shapes.OrNull(shapes.COUNT),
         "periods": shapes.COUNT,
         "depth": shapes.COUNT,

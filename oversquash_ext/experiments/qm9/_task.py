@@ -7,9 +7,9 @@ from torch import Tensor
 from oversquash_ext._common import Record
 from oversquash_ext._common.errors import UserError
 from oversquash_ext._common.seeds import derive_seed
-from oversquash_ext._data.qm9.molecules import CHEMICAL_ACCURACY, TARGETS, Molecules
+from oversquash_ext._data.qm9.molecules import CHEMICAL_ACCURACY, TARGETS, Molecules, groups_of
 from oversquash_ext.experiments._relational.config import NAMES
-from oversquash_ext.experiments._relational.task import RelationalTask
+from oversquash_ext.experiments._relational.task import RelationalTask, repeats_in
 from oversquash_ext.experiments.qm9._config import QM9Config
 from oversquash_ext.experiments.qm9._model import QM9Model
 
@@ -21,7 +21,7 @@ class QM9Task(RelationalTask):
         torch.manual_seed(derive_seed(config.seed, "weights"))
         sizes = {name: molecules.sizes for name, molecules in splits.items()}
         super().__init__(config, QM9Model(config).to(device), sizes)
-        self.config, self.device = config, device
+        self.config, self.device, self.groups = config, device, groups_of(splits)
         self.label = f"{NAMES[config.model]}, {config.variant}"
         columns = [TARGETS.index(target) for target in config.targets]
         self.splits = {
@@ -42,11 +42,13 @@ class QM9Task(RelationalTask):
         return row["validation_loss"] < best["validation_loss"]
 
     def outcome(self, running: dict[str, float]) -> Record:
-        best, errors = self.restore_best(), None
+        best, errors, new_errors = self.restore_best(), None, None
         if best is not None:
-            tested = self.means_on("test", "test")
-            errors = {target: tested[f"test_error_{target}"] for target in self.config.targets}
-            if not all(map(math.isfinite, errors.values())):
+            errors, new_errors = (
+                {name: own[f"test_error_{name}"] for name in self.config.targets} if own else None
+                for own in self.test_on("test", self.groups)
+            )
+            if errors and not all(map(math.isfinite, errors.values())):
                 raise UserError(
                     f"the test error is not finite in {self.precision}: the test file's numbers "
                     "are too large for this model"
@@ -56,6 +58,9 @@ class QM9Task(RelationalTask):
         return {
             "test_error": errors and statistics.fmean(errors.values()),
             "test_errors": errors,
+            "test_repeats": int(repeats_in("test", self.groups).sum()),
+            "test_error_without_repeats": new_errors and statistics.fmean(new_errors.values()),
+            "test_errors_without_repeats": new_errors,
             "validation_error": best and best["validation_error"],
             "best_epoch": best and best["period"],
             "depth": depth,

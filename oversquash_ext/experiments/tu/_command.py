@@ -6,13 +6,12 @@ from dataclasses import replace
 from oversquash_ext._common import Record
 from oversquash_ext._common.errors import UserError
 from oversquash_ext._common.output import assumed, shown, table
-from oversquash_ext._data.tu.dataset import read_dataset
-from oversquash_ext._data.tu.download import locate
 from oversquash_ext.experiments.tu._config import CHOICES, MODELS, Point, TUConfig, preset_grid
 from oversquash_ext.experiments.tu._models.diffpool import check_fits
 from oversquash_ext.experiments.tu._published import NAMES, TABLE_2
-from oversquash_ext.experiments.tu._run import TURun
+from oversquash_ext.experiments.tu._run import WITHOUT_REPEATS, TURun
 from oversquash_ext.training import _command as training
+from oversquash_ext.training import _tu_data as tu_data
 from oversquash_ext.training._run import Run
 
 _FINAL_RUNS = {"paper": 3, "quick": 1, "smoke": 2}
@@ -20,7 +19,8 @@ _FINAL_RUNS = {"paper": 3, "quick": 1, "smoke": 2}
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--data", metavar="FOLDER", help="a folder, a zip archive, or a name to download")
+    add("--data", metavar="FOLDER", help="a folder, a zip archive, or the name of a public set")
+    tu_data.add_arguments(parser)
     add("--model", type=str.lower, choices=MODELS, default="gin", help="default: gin")
     add(
         "--fa",
@@ -52,8 +52,8 @@ def configure(options: argparse.Namespace) -> Run:
 def _with_data(options: argparse.Namespace) -> TURun:
     if options.data is None:  # A sweep may give it in its grid, so argparse cannot insist on it.
         raise UserError("--data is required")
-    source, seed = locate(options.data), options.seed or 0
-    data = read_dataset(source, seed)
+    seed = options.seed or 0
+    source, data = tu_data.open_dataset(options, seed)
     fixed = training.given(options, Point)
     every_fold = range(2 if options.preset == "smoke" else len(data.folds))[: len(data.folds)]
     config = TUConfig(
@@ -70,11 +70,15 @@ def _with_data(options: argparse.Namespace) -> TURun:
     if config.model == "diffpool":
         sizes = data.graphs.sizes
         check_fits(min(config.grid[0].batch_size, len(sizes)), int(sizes.max()))
-    return TURun(config, source, data.summary(), data)
+    return TURun(config, source, data.summary(), data.splits_copies, data)
 
 
 def run(options: argparse.Namespace) -> Record:
-    return training.run_once(_with_data(options), options)
+    report = training.run_once(configured := _with_data(options), options)
+    if report.get("test_repeats") is None and (data := configured.dataset):  # An older result.
+        repeats = (data.repeats(n).sum() for n in configured.config.folds[: len(report["folds"])])
+        report |= {"test_repeats": int(sum(repeats)), WITHOUT_REPEATS: None}
+    return report
 
 
 def describe(report: Record) -> list[str]:
@@ -96,6 +100,7 @@ def describe(report: Record) -> list[str]:
             table([["fold", "grid point", "test accuracy"], *rows]),
             f"test accuracy {mean} ± {deviation} over {len(rows)} of {data['folds']} folds"
             + (f" (the paper has {published[0] / 100:.3f})" if published else ""),
+            *training.describe_repeats("test", report["test_repeats"], report[WITHOUT_REPEATS], 3),
         ]
     else:
         lines.append("No fold is finished.")

@@ -7,12 +7,19 @@ from dataclasses import dataclass
 from typing import Any
 
 from oversquash_ext._common import Record
-from oversquash_ext._common.output import new_figure, printable
+from oversquash_ext._common.output import new_figure, printable, shown
 from oversquash_ext._common.paired import paired_difference
-from oversquash_ext.experiments._report import Cell, Section, Shapes, StoredRun, marked
+from oversquash_ext.experiments._report import (
+    Cell,
+    Section,
+    Shapes,
+    StoredRun,
+    marked,
+    without_repeats,
+)
 from oversquash_ext.experiments.tu._config import MODELS
 from oversquash_ext.experiments.tu._published import NAMES, TABLE_2
-from oversquash_ext.experiments.tu._run import TURun, accuracy_over
+from oversquash_ext.experiments.tu._run import TURun, accuracy_over, repeats_over
 from oversquash_ext.training._shapes import COUNT, FLAG, INTEGER, TEXT, one_of
 
 _CONFIG = {
@@ -90,12 +97,14 @@ def _identity(entry: _Entry) -> dict[str, Cell]:
 
 
 def _table_2(entries: list[_Entry]) -> Section:
-    table, records = [["data", "model", "seed", "folds", "ours", "paper"]], []
+    table, records = [["data", "model", "seed", "folds", "ours", "paper", "without repeats"]], []
     for entry in entries:
         data, folds = entry.config["data"], len(entry.folds)
         ours = (_spread(entry.accuracy) or "none") + entry.marks
         seed, done = str(entry.config["seed"]), f"{folds} of {data['folds']}"
-        table.append([data["name"], entry.label, seed, done, ours, _spread(entry.paper)])
+        count, score = (repeats := repeats_over(list(entry.folds.values()))).values()
+        new = without_repeats(count, shown(score and 100 * score, 1))
+        table.append([data["name"], entry.label, seed, done, ours, _spread(entry.paper), new])
         paper = [round(value / 100, 3) for value in entry.paper] if entry.paper else [None, None]
         records.append(
             _identity(entry)
@@ -103,6 +112,7 @@ def _table_2(entries: list[_Entry]) -> Section:
             | accuracy_over(list(entry.folds.values()))
             | {"paper": paper[0], "paper_std": paper[1], "marks": entry.marks}
             | {"run": "; ".join(run.name for run in entry.runs)}
+            | repeats
         )
     caption = "Test accuracy in per cent: the mean and the standard deviation over the folds."
     return Section("table-2", "Table 2: TU data sets", caption, table, records, _plot(entries))

@@ -25,15 +25,22 @@ from oversquash_ext.training._task import DIVERGED, OUT_OF_TIME, Settings
 _SHARE = shapes.Kind(
     "a number from 0 to below 1", lambda value: shapes.FRACTION.fits(value) and value < 1
 )
+WITHOUT_REPEATS = "test_accuracy_without_repeats"
+_REPEATS = {
+    "test_repeats": shapes.IfPresent(shapes.COUNT),
+    WITHOUT_REPEATS: shapes.IfPresent(shapes.FRACTION),
+}
 _FOLD = {
     "fold": shapes.COUNT,
     "chosen": shapes.COUNT,
     "test_accuracy": shapes.FRACTION,
     "test_share": _SHARE,
+    **_REPEATS,
 }
 _POINT = {"validation_accuracy": shapes.FRACTION}
 _FINAL_RUN = {
     "test_accuracy": shapes.FRACTION,
+    WITHOUT_REPEATS: shapes.IfPresent(shapes.FRACTION),
     **_POINT,
     "best_epoch": shapes.COUNT,
     "periods": shapes.COUNT,
@@ -45,12 +52,14 @@ class TURun:
     config: TUConfig
     source: Path
     data: Record  # The summary of what `source` held when the run was configured.
+    splits_copies: bool
     # Spares a second reading. A sweep's runs go without, to stay small.
     dataset: Dataset | None = field(default=None, repr=False)
     experiment: str = "tu"
     figures: ClassVar[shapes.Shape] = {
         "test_accuracy": shapes.OrNull(shapes.FRACTION),
         "test_accuracy_std": shapes.OrNull(shapes.FRACTION),
+        **_REPEATS,
         "folds": shapes.Each(shapes.LIST, _FOLD),
         "assumptions": shapes.TEXTS,
         "departures": shapes.TEXTS,
@@ -99,6 +108,20 @@ def accuracy_over(folds: list[Record]) -> Record:
     }
 
 
+def repeats_over(folds: list[Record]) -> Record:
+    """How many test graphs repeat one that was trained on, and the accuracy without them."""
+    counts = [fold.get("test_repeats") for fold in folds]
+    return {
+        "test_repeats": None if None in counts else sum(filter(None, counts)),
+        WITHOUT_REPEATS: _mean_of_all(folds, WITHOUT_REPEATS),
+    }
+
+
+def _mean_of_all(records: list[Record], key: str) -> float | None:
+    values = [record[key] for record in records if record.get(key) is not None]
+    return statistics.fmean(values) if 0 < len(values) == len(records) else None
+
+
 class _Stop(Exception):
     """Ends the protocol early. Its text is the reason."""
 
@@ -112,7 +135,7 @@ class _Protocol:
         self.data = replace(data, graphs=data.graphs.to(torch.device(settings.device)))
 
     def _read(self) -> Dataset:
-        data = read_dataset(self.owner.source, self.config.seed)
+        data = read_dataset(self.owner.source, self.config.seed, self.owner.splits_copies)
         if data.summary() != self.owner.data:
             raise UserError(f"{self.owner.source} changed while the run was starting")
         return data
@@ -132,7 +155,7 @@ class _Protocol:
         counts = {key: self.owner.data[key] for key in ("graphs", "nodes", "features", "classes")}
         notes = {"assumptions": self.data.assumptions, "departures": self.owner.departures()}
         ending = {"folds": folds, **notes, "stopped": stopped, "seconds": self.seconds}
-        return accuracy_over(folds) | counts | ending
+        return accuracy_over(folds) | repeats_over(folds) | counts | ending
 
     def _run_fold(self, fold: int) -> Record:
         grid, scores = self.config.grid, []
@@ -142,16 +165,22 @@ class _Protocol:
         if scores and not ranked:
             raise _Stop(DIVERGED)
         chosen = max(ranked)[1] if ranked else 0  # The later point wins a tie.
-        runs = []
+        runs, repeats = [], int(self.data.repeats(fold).sum())
         for number in range(self.config.final_runs):
             result = self._train(fold, f"final-{number}", grid[chosen], tests=True)
             if result["stopped"] == DIVERGED:
                 raise _Stop(DIVERGED)
             kept = ("test_accuracy", "validation_accuracy", "best_epoch")
-            runs.append({key: result[key] for key in kept} | {"epochs": result["periods"]})
+            new = result.get(WITHOUT_REPEATS) if repeats else result["test_accuracy"]
+            runs.append(
+                {key: result[key] for key in kept}
+                | {WITHOUT_REPEATS: new, "epochs": result["periods"]}
+            )
         return {
             "fold": fold,
             "test_accuracy": statistics.fmean(run["test_accuracy"] for run in runs),
+            "test_repeats": repeats,
+            WITHOUT_REPEATS: _mean_of_all(runs, WITHOUT_REPEATS),
             "test_share": len(self.data.folds[fold].test) / self.owner.data["graphs"],
             "chosen": chosen,
             "validation_accuracies": scores,

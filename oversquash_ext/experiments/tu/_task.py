@@ -21,6 +21,7 @@ class TUTask(FoldTask):
         device = data.graphs.x.device
         super().__init__(data.folds[fold], point.batch_size, point.patience)
         self.point, self.tests = point, tests
+        self.new_tests = self.fold.test[~data.repeats(fold)]
         self.graphs: PackedGraphs | Colours = data.graphs
         # Colours save arithmetic, but their counts would keep a GPU waiting for the host.
         has_colours = config.model == "gin" and not data.has_attributes and device.type == "cpu"
@@ -65,10 +66,14 @@ class TUTask(FoldTask):
         best = self.memory["best"]
         if best is None:
             return dict.fromkeys(["best_epoch", "validation_accuracy", "test_accuracy"])
+        accuracy = without_repeats = self.test_best() if self.tests else None
+        if self.tests and len(self.new_tests) < len(self.fold.test):
+            without_repeats = self.test_best(self.new_tests) if len(self.new_tests) else None
         return {
             "best_epoch": best["period"],
             "validation_accuracy": best["validation_accuracy"],
-            "test_accuracy": self.test_best() if self.tests else None,
+            "test_accuracy": accuracy,
+            "test_accuracy_without_repeats": without_repeats,
         }
 
     def _merit(self, row: Record) -> float:

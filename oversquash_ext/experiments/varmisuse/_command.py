@@ -5,17 +5,23 @@ from pathlib import Path
 
 from oversquash_ext._common import Record
 from oversquash_ext._common.output import table
-from oversquash_ext._data.varmisuse.python.corpus import DEFAULT_SAMPLES, cached_samples
+from oversquash_ext._data.varmisuse.python.corpus import (
+    DEFAULT_SAMPLES,
+    cached_samples,
+    every_cached,
+)
 from oversquash_ext.experiments._relational import flags
 from oversquash_ext.experiments._relational.config import NAMES
 from oversquash_ext.experiments.varmisuse._config import FA_KINDS, VarMisuseConfig, preset
 from oversquash_ext.experiments.varmisuse._published import ACCURACIES
 from oversquash_ext.experiments.varmisuse._run import VarMisuseRun
 from oversquash_ext.training import _command as training
+from oversquash_ext.training._folder import stored_data_digest
 from oversquash_ext.training._run import Run
 
 TABLES = {3: ["model=ggnn,rgcn,rgin,mlp1,rgat", "fa=false,true", "seed=1,2,3,4,5"]}
 _SMOKE_SAMPLES = 200
+_WITHOUT_REPEATS = ("repeats", "accuracy_without_repeats")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -46,6 +52,11 @@ def configure(options: argparse.Namespace) -> Run:
     given = {"model": "rgcn"} | training.given(options, VarMisuseConfig)
     config = preset(options.preset, **given)
     samples = _SMOKE_SAMPLES if options.preset == "smoke" else DEFAULT_SAMPLES
+    if options.data is None and (digest := stored_data_digest(options.out)):
+        # A run keeps the samples that it began with, though a later release would make others.
+        for folder in every_cached(samples):
+            if (begun := VarMisuseRun.on(folder, config, options.quiet)).data["sha256"] == digest:
+                return begun
     return VarMisuseRun.on(options.data or cached_samples(samples), config, options.quiet)
 
 
@@ -71,4 +82,7 @@ def describe(report: Record) -> list[str]:
             table(rows),
             f"In per cent, at epoch {report['best_epoch']} of {report['periods']}.",
         ]
+        for split in ("seen", "unseen"):
+            count, new = (report.get(f"{split}_{key}") for key in _WITHOUT_REPEATS)
+            lines += training.describe_repeats(split, count, new and 100 * new, 1)
     return [*lines, *training.describe_ending(report)]

@@ -21,6 +21,7 @@ SHAPES: Shapes = {VarMisuseRun.experiment: (_CONFIG, VarMisuseRun.figures)}
 
 def sections(runs: list[StoredRun]) -> list[Section]:
     table = [["data", "model", "FA", "projects", "ours", "each seed", "chance", "paper, on C#"]]
+    table[0].append("without repeats")
     records = []
     for own in sorted(by_configuration(runs, "varmisuse"), key=_order):
         model, fa, data = itemgetter("model", "fa", "data")(own[0].config)
@@ -33,11 +34,14 @@ def sections(runs: list[StoredRun]) -> list[Section]:
             )
             guess = "" if chance.mean is None else f"{100 * chance.mean:.1f}"
             table.append([source, NAMES[model], fa, split, *ours.cells(1, 100), guess, paper])
+            new = Seeds(own, [run.result.get(f"{split}_accuracy_without_repeats") for run in own])
+            table[-1].append(new.cell_without_repeats(split, 1, 100))
             mean = published_mean(paper)
             records.append(
                 {"data": source, "model": model, "fa": fa, "projects": split}
                 | ours.record("accuracy")
                 | {"chance": chance.mean, "paper": mean and round(mean / 100, 3)}
+                | new.record_without_repeats(split, "accuracy")
             )
     caption = (
         "Test accuracy in per cent: the mean ± the deviation over the seeds. A tie counts as wrong."

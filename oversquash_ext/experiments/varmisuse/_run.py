@@ -8,6 +8,7 @@ from tqdm import tqdm
 from oversquash_ext._common import Record
 from oversquash_ext._common.errors import UserError
 from oversquash_ext._data.cache import file_digest, joint_digest
+from oversquash_ext._data.splits import check_new, check_not_copies
 from oversquash_ext._data.varmisuse.layout import FOLDERS, GENERATED, locate
 from oversquash_ext._data.varmisuse.store import Store, prepare
 from oversquash_ext.experiments.varmisuse._config import VarMisuseConfig
@@ -15,7 +16,7 @@ from oversquash_ext.experiments.varmisuse._published import FEWEST_TRAINING_GRAP
 from oversquash_ext.experiments.varmisuse._task import VarMisuseTask
 from oversquash_ext.training._loop import train
 from oversquash_ext.training._run import name_with_digest
-from oversquash_ext.training._shapes import COUNT, FRACTION, TEXTS, OrNull, Shape
+from oversquash_ext.training._shapes import COUNT, FRACTION, TEXTS, IfPresent, OrNull, Shape
 from oversquash_ext.training._task import Settings
 
 NOT_THE_PAPERS = "samples made from Python source, not the paper's data"
@@ -33,6 +34,10 @@ class VarMisuseRun:
         "seen_chance": OrNull(FRACTION),
         "unseen_accuracy": OrNull(FRACTION),
         "unseen_chance": OrNull(FRACTION),
+        "seen_repeats": IfPresent(COUNT),
+        "seen_accuracy_without_repeats": IfPresent(FRACTION),
+        "unseen_repeats": IfPresent(COUNT),
+        "unseen_accuracy_without_repeats": IfPresent(FRACTION),
         "best_epoch": OrNull(COUNT),
         "periods": COUNT,
         "departures": TEXTS,
@@ -45,10 +50,14 @@ class VarMisuseRun:
         every = [path for own in files.values() for path in own]
         for path in tqdm(every, "reading", unit="file", delay=2, leave=False, disable=is_quiet):
             prepare(path)
-        counts = {split: len(Store(own).sizes) for split, own in files.items()}
+        groups = {split: Store(own).fingerprints for split, own in files.items()}
+        counts = {split: len(own) for split, own in groups.items()}
         for split, count in counts.items():
             if not count and split != "unseen":
                 raise UserError(f"the files in {FOLDERS[split]}/ of {folder} hold no samples")
+        for split in ("seen", "unseen"):
+            check_not_copies(groups["train"], groups["valid"], groups[split], f"{folder}, {split}")
+        check_new("unseen", groups["unseen"], "seen", groups["seen"], str(folder))
         is_generated = (files["train"][0].parents[1] / GENERATED).exists()
         return cls(config, files, {"sha256": _digest(files), "generated": is_generated} | counts)
 

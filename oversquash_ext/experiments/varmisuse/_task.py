@@ -5,7 +5,7 @@ from oversquash_ext._common import Record
 from oversquash_ext._common.seeds import derive_seed
 from oversquash_ext._data.varmisuse.store import Store
 from oversquash_ext.experiments._relational.config import NAMES
-from oversquash_ext.experiments._relational.task import RelationalTask
+from oversquash_ext.experiments._relational.task import RelationalTask, repeats_in
 from oversquash_ext.experiments.varmisuse._batch import join
 from oversquash_ext.experiments.varmisuse._config import VarMisuseConfig
 from oversquash_ext.experiments.varmisuse._model import VarMisuseModel
@@ -48,9 +48,12 @@ class VarMisuseTask(RelationalTask):
 
     def outcome(self, running: dict[str, float]) -> Record:
         best, figures = self.restore_best(), Record()
+        groups = {split: store.fingerprints for split, store in self.splits.items()}
         for split in ("seen", "unseen"):
-            tested = self.means_on(split, split) if best and len(self.sizes[split]) else {}
+            tested, new = self.test_on(split, groups) if best and len(groups[split]) else ({}, {})
             figures |= {key: tested.get(key) for key in (f"{split}_accuracy", f"{split}_chance")}
+            figures[f"{split}_repeats"] = int(repeats_in(split, groups).sum())
+            figures[f"{split}_accuracy_without_repeats"] = new.get(f"{split}_accuracy")
         return figures | {
             "validation_accuracy": best and best["validation_accuracy"],
             "best_epoch": best and best["period"],

@@ -24,7 +24,7 @@ from oversquash_ext._common.files import check_size, file_size
 from oversquash_ext._common.seeds import derive_seed
 from oversquash_ext._data.cache import cache_folder, joint_digest, make_once
 from oversquash_ext._data.varmisuse.layout import FOLDERS, GENERATED
-from oversquash_ext._data.varmisuse.python.graph import Function, samples_of
+from oversquash_ext._data.varmisuse.python.graph import Function, outline, samples_of
 
 DEFAULT_SAMPLES = 20_000
 _SHARES = {"train": 0.6, "valid": 0.1, "seen": 0.15, "unseen": 0.15}
@@ -33,7 +33,7 @@ _SLOTS_A_FUNCTION = 4
 _MAX_LINES, _MAX_FILE_BYTES = 80, 2**22
 _LEFT_OUT = ("site-packages", "test", "tests", "idle_test")
 _UNPARSED = (SyntaxError, ValueError, RecursionError, MemoryError)
-_CACHE_VERSION = 1
+_CACHE_VERSION = 2
 
 
 def standard_library() -> Path:
@@ -42,9 +42,17 @@ def standard_library() -> Path:
 
 def cached_samples(count: int) -> Path:
     """A folder of samples from the standard library."""
-    key = joint_digest([sys.version, count])[:16]
-    folder = cache_folder("varmisuse") / f"python-{key}-v{_CACHE_VERSION}"
+    folder = cache_folder("varmisuse") / f"{_stem(count)}{_CACHE_VERSION}"
     return make_once(folder, lambda: generate(standard_library(), folder, count))
+
+
+def every_cached(count: int) -> list[Path]:
+    """The folders that `cached_samples` has made in this release and in earlier ones."""
+    return sorted(cache_folder("varmisuse").glob(f"{_stem(count)}?"), reverse=True)
+
+
+def _stem(count: int) -> str:
+    return f"python-{joint_digest([sys.version, count])[:16]}-v"
 
 
 def generate(source: Path, out: Path, count: int) -> Record:
@@ -95,6 +103,7 @@ class _Corpus:
     def __init__(self, source: Path) -> None:
         self.source, self.unread = source, dict[str, str]()
         self._met: set[int] = set()
+        self._used: set[int] = set()
         packages = defaultdict(list)
         for name in sorted(_python_files(source), key=derive_seed):
             packages[name.partition("/")[0]].append(name)
@@ -108,7 +117,18 @@ class _Corpus:
     def samples(self, split: str, count: int) -> Iterator[dict[str, Any]]:
         # Many functions have no use with a rival. Text takes far less memory than trees.
         chosen = heapq.nsmallest(4 * count + 20, self._functions(split))
-        return islice((sample for one in chosen for sample in _samples(*one)), count)
+        return islice((sample for one in chosen for sample in self._samples(*one)), count)
+
+    def _samples(self, key: int, name: str, text: str) -> list[dict[str, Any]]:
+        """There are none if the function differs from a used one only in what they leave out."""
+        try:
+            made = list(islice(samples_of(_function(text), random.Random(key)), _SLOTS_A_FUNCTION))
+            if not made or (shown := derive_seed(outline(_function(text)))) in self._used:
+                return []
+        except _UNPARSED:  # It does not stand alone, or is nested too deeply.
+            return []
+        self._used.add(shown)
+        return [{"filename": name} | sample for sample in made]
 
     def _functions(self, split: str) -> Iterator[tuple[int, str, str]]:
         """Yields each function's key, file and text, but for repeats of an earlier one."""
@@ -145,11 +165,7 @@ def _parse(text: str) -> ast.Module:
         return ast.parse(text)
 
 
-def _samples(key: int, name: str, text: str) -> list[dict[str, Any]]:
-    try:
-        is_method = text.lstrip("\f")[0] in " \t"
-        module: Any = _parse(f"if 1:\n{text}").body[0] if is_method else _parse(text)
-        samples = islice(samples_of(module.body[0], random.Random(key)), _SLOTS_A_FUNCTION)
-        return [{"filename": name} | sample for sample in samples]
-    except _UNPARSED:  # It does not stand alone, or is nested too deeply.
-        return []
+def _function(text: str) -> Function:
+    is_method = text.lstrip("\f")[0] in " \t"
+    module: Any = _parse(f"if 1:\n{text}").body[0] if is_method else _parse(text)
+    return module.body[0]

@@ -36,6 +36,13 @@ def samples_of(function: Function, chance: random.Random) -> Iterator[dict[str, 
             yield sample_at(function, flow, sorted(chosen))
 
 
+def outline(function: Function) -> tuple[list[str], list[tuple[int, int]]]:
+    """All that the samples show of a function. Strips its docstring and annotations."""
+    _strip(function)
+    tree = _Tree(function, None)
+    return tree.labels, tree.edges["Child"]
+
+
 def _strip(function: Function) -> None:
     if ast.get_docstring(function) is not None:
         del function.body[0]
@@ -78,7 +85,7 @@ def sample_at(function: Function, flow: Flow, candidates: list[str]) -> dict[str
 class _Tree:
     """A syntax tree. Inner nodes are labelled by their kind, and the leaves are the tokens."""
 
-    def __init__(self, function: Function, slot: ast.Name) -> None:
+    def __init__(self, function: Function, slot: ast.Name | None) -> None:
         self.labels: list[str] = []
         self.number: dict[ast.AST, int] = {}
         self.edges: dict[str, list[tuple[int, int]]] = {kind: [] for kind in STORED_TYPES}
