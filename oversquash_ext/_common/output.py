@@ -1,18 +1,24 @@
 """Text and pictures for the user."""
 
 import io
+import re
 import sys
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from oversquash_ext._common import Record
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+# Controls, marks of direction, line separators, and the bytes of a file's name that are not UTF-8.
+_UNPRINTABLE = re.compile(
+    r"[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
+)
+
 
 def progress(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+    print(printable(message), file=sys.stderr, flush=True)
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:
@@ -26,8 +32,17 @@ def as_png(figure: "Figure") -> bytes:
 
 
 def printable(text: str) -> str:
-    """Escapes the bytes that are not UTF-8, which a file's name may have."""
-    return text.encode(errors="backslashreplace").decode()
+    """Escapes what would command a terminal, start a line, or reorder the text around it."""
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def all_printable(value: Any) -> Any:
+    """A report with every text in it made printable."""
+    if isinstance(value, dict):
+        return {all_printable(key): all_printable(own) for key, own in value.items()}
+    if isinstance(value, list):
+        return list(map(all_printable, value))
+    return printable(value) if isinstance(value, str) else value
 
 
 def shown(value: float | None, digits: int) -> str:

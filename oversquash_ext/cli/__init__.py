@@ -9,7 +9,7 @@ from contextlib import suppress
 import torch
 
 from oversquash_ext._common.errors import UserError
-from oversquash_ext._common.output import printable
+from oversquash_ext._common.output import all_printable, printable
 from oversquash_ext._native import __version__
 from oversquash_ext._tools.compare import command as compare
 from oversquash_ext._tools.demo import command as demo
@@ -55,7 +55,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         report = command.run(options)
         if ranks.is_first():
             as_json = json.dumps(report, allow_nan=False) if options.json else None
-            _print_result(as_json or "\n".join(command.describe(report)))
+            _print_result(as_json or "\n".join(command.describe(all_printable(report))))
     except (UserError, OSError) as error:
         return _fail(options.command, str(error), 2)
     except (MemoryError, torch.OutOfMemoryError) as error:
@@ -69,7 +69,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _print_result(text: str) -> None:
     try:
-        print(printable(text), flush=True)
+        print("\n".join(map(printable, text.split("\n"))), flush=True)
     except OSError as error:
         with suppress(OSError):
             sys.stdout.close()  # Or Python tries again as it exits.
@@ -77,5 +77,5 @@ def _print_result(text: str) -> None:
 
 
 def _fail(command: str, message: str, status: int) -> int:
-    print(f"oversquash {command}: {message}", file=sys.stderr)
+    print(f"oversquash {command}: {printable(message)}", file=sys.stderr)
     return status

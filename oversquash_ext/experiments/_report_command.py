@@ -3,6 +3,7 @@
 import argparse
 import csv
 import io
+import os
 import re
 from pathlib import Path
 
@@ -15,13 +16,15 @@ from oversquash_ext.experiments.qm9 import _report as qm9
 from oversquash_ext.experiments.tree import _report as tree
 from oversquash_ext.experiments.tu import _report as tu
 from oversquash_ext.experiments.varmisuse import _report as varmisuse
-from oversquash_ext.training._folder import RESULT, RUN
+from oversquash_ext.training._folder import RESULT, RUN, read_result
 from oversquash_ext.training._formats import read_json
 from oversquash_ext.training._shapes import check_shape
 
 _EXPERIMENTS = (tree, tu, qm9, varmisuse)
 # Other runs are parts of these, or are not the paper's.
 _SHAPES = {name: shapes for own in _EXPERIMENTS for name, shapes in own.SHAPES.items()}
+# Where a formula would start, if the file were opened with any of the usual separators.
+_FORMULA = re.compile(r"""(?<![^\s,;:|"])(?=[-=+@\uff0d\uff1d\uff0b\uff20])""")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,18 +38,18 @@ def run(options: argparse.Namespace) -> Record:
         raise UserError(f"there are no runs in {options.folder}")
     sections = [one for own in _EXPERIMENTS for one in own.sections(runs)]
     sections.append(_list_runs(runs, left_out))
-    files = {"report.md": printable(_markdown(sections)).encode()}
+    files = {"report.md": _markdown(sections).encode()}
     for section in sections:
-        files[f"{section.stem}.csv"] = printable(_csv(section.records)).encode()
+        files[f"{section.stem}.csv"] = _csv(section.records).encode()
         if section.figure is not None:
             files[f"{section.stem}.png"] = as_png(section.figure)
+    out = options.out or options.folder / "report"
+    identity = os.path.relpath(options.folder.resolve(), out.resolve())  # They may move together.
     return {
         "ok": True,
         "runs": len(runs),
         "left_out": left_out,
-        "files": write_files(
-            options.out or options.folder / "report", files, options.folder.resolve()
-        ),
+        "files": write_files(out, files, identity),
         "tables": {section.stem: section.records for section in sections},
     }
 
@@ -64,7 +67,7 @@ def _gather(root: Path) -> tuple[list[StoredRun], dict[str, str]]:
             config, figures = _SHAPES[stored["experiment"]]
             check_shape(path, stored["config"], config, "config")
             if (folder / RESULT).exists():
-                result = read_json(folder / RESULT, "result")
+                result = read_result(folder)
                 check_shape(folder / RESULT, result, figures)
                 runs.append(StoredRun(name, stored["experiment"], stored["config"], result))
             else:
@@ -99,13 +102,12 @@ def _markdown(sections: list[Section]) -> str:
 
 def _as_text(cell: str) -> str:
     """Names come from users' files, and must not act as Markdown or HTML."""
-    return re.sub(r"([\\`*_\[\]<>|&~$])", r"\\\1", " ".join(cell.splitlines()))
+    return re.sub(r"([\\`*_\[\]<>|&~$]|:(?=//)|(?<=www)\.)", r"\\\1", printable(cell))
 
 
 def _csv(records: list[dict[str, Cell]]) -> str:
     def inert(cell: Cell) -> Cell:
-        is_formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
-        return f"'{cell}" if is_formula else cell
+        return _FORMULA.sub("'", printable(cell)) if isinstance(cell, str) else cell
 
     writer = csv.writer(text := io.StringIO())
     writer.writerow(records[0])

@@ -1,12 +1,15 @@
 import csv
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 
 from oversquash_ext._common.paired import paired_difference
 
-from run_support import refuse, succeed, toy_tables, write_tables
+from run_support import command, refuse, succeed, toy_tables, write_tables
+
+STORED = Path(__file__).parents[1] / "training/stored/version-1"
 
 
 def rows_of(path):
@@ -53,6 +56,37 @@ def test_fa_is_paired_with_its_own_baseline_and_names_stay_text(tmp_path):
     assert (pair["marks"], pair["paper"]) == ("†‡", None)
     assert {row["data"] for row in rows_of(tmp_path / "out/table-2.csv")} == {f"'{name}"}
     assert r"| =1+1\|\<b\>\$\\x\$ | GIN + FA |" in (tmp_path / "out/report.md").read_text("utf-8")
+
+
+def test_a_report_replaces_its_own_files_alone_and_leaves_none_stale(tmp_path):
+    for name in ("qm9", "varmisuse"):
+        shutil.copytree(STORED / name, tmp_path / "runs" / name)
+    succeed("report", tmp_path / "runs")
+    runs = (tmp_path / "runs").rename(tmp_path / "moved")
+    assert "another input" in refuse("report", runs / "qm9", "--out", runs / "report")
+    shutil.rmtree(runs / "qm9")
+    succeed("report", runs)
+    assert {path.name for path in runs.glob("report/*.csv")} == {"runs.csv", "table-3.csv"}
+    (runs / "report/report.md").write_text("my chapter")
+    assert "report.md was changed" in refuse("report", runs)
+    assert (runs / "report/report.md").read_text() == "my chapter"
+
+
+def test_a_name_is_no_formula_link_or_terminal_command(tmp_path):
+    name = 'a;=1,@b\t+c; -d;"=e\n=f\x1b[2J\u202e\x9bwww.x.org'
+    for folder in (name, f"{name}2"):
+        shutil.copytree(STORED / "qm9", tmp_path / folder)
+    (tmp_path / name / "result.json").unlink()
+    status, out, _ = command("report", tmp_path)
+    error = refuse("report", tmp_path / name / "absent")
+    assert (status, out.count("\n"), error.count("\n")) == (0, 5, 1)
+    markdown = (tmp_path / "report/report.md").read_text("utf-8")
+    assert all(line.isprintable() for line in (out + error + markdown).split("\n"))
+    assert "www.x" not in markdown
+    for separator in ",;\t ":
+        with (tmp_path / "report/runs.csv").open(newline="", encoding="utf-8") as file:
+            cells = [cell for row in csv.reader(file, delimiter=separator) for cell in row]
+        assert not [cell for cell in cells if cell.lstrip(' "').startswith(tuple("=+-@"))]
 
 
 def test_the_paired_difference_against_scipy():
