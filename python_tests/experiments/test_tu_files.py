@@ -182,6 +182,7 @@ def cut(part, rows):
         (changed("A", 0, ["source", "target"]), "TOY_A.txt, line 1 .*no header"),
         (changed("graph_indicator", 0, [0]), "TOY_graph_indicator.txt, line 1 .*start at 1"),
         (changed("graph_indicator", 0, [10**15]), "counts 1,000,000,000,000,000 graphs"),
+        (changed("graph_labels", 4, ["#N/A"]), "TOY_graph_labels.txt, line 5 .*only numbers"),
         (changed("graph_labels", 4, [0.5]), "TOY_graph_labels.txt, line 5 .*whole numbers"),
         (TABLES | {"graph_labels": [[1]] * 30}, "TOY_graph_labels.txt has one class"),
         *(

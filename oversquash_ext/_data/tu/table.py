@@ -15,6 +15,7 @@ MAX_LINE_LENGTH, MAX_VALUES = 2**20, 2**27
 _BLOCK = 2**16  # Characters.
 TEMPORAL = "labels that change over time (time, label, time, label, ...) are not supported"
 _USE_POINTS = "write a point for decimals, not a decimal comma"
+_SPREADSHEET_ERROR = re.compile(r"#(?=N/A|DIV/0!|NAME\?|(NULL|NUM|REF|VALUE)!)")  # Not comments.
 _BARE_COMMA = re.compile(r"\d,\d")
 # No list of whole numbers has -0 or 05, nor a space after only some of its commas.
 _DECIMAL_COMMA = re.compile(r"-0,\d|\d,0\d|\d,\d+[eE]|\d,\d+,\s|,\s+-?\d+,\d")
@@ -76,7 +77,8 @@ class Table:
         count = 0
         with self.file.opened() as text:
             while block := text.read(_BLOCK):
-                lines = (block + text.readline(MAX_LINE_LENGTH + 1)).removesuffix("\n").split("\n")
+                block = _SPREADSHEET_ERROR.sub("", block + text.readline(MAX_LINE_LENGTH + 1))
+                lines = block.removesuffix("\n").split("\n")
                 count += len(lines)
                 if len(lines[-1]) > MAX_LINE_LENGTH:
                     raise UserError(
