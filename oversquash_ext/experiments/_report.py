@@ -1,5 +1,6 @@
 """What each experiment's part of a report is made from."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 from oversquash_ext._common import Record
@@ -15,7 +16,8 @@ LEGEND = (
 )
 Cell = str | int | float | None
 # For each kind of run that a report takes, what it needs of the configuration and of the result.
-Shapes = dict[str, tuple[Shape, Shape]]
+# The latter may depend on the result.
+Shapes = dict[str, tuple[Shape, Shape | Callable[[Record], Shape]]]
 
 
 def marked(is_cut_short: bool, is_off_protocol: bool) -> str:

@@ -11,6 +11,7 @@ from oversquash_ext._common import Record
 from oversquash_ext._common.errors import UserError
 from oversquash_ext._common.files import write_files
 from oversquash_ext._common.output import as_png, printable
+from oversquash_ext.experiments import _compare_report as compare
 from oversquash_ext.experiments._report import LEGEND, Cell, Section, StoredRun
 from oversquash_ext.experiments.qm9 import _report as qm9
 from oversquash_ext.experiments.tree import _report as tree
@@ -20,8 +21,8 @@ from oversquash_ext.training._folder import RESULT, RUN, read_result
 from oversquash_ext.training._formats import read_json
 from oversquash_ext.training._shapes import check_shape
 
-_EXPERIMENTS = (tree, tu, qm9, varmisuse)
-# Other runs are parts of these, or are not the paper's.
+_EXPERIMENTS = (tree, tu, qm9, varmisuse, compare)
+# Other runs are parts of these.
 _SHAPES = {name: shapes for own in _EXPERIMENTS for name, shapes in own.SHAPES.items()}
 # Where a formula would start, if the file were opened with any of the usual separators.
 _FORMULA = re.compile(r"""(?<![^\s,;:|"])(?=[-=+@\uff0d\uff1d\uff0b\uff20])""")
@@ -68,7 +69,9 @@ def _gather(root: Path) -> tuple[list[StoredRun], dict[str, str]]:
             check_shape(path, stored["config"], config, "config")
             if (folder / RESULT).exists():
                 result = read_result(folder)
-                check_shape(folder / RESULT, result, figures)
+                check_shape(
+                    folder / RESULT, result, figures(result) if callable(figures) else figures
+                )
                 runs.append(StoredRun(name, stored["experiment"], stored["config"], result))
             else:
                 left_out[name] = "unfinished: still running, or killed"

@@ -196,7 +196,7 @@ def test_runs_of_format_version_1_report_and_resume(tmp_path):
     """A release wrote `stored`. Never write it anew: add a folder for each later version."""
     runs = shutil.copytree(STORED / "version-1", tmp_path / "runs")
     report = succeed("report", runs)
-    assert (report["runs"], report["left_out"]) == (5, {})
+    assert (report["runs"], report["left_out"]) == (6, {})
     assert "| not counted |" in (runs / "report/report.md").read_text("utf-8")
 
     with resuming_from(runs / "tree"):
