@@ -1,7 +1,6 @@
 """Fully-adjacent graph layers and fast aggregation kernels for PyTorch."""
 
 import importlib
-from types import ModuleType
 from typing import TYPE_CHECKING
 
 from oversquash_ext import nn, ops
@@ -9,9 +8,6 @@ from oversquash_ext._convert.api import accelerate, fully_adjacent, restore
 from oversquash_ext._convert.explain import explain
 from oversquash_ext._native import __version__
 from oversquash_ext.graph import Adjacency, Complete, EdgesAndPairs
-
-if TYPE_CHECKING:
-    from oversquash_ext import diagnostics, rewiring
 
 __all__ = [
     "Adjacency",
@@ -28,8 +24,21 @@ __all__ = [
     "rewiring",
 ]
 
+# These load SciPy, which training does not need. Each function is listed with its module.
+_LAZY_MODULES = ("diagnostics", "rewiring")
+_LAZY_FUNCTIONS: dict[str, str] = {}
 
-def __getattr__(name: str) -> ModuleType:
-    if name in ("diagnostics", "rewiring"):  # They load SciPy, which training does not need.
-        return importlib.import_module(f"{__name__}.{name}")
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+if TYPE_CHECKING:
+    from oversquash_ext import diagnostics, rewiring
+else:  # A type checker that saw `__getattr__` would accept any misspelt name.
+
+    def __getattr__(name: str) -> object:
+        if name in _LAZY_MODULES:
+            return importlib.import_module(f"{__name__}.{name}")
+        if name in _LAZY_FUNCTIONS:
+            return getattr(importlib.import_module(f"{__name__}.{_LAZY_FUNCTIONS[name]}"), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

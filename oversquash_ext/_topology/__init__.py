@@ -1,1 +1,1 @@
-"""Undirected graphs as SciPy matrices, for the diagnostics, the rewirings and the encodings."""
+"""Graphs as SciPy matrices, for the diagnostics, the rewirings and the encodings."""

@@ -1,4 +1,4 @@
-"""Builds and reads the sparse matrix of an undirected graph."""
+"""Builds and reads the sparse matrix of a graph, which has a row for each source."""
 
 import numpy as np
 from scipy import sparse
@@ -6,9 +6,13 @@ from scipy import sparse
 from oversquash_ext._topology.partition import Flags, Floats, Integers, Matrix
 
 
-def adjacency_matrix(edges: Integers, num_nodes: int) -> Matrix:
+def directed_matrix(edges: Integers, num_nodes: int) -> Matrix:
     first, second = edges[:, edges[0] != edges[1]].astype(np.int32)
-    one_way = sparse.csr_array((np.ones(len(first)), (first, second)), (num_nodes, num_nodes))
+    return sparse.csr_array((np.ones(len(first)), (first, second)), (num_nodes, num_nodes)).sign()
+
+
+def undirected_matrix(edges: Integers, num_nodes: int) -> Matrix:
+    one_way = directed_matrix(edges, num_nodes)
     return (one_way + one_way.T).sign()
 
 
@@ -16,6 +20,10 @@ def edges_once(matrix: Matrix) -> Integers:
     """[2, E], the lower node first."""
     upper = sparse.triu(matrix, format="coo")
     return np.stack([upper.row, upper.col]).astype(np.int64)
+
+
+def both_ways(edges: Integers) -> Integers:
+    return np.concatenate([edges, edges[::-1]], axis=1)
 
 
 def distinct_pairs(pairs: Integers, num_nodes: int) -> tuple[Integers, Integers]:

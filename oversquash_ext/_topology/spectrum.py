@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 from scipy.sparse.linalg import lobpcg
 
+from oversquash_ext._topology.graph import Graph
 from oversquash_ext._topology.laplacian import Laplacian
 from oversquash_ext._topology.matrix import among, degrees, dense_stack, normalised
 from oversquash_ext._topology.partition import DENSE_NODES, Flags, Floats, Integers, Matrix
-from oversquash_ext._topology.undirected import Undirected
 
 MAX_MODES = DENSE_NODES // 10  # LOBPCG turns to a dense matrix when asked for a fifth of them.
 _ROUNDS, _ITERATIONS = 8, 60
@@ -25,7 +25,7 @@ class Modes(NamedTuple):
     residuals: Floats  # [B, k]. An eigenvalue lies this close to each value.
 
 
-def lowest_modes(graph: Undirected, wanted: Flags, count: int, tolerance: float) -> Iterator[Modes]:
+def lowest_modes(graph: Graph, wanted: Flags, count: int, tolerance: float) -> Iterator[Modes]:
     """Yields the modes of the wanted components, to a `tolerance` relative to the lowest."""
     components, smoothing = graph.components, normalised(graph.matrix)
     for nodes in components.stacks(wanted & (components.sizes > 1)):

@@ -2,8 +2,8 @@ import numpy as np
 from torch import Tensor
 
 from oversquash_ext._topology.curvature import curvatures
+from oversquash_ext._topology.graph import Graph
 from oversquash_ext._topology.matrix import are_joined, distinct_pairs
-from oversquash_ext._topology.undirected import Undirected
 
 
 def balanced_forman_curvature(
@@ -18,7 +18,7 @@ def balanced_forman_curvature(
         edges: [2, count], the edges to measure in place of all. Each costs the sum of its ends'
             neighbours' degrees, so measure a sample of a large dense graph.
     """
-    graph = Undirected(edge_index, num_nodes)
+    graph = Graph(edge_index, num_nodes)
     asked = graph.listed if edges is None else graph.node_pairs(edges, "edges")
     is_proper = asked[0] != asked[1]
     if len(missing := np.flatnonzero(is_proper & ~are_joined(graph.matrix, asked))):

@@ -3,9 +3,9 @@
 import numpy as np
 from torch import Tensor
 
+from oversquash_ext._topology.graph import Graph, count_of, seed_of
 from oversquash_ext._topology.matrix import degrees
 from oversquash_ext._topology.partition import Floats
-from oversquash_ext._topology.undirected import Undirected, count_of, seed_of
 from oversquash_ext.diagnostics._estimate import Estimate, half_interval
 
 SEARCHES = 1000
@@ -26,7 +26,7 @@ def receptive_field(
     A graph of more than `samples` nodes is searched from that many random ones, and `error` is
     then half a 95% interval. Without `batch` there is one graph. A graph without nodes gets 0.
     """
-    graph = Undirected(edge_index, num_nodes, batch)
+    graph = Graph(edge_index, num_nodes, batch)
     return Estimate(*map(graph.tensor, mean_reach(graph, count_of(hops, "hops"), samples, seed)))
 
 
@@ -44,7 +44,7 @@ def under_reaching(
     A pair without a path counts as too far, and a graph without a pair gets 0. Sampling and
     `error` are as in `receptive_field`.
     """
-    graph = Undirected(edge_index, num_nodes, batch)
+    graph = Graph(edge_index, num_nodes, batch)
     depth, sizes = count_of(depth, "depth"), graph.graphs.sizes
     reach, error = mean_reach(graph, depth, samples, seed, every_hop=False)
     others = np.maximum(sizes - 1, 1)
@@ -61,12 +61,12 @@ def diameter(
     After `samples` searches in each component, the diameter is certain to lie between `value` and
     `value + error`. It is exact up to `samples` nodes, and usually far beyond.
     """
-    graph = Undirected(edge_index, num_nodes, batch)
+    graph = Graph(edge_index, num_nodes, batch)
     return Estimate(*map(graph.tensor, diameters(graph, samples)))
 
 
 def mean_reach(
-    graph: Undirected, hops: int, samples: int, seed: int, every_hop: bool = True
+    graph: Graph, hops: int, samples: int, seed: int, every_hop: bool = True
 ) -> tuple[Floats, Floats]:
     graphs, samples = graph.graphs, count_of(samples, "samples", 2)
     first = 0 if every_hop else hops
@@ -75,7 +75,7 @@ def mean_reach(
         raise ValueError(f"graphs × hops must be at most {MAX_ENTRIES:,}, not {shape[0]} × {hops}")
     sums, squares = np.zeros(shape), np.zeros(shape)
     for sources in graphs.draws(samples, seed_of(seed)):
-        distances = graph.distances(sources)
+        distances = graph.hops_to(sources, hops)
         near = np.flatnonzero(distances <= hops)
         cells = graphs.group_of[near] * shape[1] + (distances[near].astype(int) - first).clip(0)
         reached = np.bincount(cells, minlength=sums.size).reshape(shape).cumsum(1, dtype=float)
@@ -87,7 +87,7 @@ def mean_reach(
     return means, half_interval(squares / drawn - means**2, drawn, sizes)
 
 
-def diameters(graph: Undirected, samples: int) -> tuple[Floats, Floats]:
+def diameters(graph: Graph, samples: int) -> tuple[Floats, Floats]:
     """Bounds each node's eccentricity by the triangle inequality (Takes & Kosters, 2011)."""
     components = graph.components
     own = components.group_of
@@ -103,7 +103,7 @@ def diameters(graph: Undirected, samples: int) -> tuple[Floats, Floats]:
             promise = np.where(is_new & (components.sum(is_open) > 0)[own], -low, -np.inf)
         if len(sources := components.argmax(promise + tie_break)) == 0:
             break
-        distances, is_new[sources] = graph.distances(sources), False
+        distances, is_new[sources] = graph.hops_from(sources), False
         searched = np.flatnonzero(distances < np.inf)
         away, farthest = distances[searched], components.max(distances)[own[searched]]
         low[searched] = np.maximum(low[searched], np.maximum(away, farthest - away))

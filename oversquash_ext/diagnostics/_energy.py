@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from oversquash_ext._topology.graph import Graph
 from oversquash_ext._topology.matrix import degrees, edges_once
-from oversquash_ext._topology.undirected import Undirected
 from oversquash_ext.diagnostics._probe import Probe
 
 
@@ -48,7 +48,7 @@ def dirichlet_energy(
     return energies
 
 
-def _energy(graph: Undirected, state: Tensor, by_degree: bool) -> float:
+def _energy(graph: Graph, state: Tensor, by_degree: bool) -> float:
     weights, (first, second) = 1.0 + degrees(graph.matrix), edges_once(graph.matrix)
     rows = state.detach().cpu().double().unsqueeze(-1).flatten(1).numpy()
     columns = np.ascontiguousarray(rows.T) / (np.sqrt(weights) if by_degree else 1)

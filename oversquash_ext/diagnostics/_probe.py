@@ -14,7 +14,7 @@ from oversquash_ext._convert.context import context_of
 from oversquash_ext._convert.copying import trial_copy
 from oversquash_ext._convert.find_layers import check_model, find_graph_layers, is_within
 from oversquash_ext._convert.gps import is_gps_conv
-from oversquash_ext._topology.undirected import Undirected
+from oversquash_ext._topology.graph import Graph
 from oversquash_ext.graph import Adjacency, Complete
 from oversquash_ext.nn import FullyAdjacent, GPSLayer
 
@@ -36,7 +36,7 @@ class Probe:
         call = signature.bind(inputs, keywords)
         batch = next((found.value for found in find(call.arguments, "batch")), None)
         edge_index = edges.edge_index if isinstance(edges, Adjacency) else edges
-        self.graph = Undirected(
+        self.graph = Graph(
             edge_index, len(x), batch.batch if isinstance(batch, Complete) else batch
         )
         self.model = trial_copy(model).eval()

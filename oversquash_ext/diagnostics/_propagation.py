@@ -2,9 +2,9 @@ import numpy as np
 from scipy import sparse
 from torch import Tensor
 
+from oversquash_ext._topology.graph import Graph, count_of
 from oversquash_ext._topology.matrix import normalised
 from oversquash_ext._topology.partition import BLOCK_ENTRIES, Matrix, Partition
-from oversquash_ext._topology.undirected import Undirected, count_of
 
 
 def source_share(edge_index: Tensor, num_nodes: int, pairs: Tensor, steps: int) -> Tensor:
@@ -13,7 +13,7 @@ def source_share(edge_index: Tensor, num_nodes: int, pairs: Tensor, steps: int) 
     That is an entry of Â^steps, with Â = D^-½ (A + I) D^-½. It is exact, and 0 for a pair that is
     farther apart. The time is steps × edges for each distinct source within one component.
     """
-    graph = Undirected(edge_index, num_nodes)
+    graph = Graph(edge_index, num_nodes)
     sources, targets = graph.node_pairs(pairs, "pairs")
     steps, own = count_of(steps, "steps"), graph.components.group_of
     # Components do not mix, so one column carries a source of each.
@@ -31,5 +31,5 @@ def source_share(edge_index: Tensor, num_nodes: int, pairs: Tensor, steps: int) 
     return graph.tensor(shares * (own[sources] == own[targets]))
 
 
-def propagation_matrix(graph: Undirected) -> Matrix:
+def propagation_matrix(graph: Graph) -> Matrix:
     return normalised(graph.matrix + sparse.eye_array(graph.num_nodes, format="csr"))

@@ -4,10 +4,10 @@ import numpy as np
 from scipy import sparse
 from torch import Tensor
 
+from oversquash_ext._topology.graph import Graph, seed_of
 from oversquash_ext._topology.laplacian import Laplacian
 from oversquash_ext._topology.matrix import among, degrees, dense_stack, distinct_pairs, edges_once
 from oversquash_ext._topology.partition import BLOCK_ENTRIES, DENSE_NODES, Floats, Integers, Matrix
-from oversquash_ext._topology.undirected import Undirected, seed_of
 from oversquash_ext.ops._checks import check_finite
 
 # The error of a resistance is quadratic in the solver's residual.
@@ -32,7 +32,7 @@ def effective_resistance(
     random projections (Spielman & Srivastava, 2008), without bias and with a standard deviation of
     at most `relative_error` times the true value. With `relative_error=0`, all are exact.
     """
-    graph = Undirected(edge_index, num_nodes)
+    graph = Graph(edge_index, num_nodes)
     return graph.tensor(resistances(graph, graph.node_pairs(pairs, "pairs"), relative_error, seed))
 
 
@@ -48,18 +48,18 @@ def commute_time(
 
     That is the resistance times twice the component's edges. See `effective_resistance`.
     """
-    graph = Undirected(edge_index, num_nodes)
+    graph = Graph(edge_index, num_nodes)
     ends = graph.node_pairs(pairs, "pairs")
     return graph.tensor(resistances(graph, ends, relative_error, seed) * volumes(graph)[ends[0]])
 
 
-def volumes(graph: Undirected) -> Floats:
+def volumes(graph: Graph) -> Floats:
     """For each node, the sum of its component's degrees; 1 if it is isolated."""
     components = graph.components
     return components.sum(degrees(graph.matrix)).clip(1)[components.group_of]
 
 
-def resistances(graph: Undirected, pairs: Integers, relative_error: float, seed: int) -> Floats:
+def resistances(graph: Graph, pairs: Integers, relative_error: float, seed: int) -> Floats:
     check_finite(relative_error, "relative_error")
     if not 0 <= relative_error <= 1:
         raise ValueError(f"relative_error must lie between 0 and 1, not {relative_error}")

@@ -3,8 +3,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from oversquash_ext._topology.graph import count_of, seed_of
 from oversquash_ext._topology.partition import Floats, Integers
-from oversquash_ext._topology.undirected import count_of, seed_of
 from oversquash_ext.diagnostics._estimate import Estimate
 from oversquash_ext.diagnostics._hop_means import HopMeans
 from oversquash_ext.diagnostics._probe import Probe
@@ -39,7 +39,7 @@ def jacobian_sensitivity(
         graph = probe.graph
         means = HopMeans(graph.graphs)
         for targets in graph.graphs.draws(samples, seed):
-            means.add(_norms(x, state, targets), graph.distances(targets))
+            means.add(_norms(x, state, targets), graph.hops_to(targets))
     return Estimate(*map(graph.tensor, means.result()))
 
 

@@ -1,9 +1,9 @@
 import numpy as np
 from torch import Tensor
 
+from oversquash_ext._topology.graph import Graph
 from oversquash_ext._topology.partition import Flags, Floats
 from oversquash_ext._topology.spectrum import lowest_modes
-from oversquash_ext._topology.undirected import Undirected
 from oversquash_ext.diagnostics._estimate import Estimate
 
 _TOLERANCE = 1e-3
@@ -16,12 +16,12 @@ def spectral_gap(edge_index: Tensor, num_nodes: int, *, batch: Tensor | None = N
     Above 1,000 nodes it is found by iteration: `value` is then an upper bound, and `error` is the
     residual, within which an eigenvalue lies. The iteration aims for a thousandth of `value`.
     """
-    graph = Undirected(edge_index, num_nodes, batch)
+    graph = Graph(edge_index, num_nodes, batch)
     is_whole = graph.components.sizes == graph.graphs.sizes[graph.graph_of_components()]
     return Estimate(*map(graph.tensor, gaps(graph, is_whole)))
 
 
-def gaps(graph: Undirected, wanted: Flags) -> tuple[Floats, Floats]:
+def gaps(graph: Graph, wanted: Flags) -> tuple[Floats, Floats]:
     """Returns the gap and its error for the one wanted component of each graph."""
     values, errors = np.zeros((2, len(graph.graphs)))
     for modes in lowest_modes(graph, wanted, 1, _TOLERANCE):

@@ -2,7 +2,7 @@
 
 import math
 
-from oversquash_ext._topology.undirected import count_of
+from oversquash_ext._topology.graph import count_of
 
 MAX_LEAVES = 2**40  # Beyond this, a double no longer pins the logarithm down to a bit.
 _EXACT_LEAVES = 2**12

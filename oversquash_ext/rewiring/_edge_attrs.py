@@ -87,9 +87,9 @@ def _extend(value: Any, axis: int, change: Change, fill: int) -> Any:
     if isinstance(value, list | tuple):
         old = [value[edge] for edge in np.arange(len(value))[kept]]
         new = fill if all(isinstance(one, Number) for one in value) else None
-        return type(value)(old + [new] * change.added.size)
+        return type(value)(old + [new] * change.added.shape[1])
     rows = value.swapaxes(0, axis)[kept]
-    shape = (change.added.size, *rows.shape[1:])
+    shape = (change.added.shape[1], *rows.shape[1:])
     if isinstance(rows, Tensor):
         return torch.cat([rows, rows.new_full(shape, fill)]).swapaxes(0, axis)
     make = np.ones if fill else np.zeros  # np.full would fill text with "0".

@@ -2,8 +2,8 @@ import numpy as np
 from torch import Tensor
 
 from oversquash_ext._native import MAX_COUNT
-from oversquash_ext._topology.matrix import adjacency_matrix, are_joined, edges_once
-from oversquash_ext._topology.undirected import Undirected, count_of, seed_of
+from oversquash_ext._topology.graph import Graph, count_of, seed_of
+from oversquash_ext._topology.matrix import are_joined, both_ways, edges_once, undirected_matrix
 from oversquash_ext.rewiring._rewired import Change, Original, Rewired
 
 
@@ -16,17 +16,19 @@ def expander(
     edge_type: Tensor | None = None,
     num_types: int | None = None,
     seed: int = 0,
+    symmetrize: bool = False,
 ) -> Rewired:
     """Lays a random expander over each graph, which brings its diameter down to O(log n).
 
     The expander is `degree` / 2 random cycles through all nodes, as in Exphormer (Shirzad et al.,
-    ICML 2023). Pairs that are edges already are not added again. The keywords are as in `fosr`.
+    ICML 2023). Each step is added in those directions that the graph lacks, so the graph may be
+    directed. The keywords are as in `fosr`.
     """
-    original = Original(edge_index, num_nodes, batch, edge_type, num_types)
+    original = Original(edge_index, num_nodes, batch, edge_type, num_types, symmetrize)
     return original.after(expander_change(original.graph, degree, seed))
 
 
-def expander_change(graph: Undirected, degree: int, seed: int) -> Change:
+def expander_change(graph: Graph, degree: int, seed: int) -> Change:
     degree, seed = count_of(degree, "degree", 2), seed_of(seed)
     if degree % 2:
         raise ValueError(f"degree must be even, since each cycle adds 2, not {degree}")
@@ -38,5 +40,5 @@ def expander_change(graph: Undirected, degree: int, seed: int) -> Change:
         places = np.tile(np.arange(size), (degree // 2, 1))
         cycles = nodes[:, np.random.default_rng([seed, size]).permuted(places, axis=1)]
         steps.append(np.stack([cycles.ravel(), np.roll(cycles, 1, axis=2).ravel()]))
-    edges = edges_once(adjacency_matrix(np.concatenate(steps, axis=1), graph.num_nodes))
+    edges = both_ways(edges_once(undirected_matrix(np.concatenate(steps, axis=1), graph.num_nodes)))
     return Change(edges[:, ~are_joined(graph.matrix, edges)])

@@ -2,9 +2,15 @@ import numpy as np
 from scipy import sparse
 from torch import Tensor
 
-from oversquash_ext._topology.matrix import adjacency_matrix, degrees, neighbours, normalised
+from oversquash_ext._topology.graph import Graph, count_of, seed_of
+from oversquash_ext._topology.matrix import (
+    both_ways,
+    degrees,
+    neighbours,
+    normalised,
+    undirected_matrix,
+)
 from oversquash_ext._topology.partition import Floats, Integers, Matrix, Partition
-from oversquash_ext._topology.undirected import Undirected, count_of, seed_of
 from oversquash_ext.rewiring._rewired import Change, Original, Rewired, as_edges
 
 
@@ -18,6 +24,7 @@ def fosr(
     edge_type: Tensor | None = None,
     num_types: int | None = None,
     seed: int = 0,
+    symmetrize: bool = False,
 ) -> Rewired:
     """First-order spectral rewiring (Karhadkar et al., ICLR 2023), which widens the spectral gap.
 
@@ -32,12 +39,15 @@ def fosr(
         num_types: the number of given relations, which becomes the relation of the new edges. By
             default it is the largest `edge_type` plus one.
         seed: torch's own random state is left alone.
+        symmetrize: choose the new edges as if every given edge went both ways. The given edges
+            stay as they are. Without it, an edge that lacks its reverse is a `ValueError`.
     """
-    original = Original(edge_index, num_nodes, batch, edge_type, num_types)
+    original = Original(edge_index, num_nodes, batch, edge_type, num_types, symmetrize)
     return original.after(fosr_change(original.graph, num_edges, power_steps, seed))
 
 
-def fosr_change(graph: Undirected, num_edges: int, power_steps: int, seed: int) -> Change:
+def fosr_change(graph: Graph, num_edges: int, power_steps: int, seed: int) -> Change:
+    graph.check_undirected("FoSR")
     num_edges = count_of(num_edges, "num_edges")
     power_steps = count_of(power_steps, "power_steps", 1)
     matrix, graphs, added = graph.matrix, graph.graphs, []
@@ -52,9 +62,9 @@ def fosr_change(graph: Undirected, num_edges: int, power_steps: int, seed: int) 
         x = _second_eigenvector(matrix, graphs, x + 1e-3 * start, power_steps)
         scores = x / np.sqrt(1 + counts)
         new = [_least_product(matrix, graphs, graphs.nodes_in(one), scores) for one in incomplete]
-        matrix = matrix + adjacency_matrix(as_edges(new), graph.num_nodes)
+        matrix = matrix + undirected_matrix(as_edges(new), graph.num_nodes)
         added += new
-    return Change(as_edges(added))
+    return Change(both_ways(as_edges(added)))
 
 
 def _second_eigenvector(matrix: Matrix, graphs: Partition, x: Floats, steps: int) -> Floats:

@@ -6,20 +6,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from oversquash_ext._topology.graph import Graph, count_of
 from oversquash_ext._topology.partition import Integers
-from oversquash_ext._topology.undirected import Undirected, count_of
 from oversquash_ext.graph._checks import check_edge_type, check_range
 
 
 class Rewired(NamedTuple):
-    """The given edges in their order, and then each new edge in both directions."""
+    """The given edges in their order, and then the new ones."""
 
     edge_index: Tensor
     edge_type: Tensor
 
 
 class Change(NamedTuple):
-    added: Integers  # [2, count], each edge once.
+    added: Integers  # [2, count], each direction on its own.
     kept: Integers | None = None  # The listed edges that stay, if not all do.
 
 
@@ -33,8 +33,9 @@ class Original:
         batch: Tensor | None,
         edge_type: Tensor | None,
         num_types: int | None,
+        symmetrize: bool,
     ) -> None:
-        self.graph, self.dtype = Undirected(edge_index, num_nodes, batch), edge_index.dtype
+        self.graph, self.dtype = Graph(edge_index, num_nodes, batch, symmetrize), edge_index.dtype
         if edge_type is None:
             edge_type = torch.zeros(edge_index.size(1), dtype=torch.int64, device=edge_index.device)
         check_edge_type(edge_type, edge_index)
@@ -44,10 +45,8 @@ class Original:
 
     def after(self, change: Change) -> Rewired:
         kept = slice(None) if change.kept is None else change.kept
-        edges = np.concatenate(
-            [self.graph.listed[:, kept], change.added, change.added[::-1]], axis=1
-        )
-        new_types = self.edge_type.new_full((change.added.size,), self.new_type)
+        edges = np.concatenate([self.graph.listed[:, kept], change.added], axis=1)
+        new_types = self.edge_type.new_full((change.added.shape[1],), self.new_type)
         types = torch.cat([self.edge_type[kept], new_types])
         return Rewired(self.graph.tensor(edges).to(self.dtype), types)
 

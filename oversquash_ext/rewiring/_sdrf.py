@@ -2,9 +2,15 @@ import numpy as np
 from torch import Tensor
 
 from oversquash_ext._topology.curvature import curvatures
-from oversquash_ext._topology.matrix import adjacency_matrix, are_joined, degrees, edges_once
+from oversquash_ext._topology.graph import Graph, count_of, seed_of
+from oversquash_ext._topology.matrix import (
+    are_joined,
+    both_ways,
+    degrees,
+    edges_once,
+    undirected_matrix,
+)
 from oversquash_ext._topology.partition import Flags, Floats, Integers, Partition
-from oversquash_ext._topology.undirected import Undirected, count_of, seed_of
 from oversquash_ext.ops._checks import check_finite
 from oversquash_ext.rewiring._rewired import Change, Original, Rewired, as_edges
 from oversquash_ext.rewiring._sdrf_support import draw_support
@@ -21,6 +27,7 @@ def sdrf(
     edge_type: Tensor | None = None,
     num_types: int | None = None,
     seed: int = 0,
+    symmetrize: bool = False,
 ) -> Rewired:
     """Stochastic discrete Ricci flow (Topping et al., ICLR 2022), which lifts the least curvature.
 
@@ -33,13 +40,14 @@ def sdrf(
         remove_above: each step also removes the most curved edge, if its curvature exceeds this.
             It must be at least 0, so that no bridge is removed.
     """
-    original = Original(edge_index, num_nodes, batch, edge_type, num_types)
+    original = Original(edge_index, num_nodes, batch, edge_type, num_types, symmetrize)
     return original.after(sdrf_change(original.graph, num_edges, tau, remove_above, seed))
 
 
 def sdrf_change(
-    graph: Undirected, num_edges: int, tau: float, remove_above: float | None, seed: int
+    graph: Graph, num_edges: int, tau: float, remove_above: float | None, seed: int
 ) -> Change:
+    graph.check_undirected("SDRF")
     num_edges, random = count_of(num_edges, "num_edges"), np.random.default_rng(seed_of(seed))
     _check_not_negative(tau, "tau")
     if remove_above is not None:
@@ -58,7 +66,7 @@ def sdrf_change(
             flow.remove(flow.highest(np.where(may_go, flow.curvature, -np.inf)))
     stays = are_joined(flow.matrix, graph.listed) | (graph.listed[0] == graph.listed[1])
     added = flow.edges[:, ~are_joined(graph.matrix, flow.edges)]
-    return Change(added, None if stays.all() else np.flatnonzero(stays))
+    return Change(both_ways(added), None if stays.all() else np.flatnonzero(stays))
 
 
 def _check_not_negative(value: float, name: str) -> None:
@@ -70,7 +78,7 @@ def _check_not_negative(value: float, name: str) -> None:
 class _Flow:
     """A changing graph and its curvatures, of which only those near a change are found again."""
 
-    def __init__(self, graph: Undirected) -> None:
+    def __init__(self, graph: Graph) -> None:
         self.graphs, self.matrix = graph.graphs, graph.matrix
         self.edges = edges_once(self.matrix)
         self.curvature = curvatures(self.matrix, self.edges)
@@ -97,7 +105,7 @@ class _Flow:
 
     def _update(self, changed: Integers, sign: int) -> None:
         size = self.matrix.shape[0]
-        self.matrix = self.matrix + sign * adjacency_matrix(changed, size)
+        self.matrix = self.matrix + sign * undirected_matrix(changed, size)
         first, second = (np.bincount(end, minlength=size) for end in changed)
         near_first, near_second = ((self.matrix @ end)[self.edges] > 0 for end in (first, second))
         stale = (first + second)[self.edges].any(0) | (near_first & near_second[::-1]).any(0)

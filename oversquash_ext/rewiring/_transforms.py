@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from oversquash_ext._topology.undirected import Undirected
+from oversquash_ext._topology.graph import Graph
 from oversquash_ext.rewiring._edge_attrs import extended_attrs
 from oversquash_ext.rewiring._expander import expander_change
 from oversquash_ext.rewiring._fosr import fosr_change
@@ -30,22 +30,25 @@ class _Transform(ABC):
     num_types: int | None = None
     seed: int = 0
     edge_attrs: Sequence[str] | None = None
+    symmetrize: bool = False
 
     def __post_init__(self) -> None:
         # Wrong options fail here, and not later inside a loader's worker.
         if self.edge_attrs is not None:
             object.__setattr__(self, "edge_attrs", _sorted_names(self.edge_attrs))
         no_edges = torch.zeros(2, 0, dtype=torch.int64)
-        self._change(Original(no_edges, 0, None, None, self.num_types).graph)
+        self._change(Original(no_edges, 0, None, None, self.num_types, self.symmetrize).graph)
 
     @abstractmethod
-    def _change(self, graph: Undirected) -> Change: ...
+    def _change(self, graph: Graph) -> Change: ...
 
     def __call__(self, data: Any) -> Any:
         """A rewired copy of one PyG `Data`. If that has an `edge_type`, `num_types` is needed."""
         self._check(data)
         types = getattr(data, "edge_type", None)
-        original = Original(data.edge_index, data.num_nodes, None, types, self.num_types)
+        original = Original(
+            data.edge_index, data.num_nodes, None, types, self.num_types, self.symmetrize
+        )
         change, result = self._change(original.graph), copy.copy(data)
         result.update(extended_attrs(data, self.edge_attrs, change))
         result.edge_index, result.edge_type = original.after(change)
@@ -83,7 +86,7 @@ class FoSR(_Transform):
     _: KW_ONLY
     power_steps: int = 50
 
-    def _change(self, graph: Undirected) -> Change:
+    def _change(self, graph: Graph) -> Change:
         return fosr_change(graph, self.num_edges, self.power_steps, self.seed)
 
 
@@ -96,7 +99,7 @@ class SDRF(_Transform):
     tau: float = 50.0
     remove_above: float | None = None
 
-    def _change(self, graph: Undirected) -> Change:
+    def _change(self, graph: Graph) -> Change:
         return sdrf_change(graph, self.num_edges, self.tau, self.remove_above, self.seed)
 
 
@@ -106,5 +109,5 @@ class Expander(_Transform):
 
     degree: int = 4
 
-    def _change(self, graph: Undirected) -> Change:
+    def _change(self, graph: Graph) -> Change:
         return expander_change(graph, self.degree, self.seed)

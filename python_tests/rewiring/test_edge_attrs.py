@@ -13,13 +13,13 @@ from oversquash_ext.rewiring import SDRF, Expander, FoSR
 from topology_support import tensors
 
 # As many edges as nodes, so that no length tells the two apart.
-RING = torch.stack([torch.arange(6), torch.arange(1, 7) % 6])
+PATH = tensors(nx.path_graph(4))[0]
 SIX = torch.arange(1.0, 7)
 each_transform = pytest.mark.parametrize("transform", [FoSR, SDRF, Expander])
 
 
-def ring(**attributes):
-    return Data(edge_index=RING, num_nodes=6, **attributes)
+def six_of_each(**attributes):
+    return Data(edge_index=PATH, num_nodes=6, **attributes)
 
 
 def padded(values, result, fill=0):
@@ -30,10 +30,10 @@ def padded(values, result, fill=0):
 @each_transform
 def test_by_default_the_names_decide(transform):
     others = dict.fromkeys(["x", "pos", "z", "node_age", "edge_label", "edge_label_time"], SIX)
-    others |= {"edge_label_index": RING, "edge_index_2": RING, "edge_attr_2": SIX}
-    others |= {"neg_edge_index": RING, "neg_edge_weight": SIX, "adj": torch.eye(6).to_sparse()}
+    others |= {"edge_label_index": PATH, "edge_index_2": PATH, "edge_attr_2": SIX}
+    others |= {"neg_edge_index": PATH, "neg_edge_weight": SIX, "adj": torch.eye(6).to_sparse()}
     others |= {"y": torch.ones(1), "name": "sixsix", "edge_scale": torch.tensor(2), "num_edges": 6}
-    data = ring(edge_attr=SIX, edge_weight=SIX, train_edge_mask=SIX > 0, **others)
+    data = six_of_each(edge_attr=SIX, edge_weight=SIX, train_edge_mask=SIX > 0, **others)
     result = transform(2)(data)
     assert result.edge_attr.tolist() == padded(SIX, result)
     assert result.edge_weight.tolist() == padded(SIX, result, 1)
@@ -56,7 +56,7 @@ def test_by_default_the_names_decide(transform):
     ],
 )
 def test_any_other_that_might_belong_to_the_edges_is_refused(transform, name, value):
-    data = ring(edge_attr=SIX, **{name: value})
+    data = six_of_each(edge_attr=SIX, **{name: value})
     with pytest.raises(ValueError, match=rf"data.{name} .*edge_attrs=\['edge_attr', '{name}'\]"):
         transform(2)(data)
     assert transform(2, edge_attrs=["edge_attr"])(data)[name] is data[name]
@@ -74,19 +74,19 @@ def test_a_subclass_may_say_that_an_attribute_is_the_whole_graphs():
         def __cat_dim__(self, key, *arguments):
             return None if key == "edge_histogram" else super().__cat_dim__(key, *arguments)
 
-    assert FoSR(1)(Stacked(SIX, RING, edge_histogram=SIX)).edge_histogram is SIX
+    assert FoSR(1)(Stacked(SIX, PATH, edge_histogram=SIX)).edge_histogram is SIX
 
 
 @each_transform
 def test_the_named_attributes_and_no_others_are_extended(transform):
-    named = {"y": SIX, "edge_label": SIX, "hop_index": RING, "lengths": SIX.numpy()}
+    named = {"y": SIX, "edge_label": SIX, "hop_index": PATH, "lengths": SIX.numpy()}
     named |= {"kinds": np.array([*"abcdef"]), "edge_weight": [2.0] * 6, "words": (*"abcdef",)}
     names = [*named, "edge_index", "edge_type"]
-    result = transform(2, edge_attrs=names)(ring(edge_histogram=SIX, **named))
+    result = transform(2, edge_attrs=names)(six_of_each(edge_histogram=SIX, **named))
     for name in ("y", "edge_label", "lengths"):
         assert result[name].tolist() == padded(SIX, result)
         assert result[name].dtype == named[name].dtype
-    assert result.hop_index.tolist() == [padded(row, result) for row in RING]
+    assert result.hop_index.tolist() == [padded(row, result) for row in PATH]
     assert result.kinds.tolist() == padded("abcdef", result, "")
     assert result.edge_weight == padded([2] * 6, result, 1)
     assert result.words == tuple(padded("abcdef", result, None))
@@ -110,7 +110,7 @@ def test_a_removed_edge_takes_its_rows_along():
 
 
 def test_a_graph_without_edges():
-    result = FoSR(1)(Data(torch.ones(3, 1), RING[:, :0], torch.ones(0, 4)))
+    result = FoSR(1)(Data(torch.ones(3, 1), PATH[:, :0], torch.ones(0, 4)))
     assert result.edge_attr.tolist() == [[0] * 4] * 2
 
 
@@ -125,7 +125,7 @@ def test_a_graph_without_edges():
 )
 def test_an_attribute_that_is_missing_or_has_another_length(attributes, names, message):
     with pytest.raises(ValueError, match=message):
-        FoSR(edge_attrs=names)(ring(**attributes))
+        FoSR(edge_attrs=names)(six_of_each(**attributes))
 
 
 @pytest.mark.parametrize("names", ["edge_attr", [1], True])

@@ -10,9 +10,9 @@ from oversquash_ext._common.output import new_figure
 from oversquash_ext._tools.diagnose.source import Source
 from oversquash_ext._tools.diagnose.survey import Survey
 from oversquash_ext._topology.curvature import curvatures
+from oversquash_ext._topology.graph import Graph
 from oversquash_ext._topology.matrix import among, edges_once, neighbours
 from oversquash_ext._topology.partition import Integers
-from oversquash_ext._topology.undirected import Undirected
 from oversquash_ext.diagnostics import leaf_share
 
 _WHOLE_NODES, _EXCERPT_NODES = 150, 60
@@ -79,7 +79,7 @@ def bottlenecks(source: Source, found: Survey) -> Figure:
     return figure
 
 
-def _surroundings(graph: Undirected, ends: Integers) -> Integers:
+def _surroundings(graph: Graph, ends: Integers) -> Integers:
     """Grows outwards, a neighbour of each node in turn, so that neither end takes all the room."""
     chosen = dict.fromkeys(ends.tolist())
     rim = list(chosen)

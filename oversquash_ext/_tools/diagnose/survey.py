@@ -12,9 +12,9 @@ from oversquash_ext._common import Record
 from oversquash_ext._common.errors import UserError
 from oversquash_ext._tools.diagnose.source import Source
 from oversquash_ext._topology.curvature import curvatures, work_of
+from oversquash_ext._topology.graph import Graph, seed_of
 from oversquash_ext._topology.matrix import degrees, edges_once
 from oversquash_ext._topology.partition import DENSE_NODES, Floats, Integers, Partition
-from oversquash_ext._topology.undirected import Undirected, seed_of
 from oversquash_ext.diagnostics._distances import SEARCHES, diameters, mean_reach
 from oversquash_ext.diagnostics._estimate import half_interval
 from oversquash_ext.diagnostics._hop_means import HopMeans
@@ -70,7 +70,7 @@ def survey(source: Source, layers: int, seed: int, say: Callable[[str], None]) -
     return Survey(figures, curvature, edges[:, worst[0]])
 
 
-def _counts(graph: Undirected) -> Record:
+def _counts(graph: Graph) -> Record:
     return {
         "graphs": len(graph.graphs),
         "nodes": graph.num_nodes,
@@ -90,7 +90,7 @@ def _over_graphs(values: Floats, errors: Floats) -> Record:
     return {"value": values.mean(0).tolist(), "error": error.tolist()}
 
 
-def _diameter(graph: Undirected, layers: int, searches: int) -> Record:
+def _diameter(graph: Graph, layers: int, searches: int) -> Record:
     values, errors = (part[graph.graphs.sizes > 0] for part in diameters(graph, searches))
     return {
         "mean": values.mean(),
@@ -100,7 +100,7 @@ def _diameter(graph: Undirected, layers: int, searches: int) -> Record:
     }
 
 
-def _reach(graph: Undirected, hops: int, searches: int, seed: int) -> Record:
+def _reach(graph: Graph, hops: int, searches: int, seed: int) -> Record:
     """Means over the graphs that have a pair of nodes."""
     has_pairs = graph.graphs.sizes > 1
     reach, errors = (part[has_pairs] for part in mean_reach(graph, hops, searches, seed))
@@ -111,7 +111,7 @@ def _reach(graph: Undirected, hops: int, searches: int, seed: int) -> Record:
     }
 
 
-def _source_share(graph: Undirected, hops: int, searches: int, seed: int) -> Record:
+def _source_share(graph: Graph, hops: int, searches: int, seed: int) -> Record:
     """Entry r is the geometric mean of Â^r over the pairs that are r hops apart."""
     matrix, means = propagation_matrix(graph), HopMeans(graph.graphs)
     for sources in graph.graphs.draws(searches, seed_of(seed)):
@@ -127,7 +127,7 @@ def _source_share(graph: Undirected, hops: int, searches: int, seed: int) -> Rec
     return {"value": np.exp(logs).tolist(), "error": (np.exp(logs) * np.expm1(errors)).tolist()}
 
 
-def _spectral_gap(graph: Undirected) -> Record:
+def _spectral_gap(graph: Graph) -> Record:
     """The gaps of the graphs' largest components. A disconnected graph's own is always 0."""
     components, owners = graph.components, graph.graph_of_components()
     largest = Partition(owners, len(graph.graphs)).argmax(components.sizes.astype(float))
@@ -139,7 +139,7 @@ def _spectral_gap(graph: Undirected) -> Record:
     }
 
 
-def _resistance(graph: Undirected, random: np.random.Generator) -> Record:
+def _resistance(graph: Graph, random: np.random.Generator) -> Record:
     """Means over the pairs that a path joins."""
     components = graph.components
     sizes = components.sizes
@@ -162,7 +162,7 @@ def _resistance(graph: Undirected, random: np.random.Generator) -> Record:
     }
 
 
-def _affordable_edges(graph: Undirected, random: np.random.Generator) -> Integers:
+def _affordable_edges(graph: Graph, random: np.random.Generator) -> Integers:
     edges = edges_once(graph.matrix)
     count = int(_CURVATURE_WORK / max(work_of(graph.matrix, edges).mean(), 1))
     if count >= edges.shape[1]:
