@@ -9,7 +9,7 @@ Floats = NDArray[np.float64]
 Flags = NDArray[np.bool_]
 Matrix: TypeAlias = Any  # A SciPy array in CSR form.
 
-DENSE_NODES = 1000  # No larger component becomes a dense matrix.
+DENSE_NODES = 1000  # Components up to this size are worked on as dense matrices.
 BLOCK_ENTRIES = 2**23  # Bounds each dense scratch array.
 
 
@@ -44,13 +44,6 @@ class Partition:
         highest = self.max(values)[self.group_of]
         winners = np.flatnonzero((values == highest) & (values > -np.inf))
         return winners[np.unique(self.group_of[winners], return_index=True)[1]]
-
-    def draws(self, rounds: int, seed: int) -> Iterator[Integers]:
-        """In each round, a random node of every group that still has one undrawn."""
-        keys = np.random.default_rng(seed).random(len(self.group_of))
-        shuffled = np.lexsort((keys, self.group_of))
-        for number in range(min(rounds, self.sizes.max(initial=0))):
-            yield shuffled[self.starts[self.sizes > number] + number]
 
     def stacks(self, wanted: Flags) -> Iterator[Integers]:
         """The nodes [B, n] of the wanted groups, equal sizes together and large groups alone."""

@@ -21,17 +21,23 @@ class Modes(NamedTuple):
 
     nodes: Integers  # [B, n]
     values: Floats  # [B, k], rising.
-    vectors: Floats  # [B, n, k]
+    vectors: Floats  # [B, n, k], but may be empty if they were not asked for.
     residuals: Floats  # [B, k]. An eigenvalue lies this close to each value.
 
 
-def lowest_modes(graph: Graph, wanted: Flags, count: int, tolerance: float) -> Iterator[Modes]:
+def lowest_modes(
+    graph: Graph, wanted: Flags, count: int, tolerance: float, with_vectors: bool = True
+) -> Iterator[Modes]:
     """Yields the modes of the wanted components, to a `tolerance` relative to the lowest."""
     components, smoothing = graph.components, normalised(graph.matrix)
     for nodes in components.stacks(wanted & (components.sizes > 1)):
         size, kept = nodes.shape[1], slice(1, count + 1)
         if size <= DENSE_NODES:
-            values, vectors = np.linalg.eigh(np.eye(size) - dense_stack(smoothing, nodes))
+            laplacians = np.eye(size) - dense_stack(smoothing, nodes)
+            if with_vectors:
+                values, vectors = np.linalg.eigh(laplacians)
+            else:
+                values, vectors = np.linalg.eigvalsh(laplacians), np.zeros((*nodes.shape, 0))
             yield Modes(nodes, values[:, kept], vectors[..., kept], np.zeros_like(values[:, kept]))
         else:
             found = _iterate(among(graph.matrix, nodes), count, tolerance)

@@ -1,8 +1,11 @@
 """Measures over-squashing in a graph, in a model, and in the paper's trees.
 
-Graphs are read as undirected and unweighted, without self loops or repeated edges. `edge_index` is
-[2, E], `batch` is [N], the graph of each node, and `pairs` is [2, P]. Results are float64, on the
-device of `edge_index`.
+An edge goes from source to target, as messages do; weights, self loops and repeats do not count.
+`symmetrize=True` reads every edge as going both ways. Without it, a measure of undirected graphs
+raises a `ValueError` for an edge that lacks its reverse.
+
+`edge_index` is [2, E], `batch` is [N], the graph of each node, and `pairs` is [2, P]. Results are
+float64, on the device of `edge_index`.
 """
 
 from oversquash_ext.diagnostics._curvature import balanced_forman_curvature

@@ -7,7 +7,7 @@ from oversquash_ext._topology.matrix import are_joined, distinct_pairs
 
 
 def balanced_forman_curvature(
-    edge_index: Tensor, num_nodes: int, *, edges: Tensor | None = None
+    edge_index: Tensor, num_nodes: int, *, edges: Tensor | None = None, symmetrize: bool = False
 ) -> Tensor:
     """[E]: the exact curvature of each edge, as defined by Topping et al. (ICLR 2022).
 
@@ -18,7 +18,8 @@ def balanced_forman_curvature(
         edges: [2, count], the edges to measure in place of all. Each costs the sum of its ends'
             neighbours' degrees, so measure a sample of a large dense graph.
     """
-    graph = Graph(edge_index, num_nodes)
+    graph = Graph(edge_index, num_nodes, symmetrize=symmetrize)
+    graph.check_undirected("Curvature")
     asked = graph.listed if edges is None else graph.node_pairs(edges, "edges")
     is_proper = asked[0] != asked[1]
     if len(missing := np.flatnonzero(is_proper & ~are_joined(graph.matrix, asked))):

@@ -3,13 +3,13 @@
 import numpy as np
 from torch import Tensor
 
-from oversquash_ext._topology.graph import Graph, count_of, seed_of
+from oversquash_ext._topology.graph import Graph, count_of
 from oversquash_ext._topology.matrix import degrees
-from oversquash_ext._topology.partition import Floats
-from oversquash_ext.diagnostics._estimate import Estimate, half_interval
+from oversquash_ext._topology.partition import Floats, Matrix
+from oversquash_ext.diagnostics._estimate import Estimate
+from oversquash_ext.diagnostics._sample import Reach, Sample
 
 SEARCHES = 1000
-MAX_ENTRIES = 2**27
 
 
 def receptive_field(
@@ -20,14 +20,19 @@ def receptive_field(
     batch: Tensor | None = None,
     samples: int = SEARCHES,
     seed: int = 0,
+    symmetrize: bool = False,
 ) -> Estimate:
-    """[graphs, hops + 1]: the mean count of nodes within 0, 1, ... hops of a node, itself too.
+    """[graphs, hops + 1]: the mean count of nodes that a node hears in 0, 1, ... hops, itself too.
 
-    A graph of more than `samples` nodes is searched from that many random ones, and `error` is
-    then half a 95% interval. Without `batch` there is one graph. A graph without nodes gets 0.
+    A graph of more than `samples` nodes is searched from about that many random ones, and `error`
+    is then half a 95% interval. Without `batch` there is one graph. A graph without nodes gets 0.
     """
-    graph = Graph(edge_index, num_nodes, batch)
-    return Estimate(*map(graph.tensor, mean_reach(graph, count_of(hops, "hops"), samples, seed)))
+    graph, hops = Graph(edge_index, num_nodes, batch, symmetrize), count_of(hops, "hops")
+    sample = Sample(graph, hops, samples, seed)
+    reach = Reach(sample, hops)
+    for targets in sample.rounds():
+        reach.add(targets, graph.hops_to(targets, hops))
+    return Estimate(*map(graph.tensor, reach.result()))
 
 
 def under_reaching(
@@ -38,57 +43,43 @@ def under_reaching(
     batch: Tensor | None = None,
     samples: int = SEARCHES,
     seed: int = 0,
+    symmetrize: bool = False,
 ) -> Estimate:
-    """[graphs]: the share of pairs of distinct nodes that are more than `depth` hops apart.
+    """[graphs]: the share of ordered pairs of distinct nodes with no path of at most `depth` hops.
 
-    A pair without a path counts as too far, and a graph without a pair gets 0. Sampling and
-    `error` are as in `receptive_field`.
+    A graph without a pair gets 0. Sampling and `error` are as in `receptive_field`.
     """
-    graph = Graph(edge_index, num_nodes, batch)
+    graph = Graph(edge_index, num_nodes, batch, symmetrize)
     depth, sizes = count_of(depth, "depth"), graph.graphs.sizes
-    reach, error = mean_reach(graph, depth, samples, seed, every_hop=False)
+    sample = Sample(graph, depth, samples, seed)
+    reach = Reach(sample, min(depth, 1))  # All within the depth counts as one hop.
+    for targets in sample.rounds():
+        hops = graph.hops_to(targets, depth)
+        reach.add(targets, np.where(hops < np.inf, np.sign(hops), np.inf))
+    heard, error = (part[:, -1] for part in reach.result())
     others = np.maximum(sizes - 1, 1)
-    return Estimate(
-        graph.tensor((sizes - reach[:, 0]) / others), graph.tensor(error[:, 0] / others)
-    )
+    return Estimate(graph.tensor((sizes - heard) / others), graph.tensor(error / others))
 
 
 def diameter(
-    edge_index: Tensor, num_nodes: int, *, batch: Tensor | None = None, samples: int = SEARCHES
+    edge_index: Tensor,
+    num_nodes: int,
+    *,
+    batch: Tensor | None = None,
+    samples: int = SEARCHES,
+    symmetrize: bool = False,
 ) -> Estimate:
-    """[graphs]: the most hops between two nodes that a path joins; 0 without edges.
+    """[graphs]: the most hops from one node to another that a path leads to; 0 without edges.
 
     After `samples` searches in each component, the diameter is certain to lie between `value` and
     `value + error`. It is exact up to `samples` nodes, and usually far beyond.
     """
-    graph = Graph(edge_index, num_nodes, batch)
+    graph = Graph(edge_index, num_nodes, batch, symmetrize)
     return Estimate(*map(graph.tensor, diameters(graph, samples)))
 
 
-def mean_reach(
-    graph: Graph, hops: int, samples: int, seed: int, every_hop: bool = True
-) -> tuple[Floats, Floats]:
-    graphs, samples = graph.graphs, count_of(samples, "samples", 2)
-    first = 0 if every_hop else hops
-    shape = len(graphs), hops + 1 - first
-    if shape[0] * shape[1] > MAX_ENTRIES:
-        raise ValueError(f"graphs × hops must be at most {MAX_ENTRIES:,}, not {shape[0]} × {hops}")
-    sums, squares = np.zeros(shape), np.zeros(shape)
-    for sources in graphs.draws(samples, seed_of(seed)):
-        distances = graph.hops_to(sources, hops)
-        near = np.flatnonzero(distances <= hops)
-        cells = graphs.group_of[near] * shape[1] + (distances[near].astype(int) - first).clip(0)
-        reached = np.bincount(cells, minlength=sums.size).reshape(shape).cumsum(1, dtype=float)
-        sums += reached
-        squares += reached**2
-    sizes = graphs.sizes[:, None]
-    drawn = sizes.clip(1, samples)
-    means = sums / drawn
-    return means, half_interval(squares / drawn - means**2, drawn, sizes)
-
-
 def diameters(graph: Graph, samples: int) -> tuple[Floats, Floats]:
-    """Bounds each node's eccentricity by the triangle inequality (Takes & Kosters, 2011)."""
+    """Bounds how far each node reaches by the triangle inequality (Takes & Kosters, 2011)."""
     components = graph.components
     own = components.group_of
     low, high = np.zeros(graph.num_nodes), components.sizes[own].astype(np.float64) - 1
@@ -98,16 +89,29 @@ def diameters(graph: Graph, samples: int) -> tuple[Floats, Floats]:
         is_open = high > longest
         # Nodes on the rim raise the lower bound, and central ones bring the upper bounds down.
         if number % 2:
-            promise = np.where(is_open, high, -np.inf)
+            promise = np.where(is_open, high + (low + tie_break) / graph.num_nodes, -np.inf)
+        elif graph.is_directed:  # A search from a settled node may not even meet an open one.
+            promise = np.where(is_open, tie_break - low, -np.inf)
         else:
-            promise = np.where(is_new & (components.sum(is_open) > 0)[own], -low, -np.inf)
-        if len(sources := components.argmax(promise + tie_break)) == 0:
+            is_useful = is_new & (components.sum(is_open) > 0)[own]
+            promise = np.where(is_useful, tie_break - low, -np.inf)
+        if len(sources := components.argmax(promise)) == 0:
             break
-        distances, is_new[sources] = graph.hops_from(sources), False
-        searched = np.flatnonzero(distances < np.inf)
-        away, farthest = distances[searched], components.max(distances)[own[searched]]
-        low[searched] = np.maximum(low[searched], np.maximum(away, farthest - away))
-        high[searched] = np.minimum(high[searched], farthest + away)
-        longest[searched] = np.maximum(longest[searched], farthest)
+        onward, is_new[sources] = graph.hops_from(sources), False
+        back = graph.hops_to(sources) if graph.is_directed else onward
+        farthest = components.max(np.where(onward < np.inf, onward, 0))[own]
+        # A node with a path to the source and back reaches just what the source does.
+        is_mutual, away = onward + back < np.inf, np.where(back < np.inf, back, 0)
+        low = np.maximum(low, np.maximum(away, np.where(is_mutual, farthest - onward, 0)))
+        high = np.where(is_mutual, np.minimum(high, farthest + away), high)
+        longest = components.max(low)[own]
+        if graph.is_directed:
+            high = np.minimum(high, _one_more_than_successors(graph.matrix, high))
     found = graph.graphs.max(longest).clip(0)
     return found, (graph.graphs.max(high) - found).clip(0)
+
+
+def _one_more_than_successors(matrix: Matrix, values: Floats) -> Floats:
+    result, has_any = np.zeros(len(values)), degrees(matrix) > 0
+    result[has_any] = np.maximum.reduceat(values[matrix.indices], matrix.indptr[:-1][has_any]) + 1
+    return result

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from oversquash_ext._topology.graph import Graph
-from oversquash_ext._topology.matrix import degrees, edges_once
+from oversquash_ext._topology.matrix import degrees
 from oversquash_ext.diagnostics._probe import Probe
 
 
@@ -16,6 +16,7 @@ def dirichlet_energy(
     *inputs: Any,
     layers: str | Sequence[str] | None = None,
     by_degree: bool = True,
+    symmetrize: bool = False,
     **keywords: Any,
 ) -> dict[str, float]:
     """How much neighbours differ, in the "input" and after each graph layer, in running order.
@@ -24,13 +25,16 @@ def dirichlet_energy(
     So it lies between 0 and 2, whatever the features' scale. A fall towards 0 is over-smoothing.
     Features that are all zero get 0. A layer's second call is listed as "name#2".
 
+    In a directed graph, d is the in-degree, and a one-way edge counts half. The divisor's terms
+    are then weighed by (1 + the mean of in- and out-degree) / (1 + d), which keeps the bounds.
+
     Args:
-        inputs, keywords: as in `jacobian_sensitivity`.
+        inputs, keywords, symmetrize: as in `jacobian_sensitivity`.
         layers: names of any modules to measure in place of the graph layers.
         by_degree: smooth features grow with √(1 + d) under GCN, but are equal under a mean or
             attention. For those pass False, to get Σ ‖hᵤ − hᵥ‖² over Σ (1 + dᵥ) ‖hᵥ‖².
     """
-    probe = Probe(model, inputs, keywords)
+    probe = Probe(model, inputs, keywords, symmetrize)
     energies, calls = dict[str, float](), Counter[str]()
 
     def listen(name: str, state: Tensor) -> None:
@@ -49,9 +53,9 @@ def dirichlet_energy(
 
 
 def _energy(graph: Graph, state: Tensor, by_degree: bool) -> float:
-    weights, (first, second) = 1.0 + degrees(graph.matrix), edges_once(graph.matrix)
+    heard, (first, second) = 1.0 + degrees(graph.incoming), graph.matrix.nonzero()
     rows = state.detach().cpu().double().unsqueeze(-1).flatten(1).numpy()
-    columns = np.ascontiguousarray(rows.T) / (np.sqrt(weights) if by_degree else 1)
-    total = (columns**2 @ weights).sum()
+    columns = np.ascontiguousarray(rows.T) / (np.sqrt(heard) if by_degree else 1)
+    total = (columns**2 @ (heard + 1 + degrees(graph.matrix))).sum()
     roughness = sum(np.square(column[first] - column[second]).sum() for column in columns)
     return float(roughness / total) if total != 0 else 0.0

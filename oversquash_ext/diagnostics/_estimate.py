@@ -14,7 +14,16 @@ class Estimate(NamedTuple):
     error: Tensor
 
 
-def half_interval(variance: Any, drawn: Any, population: Any = np.inf) -> Floats:
-    """Half the 95% interval of a sample's mean. `variance` is the sample's, divided by `drawn`."""
-    freedom, unseen = np.maximum(drawn - 1, 1), 1 - drawn / np.maximum(population, 1)
-    return stdtrit(freedom, 0.975) * np.sqrt(np.maximum(variance, 0) * unseen / freedom)
+def half_interval(
+    variance: Any, drawn: Any, population: Any = np.inf, unseen: Any = 0, witnesses: Any = np.inf
+) -> Floats:
+    """Half the 95% interval of a sample's mean. `variance` is the sample's, divided by `drawn`.
+
+    Args:
+        unseen: how far off a rare member may lie. One time in twenty, a sample misses all of a
+            share 3 / `drawn`, so even a sample without any spread is not exact.
+        witnesses: how many of the drawn carry the result, if not all do.
+    """
+    count = np.maximum(np.minimum(drawn, witnesses), 2)
+    spread = stdtrit(count - 1, 0.975) * np.sqrt(np.maximum(variance, 0) / drawn / (1 - 1 / count))
+    return np.sqrt(1 - drawn / population) * np.maximum(spread, 3 * np.abs(unseen) / drawn)

@@ -23,7 +23,11 @@ class Probe:
     """Runs a copy in evaluation mode, so the user's weights, buffers and caches stay as is."""
 
     def __init__(
-        self, model: torch.nn.Module, inputs: tuple[Any, ...], keywords: dict[str, Any]
+        self,
+        model: torch.nn.Module,
+        inputs: tuple[Any, ...],
+        keywords: dict[str, Any],
+        symmetrize: bool,
     ) -> None:
         check_model(model)
         self.takes_data = bool(inputs) and hasattr(inputs[0], "edge_index")
@@ -36,9 +40,10 @@ class Probe:
         call = signature.bind(inputs, keywords)
         batch = next((found.value for found in find(call.arguments, "batch")), None)
         edge_index = edges.edge_index if isinstance(edges, Adjacency) else edges
-        self.graph = Graph(
-            edge_index, len(x), batch.batch if isinstance(batch, Complete) else batch
-        )
+        batch = batch.batch if isinstance(batch, Complete) else batch
+        self.graph = Graph(edge_index, len(x), batch, symmetrize)
+        if self.graph.is_directed and _flows_backwards(model):
+            self.graph = Graph(edge_index.flip(0), len(x), batch)
         self.model = trial_copy(model).eval()
         self.x, self._inputs, self._keywords = x, inputs, keywords
         if (context := context_of(model)) is None or context.rules is None:
@@ -82,3 +87,14 @@ class Probe:
             first.x = x
         with torch.random.fork_rng(devices=[x.get_device()] * x.is_cuda):
             return self.model(first, *self._inputs[1:], **self._keywords)
+
+
+def _flows_backwards(model: torch.nn.Module) -> bool:
+    """Whether PyG's layers in it send their messages from the second row to the first."""
+    flows = [getattr(module, "flow", None) for module in model.modules()]
+    if "target_to_source" in flows and "source_to_target" in flows:
+        raise ValueError(
+            "The graph is directed, and the model's layers differ in their flow. Pass "
+            "symmetrize=True to read every edge as going both ways."
+        )
+    return "target_to_source" in flows

@@ -7,13 +7,16 @@ from oversquash_ext._topology.matrix import normalised
 from oversquash_ext._topology.partition import BLOCK_ENTRIES, Matrix, Partition
 
 
-def source_share(edge_index: Tensor, num_nodes: int, pairs: Tensor, steps: int) -> Tensor:
+def source_share(
+    edge_index: Tensor, num_nodes: int, pairs: Tensor, steps: int, *, symmetrize: bool = False
+) -> Tensor:
     """[P]: the weight of `pairs[0]` in `pairs[1]` after `steps` rounds of GCN's propagation.
 
-    That is an entry of Â^steps, with Â = D^-½ (A + I) D^-½. It is exact, and 0 for a pair that is
-    farther apart. The time is steps × edges for each distinct source within one component.
+    That is an entry of Â^steps, with Â = D^-½ (A + I) D^-½ and the in-degrees in D. It is
+    exact, and 0 for a pair that is farther apart. The time is steps × edges for each distinct
+    source within one component.
     """
-    graph = Graph(edge_index, num_nodes)
+    graph = Graph(edge_index, num_nodes, symmetrize=symmetrize)
     sources, targets = graph.node_pairs(pairs, "pairs")
     steps, own = count_of(steps, "steps"), graph.components.group_of
     # Components do not mix, so one column carries a source of each.
@@ -32,4 +35,5 @@ def source_share(edge_index: Tensor, num_nodes: int, pairs: Tensor, steps: int) 
 
 
 def propagation_matrix(graph: Graph) -> Matrix:
-    return normalised(graph.matrix + sparse.eye_array(graph.num_nodes, format="csr"))
+    """Â, with a row for each target."""
+    return normalised(graph.incoming + sparse.eye_array(graph.num_nodes, format="csr"))

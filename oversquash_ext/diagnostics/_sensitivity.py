@@ -6,8 +6,10 @@ from torch import Tensor
 from oversquash_ext._topology.graph import count_of, seed_of
 from oversquash_ext._topology.partition import Floats, Integers
 from oversquash_ext.diagnostics._estimate import Estimate
-from oversquash_ext.diagnostics._hop_means import HopMeans
 from oversquash_ext.diagnostics._probe import Probe
+from oversquash_ext.diagnostics._sample import HopMeans, Sample
+
+_HUB_HOPS = 4
 
 
 def jacobian_sensitivity(
@@ -16,9 +18,10 @@ def jacobian_sensitivity(
     layer: str | None = None,
     samples: int = 32,
     seed: int = 0,
+    symmetrize: bool = False,
     **keywords: Any,
 ) -> Estimate:
-    """Entry r is the mean Frobenius norm of ∂hᵥ/∂xᵤ over the pairs of nodes that are r hops apart.
+    """Entry r is the mean Frobenius norm of ∂hᵥ/∂xᵤ over the pairs with r hops from u to v.
 
     It runs up to the greatest distance that was met; pairs without a path are left out. The model
     is copied, and runs in evaluation mode.
@@ -29,17 +32,20 @@ def jacobian_sensitivity(
             integers, the input of the first graph layer takes its place.
         layer: the module whose output is h. By default h is the model's output or, if that has no
             row for each node, the last such output of a graph layer.
-        samples: targets v in each graph. Each takes a backward pass for each channel of h. If a
-            graph has more nodes, `error` is half a 95% interval.
+        samples: about this many targets v in each graph. Each takes a backward pass for each
+            channel of h. If a graph has more nodes, `error` is half a 95% interval, and infinite
+            at a distance that only one target met.
+        symmetrize: count hops along edges either way, for a model that passes messages both ways.
     """
     samples, seed = count_of(samples, "samples", 2), seed_of(seed)
     with torch.inference_mode(False), torch.enable_grad():
-        probe = Probe(model, inputs, keywords)
+        probe = Probe(model, inputs, keywords, symmetrize)
         x, state = _ends(probe, layer)
         graph = probe.graph
-        means = HopMeans(graph.graphs)
-        for targets in graph.graphs.draws(samples, seed):
-            means.add(_norms(x, state, targets), graph.hops_to(targets))
+        sample = Sample(graph, _HUB_HOPS, samples, seed)
+        means = HopMeans(sample)
+        for targets in sample.rounds():
+            means.add(targets, graph.hops_to(targets), _norms(x, state, targets))
     return Estimate(*map(graph.tensor, means.result()))
 
 

@@ -9,14 +9,17 @@ from oversquash_ext.diagnostics._estimate import Estimate
 _TOLERANCE = 1e-3
 
 
-def spectral_gap(edge_index: Tensor, num_nodes: int, *, batch: Tensor | None = None) -> Estimate:
+def spectral_gap(
+    edge_index: Tensor, num_nodes: int, *, batch: Tensor | None = None, symmetrize: bool = False
+) -> Estimate:
     """[graphs]: the second eigenvalue of the normalised Laplacian. A small one means a thin cut.
 
     It is 0 for a graph that is disconnected, if only by an isolated node, or has under two nodes.
     Above 1,000 nodes it is found by iteration: `value` is then an upper bound, and `error` is the
     residual, within which an eigenvalue lies. The iteration aims for a thousandth of `value`.
     """
-    graph = Graph(edge_index, num_nodes, batch)
+    graph = Graph(edge_index, num_nodes, batch, symmetrize)
+    graph.check_undirected("The spectral gap")
     is_whole = graph.components.sizes == graph.graphs.sizes[graph.graph_of_components()]
     return Estimate(*map(graph.tensor, gaps(graph, is_whole)))
 
@@ -24,7 +27,7 @@ def spectral_gap(edge_index: Tensor, num_nodes: int, *, batch: Tensor | None = N
 def gaps(graph: Graph, wanted: Flags) -> tuple[Floats, Floats]:
     """Returns the gap and its error for the one wanted component of each graph."""
     values, errors = np.zeros((2, len(graph.graphs)))
-    for modes in lowest_modes(graph, wanted, 1, _TOLERANCE):
+    for modes in lowest_modes(graph, wanted, 1, _TOLERANCE, with_vectors=False):
         owners = graph.graphs.group_of[modes.nodes[:, 0]]
         values[owners], errors[owners] = modes.values[:, 0], modes.residuals[:, 0]
     return values, errors
