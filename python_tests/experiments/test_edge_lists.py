@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from oversquash_ext._common.errors import UserError
 from oversquash_ext._data import edge_lines
+from oversquash_ext._data.edge_list import read_edge_list
 from oversquash_ext._tools.diagnose.source import read_source
 
 
@@ -16,8 +17,8 @@ def read(tmp_path):
         (path := tmp_path / name).write_bytes(
             content.encode() if isinstance(content, str) else content
         )
-        source = read_source(path, has_header)
-        return [tuple(map(source.node_name, edge)) for edge in source.graph.listed.T.tolist()]
+        edges, names = read_edge_list(path, has_header, [])
+        return [(names[first], names[second]) for first, second in edges.T]
 
     return edges_of
 
@@ -84,8 +85,8 @@ def test_a_first_line_that_may_be_either(read):
 def test_each_assumption_is_noted(tmp_path):
     (path := tmp_path / "edges.csv.GZ").write_bytes(gzip.compress(b"u,v,w\n1,2,1\n2,1,1\n4,4,1\n"))
     source = read_source(path, None)
-    assert (source.graph.num_nodes, source.graph.matrix.nnz) == (3, 2)
-    starts = ["line 1 is a header", "read columns 1 and 2", "1 numbers", "dropped 1", "merged 1"]
+    assert (source.num_nodes, source.edge_index.size(1)) == (3, 2)
+    starts = ["line 1 is a header", "read columns 1 and 2", "1 numbers"]
     assert all(map(str.startswith, source.assumptions, starts))
     assert len(source.assumptions) == len(starts)
 

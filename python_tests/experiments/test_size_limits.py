@@ -95,7 +95,7 @@ def test_large_node_ids_cost_nothing(tu):
     with allocating_less_than(MEGABYTE), pytest.raises(UserError, match="has only 156 nodes"):
         read_dataset(tu, 0)
     with allocating_less_than(MEGABYTE):
-        assert read_source(edges, None).graph.num_nodes == 2
+        assert read_source(edges, None).num_nodes == 2
 
 
 def test_one_long_text_among_numbers(tmp_path):

@@ -10,6 +10,7 @@ from oversquash_ext._common import Record
 from oversquash_ext._common.errors import check_range
 from oversquash_ext._common.files import safe_name, write_files
 from oversquash_ext._common.output import as_png, assumed, progress
+from oversquash_ext._tools.diagnose.source import ReadOptions, add_reading_arguments, read_source
 
 MAX_LAYERS = 32
 # In the paper's Figure 3, every model fits trees of the first depth, and none those of the second.
@@ -18,25 +19,22 @@ _FITTED_DEPTH, _FAILED_DEPTH = 3, 5
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("path", metavar="PATH", help="a TU folder or zip, a QM9 .jsonl file, or an edge list")
+    add("path", metavar="PATH", help="a graph file, or a TU, OGB or molecule data set")
     add("--layers", type=int, default=4, metavar="K", help="of your model; default: 4")
     add("--out", type=Path, metavar="DIR", help="default: a folder in oversquash-diagnose/")
     add("--seed", type=int, default=0, help="for the samples taken of large graphs")
-    add(
-        "--header",
-        action=argparse.BooleanOptionalAction,
-        help="whether an edge list starts with a header; by default, guessed",
-    )
+    add_reading_arguments(parser)
 
 
 def run(options: argparse.Namespace) -> Record:
     # Slow to import.
     from oversquash_ext._tools.diagnose import plots
-    from oversquash_ext._tools.diagnose.source import read_source
     from oversquash_ext._tools.diagnose.survey import survey
 
     check_range("--layers", options.layers, 1, MAX_LAYERS)
-    source = read_source(Path(os.path.expanduser(options.path)), options.header)
+    source = read_source(
+        Path(os.path.expanduser(options.path)), ReadOptions.from_arguments(options)
+    )
     stem = f"{safe_name(source.name)}-layers{options.layers}"
     out = options.out or Path("oversquash-diagnose", stem)
     write_files(out, {})  # A folder that cannot be made should not cost minutes first.
@@ -46,7 +44,7 @@ def run(options: argparse.Namespace) -> Record:
         "bottlenecks.png": as_png(plots.bottlenecks(source, found)),
     }
     return (
-        {"ok": True, "name": source.name, "layers": options.layers}
+        {"ok": True, "name": source.name, "read": source.description, "layers": options.layers}
         | found.figures
         | {"assumptions": source.assumptions, "files": write_files(out, pictures)}
     )
@@ -65,6 +63,7 @@ def describe(report: Record) -> list[str]:
     }
     return [
         f"{report['name']}: {', '.join(counts)}.",
+        f"Read {report['read']}.",
         *assumed(report),
         *(
             textwrap.fill(text, 100, initial_indent=f"{title:13}", subsequent_indent=" " * 13)

@@ -46,7 +46,7 @@ def overview(source: Source, found: Survey, layers: int) -> Figure:
 
 def bottlenecks(source: Source, found: Survey) -> Figure:
     """The component of the most negative edge or, if that is large, the edge's surroundings."""
-    graph, ends = source.graph, found.worst_edge
+    graph, ends = Undirected(source.edge_index, source.num_nodes, source.batch), found.worst_edge
     nodes = graph.components.nodes_in(graph.components.group_of[ends[0]])
     title = source.name
     if len(graph.graphs) > 1:

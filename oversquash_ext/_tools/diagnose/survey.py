@@ -35,7 +35,8 @@ class Survey(NamedTuple):
 
 
 def survey(source: Source, layers: int, seed: int, say: Callable[[str], None]) -> Survey:
-    graph, random = source.graph, np.random.default_rng(seed_of(seed))
+    graph = Undirected(source.edge_index, source.num_nodes, source.batch)
+    random = np.random.default_rng(seed_of(seed))
     if graph.matrix.nnz == 0:
         raise UserError(f"{source.name} has no edge between two different nodes")
     searches = int(np.clip(_SEARCH_WORK // (graph.num_nodes + graph.matrix.nnz), 32, SEARCHES))
