@@ -10,9 +10,9 @@ from oversquash_ext._common.output import new_figure
 from oversquash_ext._tools.diagnose.source import Source
 from oversquash_ext._tools.diagnose.survey import Survey
 from oversquash_ext._topology.curvature import curvatures
-from oversquash_ext._topology.graph import Graph
 from oversquash_ext._topology.matrix import among, edges_once, neighbours
 from oversquash_ext._topology.partition import Integers
+from oversquash_ext._topology.graph import Graph
 from oversquash_ext.diagnostics import leaf_share
 
 _WHOLE_NODES, _EXCERPT_NODES = 150, 60
@@ -46,7 +46,7 @@ def overview(source: Source, found: Survey, layers: int) -> Figure:
 
 def bottlenecks(source: Source, found: Survey) -> Figure:
     """The component of the most negative edge or, if that is large, the edge's surroundings."""
-    graph, ends = source.graph, found.worst_edge
+    graph, ends = Graph(source.edge_index, source.num_nodes, source.batch), found.worst_edge
     nodes = graph.components.nodes_in(graph.components.group_of[ends[0]])
     title = source.name
     if len(graph.graphs) > 1:

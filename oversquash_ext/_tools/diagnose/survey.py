@@ -12,9 +12,9 @@ from oversquash_ext._common import Record
 from oversquash_ext._common.errors import UserError
 from oversquash_ext._tools.diagnose.source import Source
 from oversquash_ext._topology.curvature import curvatures, work_of
-from oversquash_ext._topology.graph import Graph, seed_of
 from oversquash_ext._topology.matrix import degrees, edges_once
 from oversquash_ext._topology.partition import DENSE_NODES, Floats, Integers, Partition
+from oversquash_ext._topology.graph import Graph, seed_of
 from oversquash_ext.diagnostics._distances import SEARCHES, diameters, mean_reach
 from oversquash_ext.diagnostics._estimate import half_interval
 from oversquash_ext.diagnostics._hop_means import HopMeans
@@ -35,7 +35,8 @@ class Survey(NamedTuple):
 
 
 def survey(source: Source, layers: int, seed: int, say: Callable[[str], None]) -> Survey:
-    graph, random = source.graph, np.random.default_rng(seed_of(seed))
+    graph = Graph(source.edge_index, source.num_nodes, source.batch)
+    random = np.random.default_rng(seed_of(seed))
     if graph.matrix.nnz == 0:
         raise UserError(f"{source.name} has no edge between two different nodes")
     searches = int(np.clip(_SEARCH_WORK // (graph.num_nodes + graph.matrix.nnz), 32, SEARCHES))
