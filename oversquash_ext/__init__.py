@@ -12,9 +12,11 @@ from oversquash_ext.graph import Adjacency, Complete, EdgesAndPairs
 __all__ = [
     "Adjacency",
     "Complete",
+    "Diagnosis",
     "EdgesAndPairs",
     "__version__",
     "accelerate",
+    "diagnose",
     "diagnostics",
     "explain",
     "fully_adjacent",
@@ -24,12 +26,17 @@ __all__ = [
     "rewiring",
 ]
 
-# These load SciPy, which training does not need. Each function is listed with its module.
+# These load SciPy, which training does not need. Each name is listed with its module.
 _LAZY_MODULES = ("diagnostics", "rewiring")
-_LAZY_FUNCTIONS: dict[str, str] = {}
+_LAZY_FUNCTIONS = {
+    "Diagnosis": "_tools.diagnose.diagnosis",
+    "diagnose": "_tools.diagnose.api",
+}
 
 if TYPE_CHECKING:
     from oversquash_ext import diagnostics, rewiring
+    from oversquash_ext._tools.diagnose.api import diagnose
+    from oversquash_ext._tools.diagnose.diagnosis import Diagnosis
 else:  # A type checker that saw `__getattr__` would accept any misspelt name.
 
     def __getattr__(name: str) -> object:

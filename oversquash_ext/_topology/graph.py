@@ -64,13 +64,7 @@ class Graph:
         return self.graphs.group_of[self.components.perm[self.components.starts]]
 
     def node_pairs(self, pairs: Tensor, name: str) -> Integers:
-        check_index_type(pairs, name)
-        if pairs.dim() != 2 or pairs.size(0) != 2:
-            raise ValueError(f"{name} must have shape [2, count], not {list(pairs.shape)}")
-        if hasattr(pairs, "as_tensor"):  # PyG's EdgeIndex wraps a plain tensor.
-            pairs = pairs.as_tensor()
-        check_range(pairs, name, self.num_nodes, "num_nodes")
-        return pairs.cpu().long().numpy()
+        return checked_pairs(pairs, name, self.num_nodes)
 
     def hops_from(self, sources: Integers) -> Floats:
         """Hops from the nearest source to each node; infinite where there is no path."""
@@ -82,6 +76,16 @@ class Graph:
 
     def tensor(self, values: NDArray[Any]) -> Tensor:
         return torch.from_numpy(np.ascontiguousarray(values)).to(self.device)
+
+
+def checked_pairs(pairs: Tensor, name: str, num_nodes: int) -> Integers:
+    check_index_type(pairs, name)
+    if pairs.dim() != 2 or pairs.size(0) != 2:
+        raise ValueError(f"{name} must have shape [2, count], not {list(pairs.shape)}")
+    if hasattr(pairs, "as_tensor"):  # PyG's EdgeIndex wraps a plain tensor.
+        pairs = pairs.as_tensor()
+    check_range(pairs, name, num_nodes, "num_nodes")
+    return pairs.cpu().long().numpy()
 
 
 def count_of(value: Any, name: str, least: int = 0) -> int:

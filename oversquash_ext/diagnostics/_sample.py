@@ -3,6 +3,7 @@
 import numpy as np
 
 from oversquash_ext._topology.graph import Graph, count_of, seed_of
+from oversquash_ext._topology.matrix import degrees
 from oversquash_ext._topology.partition import Floats, Integers, Partition
 from oversquash_ext.diagnostics._estimate import half_interval
 
@@ -14,7 +15,8 @@ class Sample:
     """About `samples` random nodes of each graph, or all of a graph that has no more.
 
     A few hubs can make up most of a mean. A plain sample misses them, and its spread does not show
-    it. So nodes that may hear far more than others within `hops` are drawn in strata of their own.
+    it. So nodes that may hear far more than others within `hops` are drawn in strata of their own,
+    and so are those that hear nobody.
     """
 
     def __init__(self, graph: Graph, hops: int, samples: int, seed: int) -> None:
@@ -22,7 +24,8 @@ class Sample:
         self.graphs = graphs = graph.graphs
         is_sampled = graphs.sizes > samples
         weights = _prominence(graph, hops if is_sampled.any() else 0)
-        levels = (np.log2(weights) // 2).astype(np.int64) * is_sampled[graphs.group_of]
+        levels = (np.log2(weights) // 2).astype(np.int64) + (degrees(graph.incoming) > 0)
+        levels *= is_sampled[graphs.group_of]
         keys, stratum_of = np.unique(graphs.group_of * _LEVELS + levels, return_inverse=True)
         self.strata, self.graph_of = Partition(stratum_of, len(keys)), keys // _LEVELS
 

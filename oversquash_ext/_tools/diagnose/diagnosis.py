@@ -1,0 +1,50 @@
+import base64
+import copy
+import html
+from collections.abc import Callable
+
+from matplotlib.figure import Figure
+
+from oversquash_ext._common import Record
+from oversquash_ext._common.output import as_png
+from oversquash_ext._tools.diagnose import summary
+
+
+class Diagnosis:
+    """What `diagnose` found. It prints as a summary, and a notebook shows a table and the plots."""
+
+    def __init__(self, report: Record, draw: Callable[[], dict[str, Figure]]) -> None:
+        self._report, self._draw = report, draw
+
+    def to_dict(self) -> Record:
+        """What `oversquash diagnose --json` prints."""
+        return copy.deepcopy(self._report)
+
+    def figures(self) -> dict[str, Figure]:
+        """New Matplotlib figures: "overview" and, for undirected graphs, "bottlenecks"."""
+        return self._draw()
+
+    def __repr__(self) -> str:
+        return "\n".join(summary.lines(self._report))
+
+    def _repr_html_(self) -> str:
+        rows = "".join(
+            f'<tr><th style="text-align:left">{title}</th>'
+            f'<td style="text-align:left">{_markup(text)}</td></tr>'
+            for title, text in summary.sections(self._report).items()
+        )
+        images = "".join(
+            f'<img alt="{name}" style="max-width:min(100%,720px)" '
+            f'src="data:image/png;base64,{base64.b64encode(as_png(figure)).decode()}">'
+            for name, figure in self.figures().items()
+        )
+        heading = "<br>".join(map(_markup, summary.heading(self._report)))
+        # The classes keep MathJax from reading a name's dollar signs.
+        return (
+            f'<div class="tex2jax_ignore mathjax_ignore"><p>{heading}</p>'
+            f"<table>{rows}</table>{images}</div>"
+        )
+
+
+def _markup(text: str) -> str:
+    return html.escape(text).replace("$", "<span>$</span>")
