@@ -41,3 +41,10 @@ def is_softmax(frame: FrameType) -> bool:
     """Whether this frame runs `torch_geometric.utils.softmax`."""
     is_pygs = frame.f_globals.get("__name__") == "torch_geometric.utils._softmax"
     return is_pygs and frame.f_code.co_name == "softmax"
+
+
+def is_generated_member(name: str, member: Any) -> bool:
+    """Whether PyG put this on a layer or its class, to speed up `propagate` or the like."""
+    if name == "inspector" or name.startswith(("_orig_", "_jinja_")):
+        return True
+    return callable(member) and is_generated_module(getattr(member, "__module__", None) or "")
