@@ -11,11 +11,14 @@ from oversquash_ext.graph import Adjacency, Complete, EdgesAndPairs
 
 __all__ = [
     "Adjacency",
+    "Comparison",
     "Complete",
     "Diagnosis",
     "EdgesAndPairs",
+    "Variant",
     "__version__",
     "accelerate",
+    "compare",
     "diagnose",
     "diagnostics",
     "explain",
@@ -29,12 +32,18 @@ __all__ = [
 # These load SciPy, which training does not need. Each name is listed with its module.
 _LAZY_MODULES = ("diagnostics", "rewiring")
 _LAZY_FUNCTIONS = {
+    "Comparison": "_tools.compare.result",
     "Diagnosis": "_tools.diagnose.diagnosis",
+    "Variant": "_tools.compare.variants",
+    "compare": "_tools.compare.api",
     "diagnose": "_tools.diagnose.api",
 }
 
 if TYPE_CHECKING:
     from oversquash_ext import diagnostics, rewiring
+    from oversquash_ext._tools.compare.api import compare
+    from oversquash_ext._tools.compare.result import Comparison
+    from oversquash_ext._tools.compare.variants import Variant
     from oversquash_ext._tools.diagnose.api import diagnose
     from oversquash_ext._tools.diagnose.diagnosis import Diagnosis
 else:  # A type checker that saw `__getattr__` would accept any misspelt name.

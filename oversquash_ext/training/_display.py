@@ -17,11 +17,18 @@ def say(message: str, settings: Settings) -> None:
         tqdm.write(message, file=sys.stderr)
 
 
+def bar_options(settings: Settings, unit: str) -> dict[str, Any]:
+    """For a tqdm bar. Where it cannot be redrawn, as in a log or a notebook, it shows seldom."""
+    seldom = {} if sys.stderr.isatty() else {"mininterval": 30, "delay": 5}
+    is_quiet = settings.quiet or not ranks.is_first()
+    return {"unit": unit, "leave": False, "disable": is_quiet} | seldom
+
+
 class Display:
     def __init__(self, label: str, folder: Path, history: list[Record], settings: Settings) -> None:
         self._label, self._is_logged = label, settings.tensorboard
         self._bar: Any = None
-        self._is_quiet = settings.quiet or not ranks.is_first()
+        self._options = bar_options(settings, "step")
         if self._is_logged:
             ranks.from_first(lambda: self._start_log(folder))
         for row in history:
@@ -29,21 +36,13 @@ class Display:
 
     def step_ended(self, done: int, total: int) -> None:
         if self._bar is None:
-            options: dict[str, Any] = {} if sys.stderr.isatty() else {"mininterval": 30, "delay": 5}
-            self._bar = tqdm(
-                desc=self._label,
-                initial=done - 1,
-                total=total,
-                unit="step",
-                leave=False,
-                disable=self._is_quiet,
-                **options,
-            )
+            self._bar = tqdm(desc=self._label, initial=done - 1, total=total, **self._options)
         self._bar.update()
 
     def period_ended(self, row: Record) -> None:
         if self._bar is not None:
-            shown = {key: f"{row[key]:.3f}" for key in row if key.endswith(("accuracy", "error"))}
+            keys = (key for key in row if key.endswith(("accuracy", "error")) or "valid" in key)
+            shown = {key: f"{row[key]:.3f}" for key in keys}
             self._bar.set_postfix(shown, refresh=False)
         if self._is_logged:
             ranks.from_first(lambda: self._log.add(row))

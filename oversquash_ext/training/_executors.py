@@ -4,11 +4,13 @@ import multiprocessing
 import multiprocessing.connection
 import os
 import queue
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import closing, contextmanager
+from types import ModuleType
 from typing import Any
 
 from tqdm import tqdm
@@ -16,6 +18,7 @@ from tqdm import tqdm
 from oversquash_ext._common.errors import UserError
 
 ATTEMPTS = 3
+_STARTING = threading.Lock()
 
 
 class LocalProcesses(Executor):
@@ -49,7 +52,9 @@ class LocalProcesses(Executor):
         try:
             for _ in range(ATTEMPTS):
                 try:
-                    return pool.submit(fn, *args, **kwargs).result()
+                    with _main_hidden():
+                        future = pool.submit(fn, *args, **kwargs)
+                    return future.result()
                 except BrokenProcessPool:
                     if self._stop[1].closed:
                         raise
@@ -58,6 +63,17 @@ class LocalProcesses(Executor):
             raise UserError(f"its worker died {ATTEMPTS} times; it may need more memory")
         finally:
             self._idle.put(pool)
+
+
+@contextmanager
+def _main_hidden() -> Iterator[None]:
+    """Keeps a worker that starts now from running the user's script, which may have no guard."""
+    with _STARTING:
+        main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+        try:
+            yield
+        finally:
+            sys.modules["__main__"] = main
 
 
 def _live_while_open(pipe: Any) -> None:

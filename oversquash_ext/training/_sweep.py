@@ -1,9 +1,11 @@
 """Carries out many runs side by side. One run's failure does not end the others."""
 
 import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, as_completed
+from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from tqdm import tqdm
 
@@ -15,6 +17,7 @@ from oversquash_ext.training._loop import is_settled
 from oversquash_ext.training._run import Run, execute
 from oversquash_ext.training._task import DIVERGED, Settings
 
+Call = TypeVar("Call", bound=tuple[Any, ...])
 _ACCURACIES = ("train_accuracy", "test_accuracy", "seen_accuracy", "unseen_accuracy")
 _KEPT = (*_ACCURACIES, "test_error", "least_width", "stopped")  # Of each run's result.
 # Threads of one Dask worker would share torch's random state.
@@ -40,18 +43,33 @@ def sweep(jobs: list[Job], workers: int, dask_address: str | None, quiet: bool) 
             rows[job.folder] = _row(job, "skipped", result)
         else:
             waiting.append(job)
-    if waiting:
-        with executor_for(workers, dask_address) as executor:
-            futures = {executor.submit(_work, *job): job for job in waiting}
-            done = as_completed(futures)
-            for future in tqdm(done, total=len(futures), unit="run", disable=quiet):
-                rows[futures[future].folder] = _collect(futures[future], future)
+    with in_workers(execute, waiting, workers, dask_address, quiet) as ended:
+        for job, future in ended:
+            rows[job.folder] = _collect(job, future)
     return [rows[job.folder] for job in jobs]
 
 
-def _work(run: Run, folder: Path, settings: Settings) -> Record:
+@contextmanager
+def in_workers(
+    work: Callable[..., Any],
+    calls: Sequence[Call],
+    workers: int,
+    dask_address: str | None,
+    quiet: bool,
+) -> Iterator[Iterable[tuple[Call, Future[Any]]]]:
+    """Calls `work` with each tuple of arguments. Yields the calls, in the order that they end."""
+    if not calls:
+        yield ()
+        return
+    with executor_for(workers, dask_address) as executor:
+        futures = {executor.submit(_alone, work, *call): call for call in calls}
+        done = tqdm(as_completed(futures), total=len(futures), unit="run", disable=quiet)
+        yield ((futures[future], future) for future in done)
+
+
+def _alone(work: Callable[..., Any], *arguments: Any) -> Any:
     with _ONE_RUN_AT_A_TIME:
-        return execute(run, folder, settings)
+        return work(*arguments)
 
 
 def _collect(job: Job, future: Future[Record]) -> Record:

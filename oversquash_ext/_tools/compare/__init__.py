@@ -1,1 +1,1 @@
-"""The remedies for over-squashing, side by side on one TU data set."""
+"""The remedies for over-squashing, side by side on one data set."""

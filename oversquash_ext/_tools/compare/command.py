@@ -4,21 +4,40 @@ import argparse
 from pathlib import Path
 
 from oversquash_ext._common import Record
+from oversquash_ext._common.devices import parse_device
+from oversquash_ext._common.errors import UserError
 from oversquash_ext._common.files import write_files
-from oversquash_ext._common.output import as_png, assumed, table
+from oversquash_ext._common.output import as_png
 from oversquash_ext._data.tu.dataset import read_dataset
 from oversquash_ext._data.tu.download import locate
-from oversquash_ext._tools.compare import verdicts
-from oversquash_ext._tools.compare.config import BASE, NAMES, CompareConfig
+from oversquash_ext._tools.compare import text
+from oversquash_ext._tools.compare.config import (
+    BASE,
+    GIN_DEFAULTS,
+    MODEL_DEFAULTS,
+    NAMES,
+    CompareConfig,
+)
+from oversquash_ext._tools.compare.gin_study import GraphSetStudy, TuStudy
+from oversquash_ext._tools.compare.metrics import METRICS
+from oversquash_ext._tools.compare.model_study import Examples, Models, ModelStudy
+from oversquash_ext._tools.compare.objective import Goal
+from oversquash_ext._tools.compare.plot import plot
+from oversquash_ext._tools.compare.pyg_graphs import from_graph_set
+from oversquash_ext._tools.compare.result import with_status
 from oversquash_ext._tools.compare.run import CompareRun
+from oversquash_ext._tools.compare.scoring import Recipe
+from oversquash_ext._tools.compare.study import Study
+from oversquash_ext._tools.compare.user_code import UserCode
+from oversquash_ext._tools.compare.variants import by_name
 from oversquash_ext.training import _command as training
 from oversquash_ext.training import _ranks as ranks
 
 _OPTIONS = {
     "seeds": "paired runs of each variant, each on the next fold",
     "epochs": "of every run",
-    "layers": "of the plain model",
-    "width": "of the plain model",
+    "layers": "of our plain GIN",
+    "width": "of our plain GIN",
     "batch_size": "in graphs",
     "learning_rate": "of Adam",
     "added_edges": "in each graph, for FoSR and SDRF",
@@ -27,81 +46,72 @@ _OPTIONS = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--data", required=True, metavar="FOLDER", help="TU format: a folder, a zip, or a name")
-    add("--variants", nargs="+", type=str.lower, choices=NAMES, help="beside plain; default: all")
+    add("--data", required=True, metavar="FOLDER", help="a TU, OGB or molecule set, or a TU name")
+    add("--split", metavar="NAME", help="a folder in an OGB set's split/, if it has several")
+    add("--direction", choices=("directed", "undirected"), help="of an OGB set that leaves it open")
+    add("--split-copies", action="store_true", help="let copies of a graph lie in different parts")
+    add("--model", metavar="FILE:FUNCTION", help="builds your PyG model; default: our GIN")
+    add("--loss", metavar="FILE:FUNCTION", help="default: by the labels")
+    add("--metric", help=f"FILE:FUNCTION, or one of {', '.join(METRICS)}; default: by the labels")
+    add("--lower-is-better", action="store_true", help="for a metric of your own")
+    add("--variants", nargs="+", type=str.lower, choices=NAMES, help="beside plain; default: most")
     for name, meaning in _OPTIONS.items():
         default = getattr(CompareConfig, name)
         add(
             f"--{name.replace('_', '-')}", type=type(default), help=f"{meaning}; default: {default}"
         )
+    add("--workers", type=int, default=1, help="local processes; default: 1")
+    add("--dask", metavar="ADDRESS", help="a Dask scheduler, whose workers all see --out")
     training.add_arguments(parser, preset=None)
 
 
 def run(options: argparse.Namespace) -> Record:
-    given = training.given(options, CompareConfig)
-    wanted = {BASE, *(options.variants or NAMES)}
-    given["variants"] = tuple(name for name in NAMES if name in wanted)
-    config = CompareConfig(**given)
-    data = read_dataset(locate(options.data), config.seed)
-    report = training.run_once(CompareRun(config, data), options)
-    files = []
+    if ranks.is_launched() and (options.workers > 1 or options.dask):
+        raise UserError("use torchrun or workers, and not both")
+    comparison = CompareRun(_study(options), options.workers, options.dask)
+    report, files = training.run_once(comparison, options), []
     if report["variants"] and ranks.is_first():
-        image = as_png(verdicts.plot(report["variants"], data.name))
+        image = as_png(plot(report))
         files = write_files(Path(report["folder"]), {"compare.png": image}, report["config"])
-    return report | {"files": files}
+    return with_status(report | {"files": files})
+
+
+def _study(options: argparse.Namespace) -> Study:
+    from oversquash_ext._data import molecule_set, ogb  # Slow to import.
+    from oversquash_ext._data.graph_set import read_graph_set
+
+    given, code = training.given(options, CompareConfig), UserCode()
+    wanted = {BASE, *(options.variants or (MODEL_DEFAULTS if options.model else GIN_DEFAULTS))}
+    given["variants"] = tuple(name for name in NAMES if name in wanted)
+    config, goal = CompareConfig(**given), _goal(options, code)
+    if options.model is not None:
+        if given.keys() & {"layers", "width"}:
+            raise UserError("--layers and --width size our GIN, so leave them out with --model")
+        make_model = code.function("--model", options.model)
+        models = Models(make_model, by_name(config.variants), options.variants is None)
+    path = locate(options.data)
+    is_tu = not (ogb.raw_folder(path) or molecule_set.graphs_file(path))
+    reading = {"direction": options.direction, "split": options.split}
+    if is_tu and options.model is None and goal == Goal() and not any(reading.values()):
+        return TuStudy(config, read_dataset(path, config.seed))
+    found = read_graph_set(path, **reading)
+    if found.y is None:
+        raise UserError(f"{path} has no labels of graphs or nodes to train on")
+    if options.model is None:
+        return GraphSetStudy(config, found, goal, options.split_copies)
+    graphs = from_graph_set(found)
+    examples = Examples(found.name, graphs, found.splits, options.split_copies, found.notes)
+    device = str(parse_device(options.device))
+    return ModelStudy(config, models, examples, goal, Recipe(), device, is_stored=True)
+
+
+def _goal(options: argparse.Namespace, code: UserCode) -> Goal:
+    loss, metric = options.loss and code.function("--loss", options.loss), options.metric
+    if metric is not None:
+        metric = code.function("--metric", metric) if ":" in metric else metric.lower()
+    return Goal(loss, metric, False if options.lower_is_better else None)
 
 
 def describe(report: Record) -> list[str]:
-    config, data, rows = report["config"], report["config"]["data"], report["variants"]
-    lines = [
-        f"{data['name']}: {data['graphs']:,} graphs, {data['classes']} classes. "
-        f"{report['seeds']} of {config['seeds']} paired seeds, {config['epochs']} epochs each.",
-        *assumed(report),
-    ]
-    if rows:
-        header = ["", "test %", "over plain", "verdict", "train %", "weights", "ms", "MB"]
-        lines += [
-            table([header, *map(_cells, rows)]),
-            "test: mean ± deviation. over plain: mean ± 95% interval, which holds for all at once.",
-            "ms and MB: the time and the peak tensor memory of one training step.",
-            _conclusion(rows),
-            *(f"The plot is {file}" for file in report["files"]),
-        ]
-    else:
-        lines.append("No seed is finished.")
-    return [*lines, *training.describe_ending(report)]
-
-
-def _cells(row: Record) -> list[str]:
-    def spread(value: float | None) -> str:
-        return "" if value is None else f" ± {100 * value:4.1f}"
-
-    gain = row["difference"]
-    return [
-        NAMES[row["variant"]],
-        f"{100 * row['test_accuracy']:.1f}{spread(row['test_accuracy_std'])}",
-        "" if gain is None else f"{100 * gain:+.1f}{spread(row['half_interval'])}",
-        row["verdict"] or "",
-        f"{100 * row['train_accuracy']:.1f}",
-        f"{row['parameters']:,}",
-        f"{1e3 * row['step_seconds']:.1f}",
-        f"{row['peak_bytes'] / 1e6:.1f}",
-    ]
-
-
-def _conclusion(rows: list[Record]) -> str:
-    def named(verdict: str) -> str:
-        return ", ".join(NAMES[row["variant"]] for row in rows if row["verdict"] == verdict)
-
-    if named(verdicts.TOO_FEW) or len(rows) == 1:
-        return f"A verdict needs {verdicts.LEAST_SEEDS} seeds, and a variant beside plain."
-    found = [
-        f"{verdict.capitalize()} than plain: {named(verdict)}."
-        for verdict in (verdicts.BETTER, verdicts.WORSE)
-        if named(verdict)
-    ]
-    if not found:
-        return "All differences are within noise. A gain smaller than its ± may still be real."
-    return " ".join(
-        found + ["The other differences are within noise."] * bool(named(verdicts.NOISE))
-    )
+    plots = [f"The plot is {file}" for file in report["files"]]
+    return [*text.lines(report), *plots, *training.describe_ending(report)]

@@ -1,4 +1,5 @@
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from oversquash_ext._common.errors import UserError, check_range
 
@@ -9,18 +10,44 @@ NAMES = {
     "deeper": "deeper",
     "wider": "wider",
     "fa": "FA",
+    "fa-mean": "FA, mean",
+    "fa-beside": "FA beside",
+    "fa-all": "all FA",
+    "fa-beside-all": "all FA beside",
     "virtual-node": "virtual node",
     "fosr": "FoSR",
     "sdrf": "SDRF",
     "expander": "expander",
     "gps": "GPS",
 }
+GIN_ONLY = ("deeper", "wider", "gps")
+GIN_DEFAULTS = (BASE, "deeper", "wider", "fa", "virtual-node", *REWIRINGS, "gps")
+MODEL_DEFAULTS = (BASE, "fa", "fa-beside", "virtual-node", "fosr", "expander")
 HEADS, WALK_STEPS = 4, 16
+
+
+class FaForm(NamedTuple):
+    is_mean: bool = False  # Each pair weighs 1/n.
+    keeps_edges: bool = False  # Then no node is paired with itself.
+    is_everywhere: bool = False
+
+
+FA_FORMS = {
+    "fa": FaForm(),
+    "fa-mean": FaForm(is_mean=True),
+    "fa-beside": FaForm(is_mean=True, keeps_edges=True),
+    "fa-all": FaForm(is_mean=True, is_everywhere=True),
+    "fa-beside-all": FaForm(is_mean=True, keeps_edges=True, is_everywhere=True),
+}
+
+
+def label_of(variant: str) -> str:
+    return NAMES.get(variant, variant)
 
 
 @dataclass(frozen=True)
 class CompareConfig:
-    variants: tuple[str, ...] = tuple(NAMES)
+    variants: tuple[str, ...] = GIN_DEFAULTS
     seeds: int = 10
     epochs: int = 100
     layers: int = 4

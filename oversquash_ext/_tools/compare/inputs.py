@@ -29,6 +29,9 @@ class Inputs:
         new = None if self.new_edges is None else self.new_edges.batch(numbers).edges
         return Batch(self.graphs.batch(numbers), new)
 
+    def outputs(self, model: torch.nn.Module, graphs: Tensor, recurs: bool = False) -> Tensor:
+        return model(self.batch(graphs))
+
     def standardised(self, train: Tensor) -> "Inputs":
         """Standardises by the training graphs alone, but for columns of zeros and ones."""
         seen = self.graphs.batch(train).x.double()

@@ -7,7 +7,15 @@ import torch
 from torch import Tensor
 from torch.nn import LayerNorm, Linear, Module, ModuleList, ReLU, Sequential
 
-from oversquash_ext._tools.compare.config import BASE, HEADS, REWIRINGS, WALK_STEPS, CompareConfig
+from oversquash_ext._data.packed import GraphBatch
+from oversquash_ext._tools.compare.config import (
+    BASE,
+    FA_FORMS,
+    HEADS,
+    REWIRINGS,
+    WALK_STEPS,
+    CompareConfig,
+)
 from oversquash_ext._tools.compare.inputs import Batch
 from oversquash_ext.nn import GINConv, GPSLayer
 from oversquash_ext.ops import aggregate
@@ -55,9 +63,9 @@ def _mlp(width: int) -> Module:
 
 
 class Network(Module):
-    def __init__(self, variant: str, shape: Shape) -> None:
+    def __init__(self, variant: str, shape: Shape, labels_nodes: bool = False) -> None:
         super().__init__()
-        self.variant, width = variant, shape.width
+        self.variant, self.labels_nodes, width = variant, labels_nodes, shape.width
         self.embed, self.classify = Linear(shape.features, width), Linear(width, shape.classes)
         self.norm = LayerNorm(width)
         self.layers = ModuleList(self._layer(width) for _ in range(shape.layers))
@@ -80,7 +88,7 @@ class Network(Module):
                 h = layer(h, graphs.edges, graphs.pairs)
                 continue
             is_last = number == len(self.layers) - 1
-            heard = aggregate(h, graphs.pairs if self.variant == "fa" and is_last else graphs.edges)
+            heard = self._hear(h, graphs, is_last)
             if batch.new_edges is not None:
                 heard = heard + self.gates[number] * aggregate(h, batch.new_edges)
             if self.variant == "virtual-node":
@@ -88,4 +96,14 @@ class Network(Module):
                 if not is_last:
                     virtual = virtual + layer(virtual + graphs.pool(h, "sum"))
             h = h + layer(h + heard)
-        return self.classify(graphs.pool(self.norm(h), "mean"))
+        h = self.norm(h)
+        return self.classify(h if self.labels_nodes else graphs.pool(h, "mean"))
+
+    def _hear(self, h: Tensor, graphs: GraphBatch, is_last: bool) -> Tensor:
+        form = FA_FORMS.get(self.variant)
+        if form is None or not (is_last or form.is_everywhere):
+            return aggregate(h, graphs.edges)
+        pooled = aggregate(h, graphs.pairs, "mean" if form.is_mean else "sum")
+        if not form.keeps_edges:
+            return pooled
+        return aggregate(h, graphs.edges) + pooled - h / graphs.sizes[graphs.pairs.batch, None]

@@ -1,164 +1,176 @@
 """Trains every variant on each seed in turn, so that a run cut short still has whole pairs."""
 
-import statistics
-from collections.abc import Callable
-from dataclasses import asdict, dataclass
+import os
+import re
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import ClassVar
 
-import torch
-
 from oversquash_ext._common import Record
+from oversquash_ext._common.errors import check_range
 from oversquash_ext._common.files import safe_name
-from oversquash_ext._common.measure import median_seconds, peak_bytes
-from oversquash_ext._common.seeds import seeded_generator
-from oversquash_ext._data.tu.dataset import Dataset
-from oversquash_ext._data.tu.folds import Fold
-from oversquash_ext._tools.compare.config import NAMES, CompareConfig
-from oversquash_ext._tools.compare.inputs import prepare
-from oversquash_ext._tools.compare.model import shape_of
-from oversquash_ext._tools.compare.task import CompareTask
-from oversquash_ext._tools.compare.verdicts import summarise
-from oversquash_ext.training import _ranks as ranks
+from oversquash_ext._tools.compare import verdicts
+from oversquash_ext._tools.compare.config import CompareConfig, label_of
+from oversquash_ext._tools.compare.parcel import Parcel
+from oversquash_ext._tools.compare.study import Study
 from oversquash_ext.training import _shapes as shapes
 from oversquash_ext.training._display import say
-from oversquash_ext.training._folder import RESULT
-from oversquash_ext.training._loop import settle, train
+from oversquash_ext.training._folder import RESULT, stored_result
+from oversquash_ext.training._loop import is_settled, settle, train
 from oversquash_ext.training._run import departures, name_with_digest
-from oversquash_ext.training._task import DIVERGED, OUT_OF_TIME, PRECISIONS, Settings
+from oversquash_ext.training._sweep import in_workers
+from oversquash_ext.training._task import DIVERGED, OUT_OF_TIME, Settings
 
-_TURNS = 9
-_ACCURACIES = {f"{split}_accuracy": shapes.FRACTION for split in ("test", "validation", "train")}
-_KEPT = _ACCURACIES | {"best_epoch": shapes.COUNT, "seconds": shapes.AMOUNT}
-_VARIANT = {
-    "variant": shapes.one_of(NAMES),
-    "test_accuracy": shapes.FRACTION,
-    "test_accuracy_std": shapes.OrNull(shapes.FRACTION),
-    "train_accuracy": shapes.FRACTION,
-    "runs": shapes.Each(shapes.LIST, _KEPT),
-    "difference": shapes.OrNull(shapes.between(-1, 1)),
-    "half_interval": shapes.OrNull(shapes.AMOUNT),
-    "verdict": shapes.OrNull(shapes.TEXT),
-    "parameters": shapes.COUNT,
-    "step_seconds": shapes.AMOUNT,
-    "peak_bytes": shapes.COUNT,
-}
+_TRAINING = "compare-training"
+_SCORE = shapes.OrNull(shapes.between(-1e300, 1e300))
 
 
 @dataclass(frozen=True)
 class CompareRun:
-    config: CompareConfig
-    data: Dataset
+    study: Study
+    workers: int = 1
+    dask_address: str | None = None
     experiment: str = "compare"
     figures: ClassVar[shapes.Shape] = {
-        "variants": shapes.Each(shapes.LIST, _VARIANT),
         "seeds": shapes.COUNT,
+        "metric": shapes.TEXT,
+        "higher_is_better": shapes.FLAG,
         "assumptions": shapes.TEXTS,
         "departures": shapes.TEXTS,
     }
 
+    def __post_init__(self) -> None:
+        check_range("workers", self.workers, 1, 1024)
+
     @property
     def name(self) -> str:
-        changed = departures(asdict(self.config), asdict(CompareConfig()), free=["seed"])
-        stem = f"compare-{safe_name(self.data.name)}-seed{self.config.seed}"
-        return name_with_digest(stem, [self.data.summary()["sha256"], *changed])
+        config = self.study.config
+        changed = departures(asdict(config), asdict(CompareConfig()), free=["seed"])
+        stem = f"compare-{safe_name(self.record['data']['name'])}-seed{config.seed}"
+        return name_with_digest(stem, [*self.study.distinctions, *changed])
 
     @property
     def record(self) -> Record:
-        variants = {"variants": list(self.config.variants)}
-        return {"data": self.data.summary()} | asdict(self.config) | variants
+        return self.study.record
 
     def execute(self, folder: Path, settings: Settings) -> Record:
-        identity = (folder, self.experiment, self.record)
-        return settle(*identity, settings, lambda: _Trials(self, folder, settings).run())
+        study, identity = self.study, (folder, self.experiment, self.record)
+        result = stored_result(*identity)
+        if result is None or not is_settled(result, settings):
+            variants = study.prepare(settings)  # A refusal leaves the folder as it was.
+            result = settle(*identity, settings, _Trials(self, variants, folder, settings).run)
+        key = f"test_{study.metric.name}"
+        figures = dict.fromkeys([key, f"{key}_std", study.fit, "difference"], _SCORE)
+        row = {
+            "variant": shapes.one_of(study.config.variants),
+            "runs": shapes.Each(shapes.LIST, {key: _SCORE}),
+            "half_interval": shapes.OrNull(shapes.AMOUNT),
+            "verdict": shapes.OrNull(shapes.TEXT),
+            "parameters": shapes.COUNT,
+            **dict.fromkeys(study.measured, shapes.AMOUNT),
+        }
+        wanted = {"variants": shapes.Each(shapes.LIST, figures | row)}
+        shapes.check_shape(folder / RESULT, result, wanted)
+        for own in result["variants"]:
+            extra = {f"{key}_without_repeats": _SCORE}
+            shapes.check_shape(folder / RESULT, dict.fromkeys(extra) | own, extra)
+            if own["verdict"] == "within noise":  # As release 0.1.0 stored it.
+                own["verdict"] = verdicts.UNCLEAR
+        return result | _direction(study)
 
 
+def _direction(study: Study) -> Record:
+    return {"metric": study.metric.name, "higher_is_better": study.metric.higher_is_better}
+
+
+def _place(folder: Path, variant: str, number: int) -> Path:
+    if not re.fullmatch(r"[a-z0-9-]{1,60}", variant):
+        variant = name_with_digest(safe_name(variant)[:40], [variant])
+    return folder / f"seed-{number}" / variant
+
+
+def _record(study: Study, variant: str, number: int) -> Record:
+    return study.record | {"variant": variant, "number": number}
+
+
+def _train(study: Study, folder: Path, variant: str, number: int, settings: Settings) -> Record:
+    path, make_task = _place(folder, variant, number), partial(study.task, variant, number)
+    return train(path, _TRAINING, _record(study, variant, number), settings, make_task)
+
+
+def _train_in_worker(
+    parcel: Parcel, folder: Path, variant: str, number: int, settings: Settings
+) -> None:
+    _train(parcel.opened(), folder, variant, number, settings)
+
+
+@dataclass
 class _Trials:
-    def __init__(self, run: CompareRun, folder: Path, settings: Settings) -> None:
-        self.config, self.data, self.record = run.config, run.data, run.record
-        self.folder, self.settings, self.seconds = folder, settings, 0.0
-        self.device, graphs = torch.device(settings.device), run.data.graphs
-        self.inputs, self.shapes, classes = {}, {}, run.data.classes
-        for variant in self.config.variants:
-            say(f"preparing {NAMES[variant]}", settings)
-            self.inputs[variant] = prepare(variant, graphs, self.config, self.device)
-            self.shapes[variant] = shape_of(variant, self.config, graphs.x.size(1), classes)
+    whole: CompareRun
+    variants: list[str]
+    folder: Path
+    settings: Settings
+    seconds: float = 0
 
     def run(self) -> Record:
+        study, stopped = self.whole.study, "last seed"
+        if self.whole.workers > 1 or self.whole.dask_address is not None:
+            self._train_in_workers()
         seeds: list[dict[str, Record]] = []
-        stopped = "last seed"
-        for number in range(self.config.seeds):
-            found = self._run_seed(number)
-            if isinstance(found, str):
-                stopped = found
+        for number in range(study.config.seeds):
+            if (found := self._run_seed(number)) is None:
+                stopped = OUT_OF_TIME
                 break
             seeds.append(found)
-        test_share = len(self._fold(0).test) / len(self.data.graphs.sizes)
-        costs = ranks.from_first(self._costs) if seeds else {}
-        return {
-            "variants": [row | costs[row["variant"]] for row in summarise(seeds, test_share)],
+        rows = verdicts.summarise(seeds, study.metric, study.fit, study.design())
+        costs = study.costs({row["variant"]: row["runs"] for row in rows}) if rows else {}
+        return _direction(study) | {
+            "variants": [row | costs[row["variant"]] for row in rows],
             "seeds": len(seeds),
-            "assumptions": self.data.assumptions,
+            "assumptions": [*study.assumptions, *study.splits.notes(len(seeds))],
             "departures": [],
             "stopped": stopped,
             "seconds": self.seconds,
         }
 
-    def _fold(self, number: int) -> Fold:
-        return self.data.folds[number % len(self.data.folds)]
+    def _train_in_workers(self) -> None:
+        """Fills the folders of the trainings, from which `_run_seed` then reads."""
+        run, study, settings = self.whole, self.whole.study, replace(self.settings, quiet=True)
+        if run.dask_address is None and settings.threads is None:
+            settings = replace(settings, threads=max((os.cpu_count() or 1) // run.workers, 1))
+        waiting = []
+        for number in range(study.config.seeds):
+            for variant in self.variants:
+                path = _place(self.folder, variant, number)
+                result = stored_result(path, _TRAINING, _record(study, variant, number))
+                if result is None or not is_settled(result, settings):
+                    waiting.append((self.folder.absolute(), variant, number, settings))
+        work = partial(_train_in_worker, Parcel(study))
+        with in_workers(work, waiting, run.workers, run.dask_address, self.settings.quiet) as ended:
+            for _, future in ended:
+                future.result()
 
-    def _task(self, variant: str, number: int) -> CompareTask:
-        shape, inputs = self.shapes[variant], self.inputs[variant]
-        return CompareTask(self.config, variant, shape, inputs, self._fold(number), number)
-
-    def _run_seed(self, number: int) -> dict[str, Record] | str:
-        """Each variant's figures, or the reason to stop."""
-        found = {}
-        for variant in self.config.variants:
-            record = self.record | {"variant": variant, "number": number}
-            path, settings = self.folder / f"seed-{number}", self.settings.after(self.seconds)
-            make_task = partial(self._task, variant, number)
-            result = train(path / variant, "compare-training", record, settings, make_task)
+    def _run_seed(self, number: int) -> dict[str, Record] | None:
+        """Each variant's figures, if there is time for all."""
+        found, study = {}, self.whole.study
+        key = f"test_{study.metric.name}"
+        scores = [key, f"validation_{study.metric.name}", study.fit]
+        optional = {f"{key}_without_repeats": _SCORE, "resampled": shapes.Each(shapes.LIST, _SCORE)}
+        for variant in self.variants:
+            result = _train(study, self.folder, variant, number, self.settings.after(self.seconds))
             self.seconds += result["seconds"]
-            if result["stopped"] in (OUT_OF_TIME, DIVERGED):
-                return result["stopped"]
-            shapes.check_shape(path / variant / RESULT, result, _KEPT)
-            found[variant] = {key: result[key] for key in _KEPT}
-            say(f"seed {number}, {NAMES[variant]}: {result['test_accuracy']:.4f}", self.settings)
+            if result["stopped"] == OUT_OF_TIME:
+                return None
+            kept: Record = {"seconds": shapes.AMOUNT, "periods": shapes.COUNT}
+            if result["stopped"] != DIVERGED:
+                kept |= dict.fromkeys(scores, _SCORE) | {"best_epoch": shapes.COUNT}
+                kept |= {name: optional[name] for name in optional if name in result}
+            shapes.check_shape(_place(self.folder, variant, number) / RESULT, result, kept)
+            found[variant] = own = dict.fromkeys([*scores, "best_epoch"])
+            own |= {"epochs" if name == "periods" else name: result[name] for name in kept}
+            count = len(self.variants)
+            place = f"{number * count + len(found)} of {study.config.seeds * count}"
+            score = verdicts.FAILED if own[key] is None else f"{own[key]:.4g}"
+            say(f"{place}: seed {number}, {label_of(variant)}: {score}", self.settings)
         return found
-
-    def _costs(self) -> dict[str, Record]:
-        """Measures a step on one batch. The variants take turns, so a slow spell hits all."""
-        if self.settings.threads:
-            torch.set_num_threads(self.settings.threads)  # `settle` sets it back.
-        tasks = {variant: self._task(variant, 0) for variant in self.config.variants}
-        steps = {variant: self._step_of(task) for variant, task in tasks.items()}
-        turns = [
-            {variant: median_seconds(step, self.device, 0) for variant, step in steps.items()}
-            for _ in range(_TURNS)
-        ]
-        return {
-            variant: {
-                "layers": self.shapes[variant].layers,
-                "width": self.shapes[variant].width,
-                "parameters": sum(weight.numel() for weight in task.model.parameters()),
-                "step_seconds": statistics.median(turn[variant] for turn in turns),
-                "peak_bytes": peak_bytes(steps[variant], self.device),
-                "preparation_seconds": self.inputs[variant].seconds,
-            }
-            for variant, task in tasks.items()
-        }
-
-    def _step_of(self, task: CompareTask) -> Callable[[], None]:
-        examples = task.steps(0, seeded_generator(self.config.seed, "cost"))[0][0]
-        dtype = PRECISIONS[task.precision]
-
-        def step() -> None:
-            with torch.autocast(self.device.type, dtype, enabled=dtype is not None):
-                loss = task.measure(task.model, examples)["loss"]
-            loss.backward()
-            task.optimizer.step()
-            task.optimizer.zero_grad()
-
-        return step

@@ -3,10 +3,10 @@ from torch import Tensor
 
 from oversquash_ext._common import Record
 from oversquash_ext._common.seeds import derive_seed
-from oversquash_ext._data.tu.folds import Fold
 from oversquash_ext._tools.compare.config import NAMES, CompareConfig
 from oversquash_ext._tools.compare.inputs import Batch, Inputs
 from oversquash_ext._tools.compare.model import Network, Shape
+from oversquash_ext._tools.compare.splits import Splits
 from oversquash_ext.training._classification import FoldTask, classification_sums
 
 
@@ -19,11 +19,12 @@ class CompareTask(FoldTask):
         variant: str,
         shape: Shape,
         inputs: Inputs,
-        fold: Fold,
+        splits: Splits,
         number: int,
     ) -> None:
         device = inputs.graphs.x.device
-        super().__init__(fold, config.batch_size, patience=config.epochs)
+        super().__init__(splits.fold(number), config.batch_size, patience=config.epochs)
+        self.repeats = splits.repeats(number) if splits.has_repeats else None
         self.precision, self.max_periods = config.precision, config.epochs
         self.label = f"seed {number}, {NAMES[variant]}"
         # The variant is no part of the seed, so all share their batches and what weights they can.

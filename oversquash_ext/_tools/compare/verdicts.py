@@ -1,69 +1,87 @@
-"""Which differences from the plain model stand out from the noise, in figures and as a plot."""
+"""Which differences from the plain model stand out from the noise."""
 
+import math
 import statistics
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 from oversquash_ext._common import Record
-from oversquash_ext._common.output import new_figure, printable
-from oversquash_ext._common.paired import paired_difference
-from oversquash_ext._tools.compare.config import BASE, NAMES
+from oversquash_ext._tools.compare.config import BASE
+from oversquash_ext._tools.compare.metrics import Metric
 
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
-BETTER, WORSE, NOISE, TOO_FEW = "better", "worse", "within noise", "too few seeds"
-# Two differences of whole graphs often tie, and would then claim to have no noise at all.
+BETTER, WORSE, UNCLEAR, TOO_FEW = "better", "worse", "no clear difference", "too few seeds"
+FAILED, BASE_FAILED = "diverged", "plain diverged"
 LEAST_SEEDS = 3
 
 
-def summarise(seeds: list[dict[str, Record]], test_share: float) -> list[Record]:
+class Design(NamedTuple):
+    """How the seeds were tested."""
+
+    tested: int  # The graphs or nodes in a test part.
+    overlap: float  # Tested over untested ones, if the seeds have several folds. Otherwise 0.
+
+
+def summarise(
+    seeds: list[dict[str, Record]], metric: Metric, fit: str, design: Design
+) -> list[Record]:
     """A row for each variant. `seeds` has each variant's run, for each finished seed."""
-    rows = []
+    rows, key = [], f"test_{metric.name}"
     for variant in seeds[0] if seeds else ():
-        runs = [seed[variant] for seed in seeds]
-        tested = [run["test_accuracy"] for run in runs]
-        gains = [own - seed[BASE]["test_accuracy"] for own, seed in zip(tested, seeds, strict=True)]
+        runs, base = ([seed[name] for seed in seeds] for name in (variant, BASE))
+        failed = [number for number, run in enumerate(runs) if run[key] is None]
+        means = [key, f"validation_{metric.name}", fit, f"{key}_without_repeats"]
+        has_spread = len(runs) > 1 and not failed
         row = {
             "variant": variant,
-            "test_accuracy": statistics.fmean(tested),
-            "test_accuracy_std": statistics.stdev(tested) if len(seeds) > 1 else None,
-            "train_accuracy": statistics.fmean(run["train_accuracy"] for run in runs),
-            "runs": runs,
+            **{name: _mean(runs, name) for name in means if any(name in run for run in runs)},
+            f"{key}_std": statistics.stdev(run[key] for run in runs) if has_spread else None,
+            "diverged_seeds": failed,
+            "runs": [{name: run[name] for name in run if name != "resampled"} for run in runs],
+            **dict.fromkeys(["difference", "half_interval", "verdict"]),
         }
-        if variant == BASE:
-            rows.append(row | dict.fromkeys(["difference", "half_interval", "verdict"]))
-        else:
-            rows.append(row | _judge(gains, test_share, len(seeds[0]) - 1))
+        if failed or any(run[key] is None for run in base):
+            row["verdict"] = FAILED if failed else BASE_FAILED
+        elif variant != BASE:
+            row |= _judge(runs, base, metric, design, comparisons=len(seeds[0]) - 1)
+        rows.append(row)
     return rows
 
 
-def _judge(gains: list[float], test_share: float, comparisons: int) -> Record:
-    if len(gains) < LEAST_SEEDS:
-        return {"difference": statistics.fmean(gains), "half_interval": None, "verdict": TOO_FEW}
-    mean, _, half = paired_difference(gains, test_share, comparisons)
-    verdict = NOISE if abs(mean) <= half + 1e-12 else BETTER if mean > 0 else WORSE
+def _mean(runs: list[Record], key: str) -> float | None:
+    """Of all seeds or of none: the mean of those that survived would flatter."""
+    values = [run.get(key) for run in runs]
+    return None if None in values else statistics.fmean(run[key] for run in runs)
+
+
+def _judge(
+    runs: list[Record], base: list[Record], metric: Metric, design: Design, comparisons: int
+) -> Record:
+    from scipy.special import stdtrit  # Slow to import.
+
+    key, count = f"test_{metric.name}", len(runs)
+    differences = [own[key] - other[key] for own, other in zip(runs, base, strict=True)]
+    mean = statistics.fmean(differences)
+    if count < LEAST_SEEDS:
+        return {"difference": mean, "verdict": TOO_FEW}
+    # On a small test part differences often tie, and would claim to have no noise at all.
+    grain = max(abs(run[key]) for run in (*runs, *base)) / design.tested
+    deviation = max(statistics.stdev(differences), grain / 2)
+    # Each source of noise, as a standard error with its degrees of freedom. Folds share training
+    # graphs, hence the term of Nadeau & Bengio (2003).
+    errors = [(deviation * math.sqrt(1 / count + design.overlap), count - 1)]
+    if len(resampled := _resampled_means(runs, base)) > 1:
+        errors.append((statistics.stdev(resampled), len(resampled) - 1))
+    level = 1 - 0.025 / comparisons  # Bonferroni's.
+    half = math.hypot(*(error * float(stdtrit(freedom, level)) for error, freedom in errors))
+    is_better = (mean > 0) == metric.higher_is_better
+    verdict = UNCLEAR if abs(mean) <= half else BETTER if is_better else WORSE
     return {"difference": mean, "half_interval": half, "verdict": verdict}
 
 
-def plot(rows: list[Record], data_name: str) -> "Figure":
-    figure = new_figure(11, 1.4 + 0.33 * len(rows))
-    figure.suptitle(printable(data_name), parse_math=False)
-    accuracy, gain, time, memory = figure.subplots(1, 4, sharey=True, width_ratios=[3, 3, 2, 2])
-    for place, row in enumerate(rows):
-        tested = [100 * run["test_accuracy"] for run in row["runs"]]
-        accuracy.plot(tested, [place] * len(tested), ".", color="grey", alpha=0.6)
-        accuracy.plot(100 * row["test_accuracy"], place, "D", color="C0")
-        if row["difference"] is not None:
-            half = None if row["half_interval"] is None else 100 * row["half_interval"]
-            colour = {BETTER: "C2", WORSE: "C3"}.get(row["verdict"], "grey")
-            gain.errorbar(100 * row["difference"], place, xerr=half, fmt="o", color=colour)
-        time.barh(place, 1e3 * row["step_seconds"], color="C0")
-        memory.barh(place, row["peak_bytes"] / 1e6, color="C0")
-    accuracy.set_yticks(range(len(rows)), [NAMES[row["variant"]] for row in rows])
-    accuracy.invert_yaxis()
-    accuracy.set_xlabel("test accuracy, %: each seed, and the mean")
-    gain.axvline(0, color="black", linewidth=0.8)
-    gain.set_xlabel("points over plain; grey may be noise")
-    time.set_xlabel("ms a step")
-    memory.set_xlabel("peak MB in a step")
-    return figure
+def _resampled_means(runs: list[Record], base: list[Record]) -> list[float]:
+    """The mean difference on each resample of the test parts on which the metric has a value."""
+    columns = zip(*(run.get("resampled", []) for run in (*runs, *base)), strict=False)
+    return [
+        statistics.fmean(own[: len(runs)]) - statistics.fmean(own[len(runs) :])
+        for own in columns
+        if None not in own
+    ]

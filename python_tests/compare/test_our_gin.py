@@ -6,11 +6,9 @@ import networkx as nx
 import pytest
 import torch
 import torch_geometric.nn as pyg
-from scipy import stats
 
 from oversquash_ext._data.tu.dataset import read_dataset
-from oversquash_ext._tools.compare import verdicts
-from oversquash_ext._tools.compare.config import NAMES, CompareConfig
+from oversquash_ext._tools.compare.config import GIN_DEFAULTS, NAMES, CompareConfig
 from oversquash_ext._tools.compare.inputs import prepare
 from oversquash_ext._tools.compare.model import Network, Shape, shape_of
 
@@ -44,7 +42,7 @@ def accuracies(report):
 def test_all_variants_at_an_equal_budget(data, tmp_path):
     flags = ("compare", "--data", data, *SMALL, "--seeds", 3, "--out", tmp_path / "out")
     report = succeed(*flags)
-    assert list(accuracies(report)) == list(NAMES)
+    assert list(accuracies(report)) == list(GIN_DEFAULTS)
     for row in report["variants"]:
         assert min(row["step_seconds"], row["peak_bytes"]) > 0
         assert [len(log_of(tmp_path / "out" / f"seed-{s}" / row["variant"])) for s in range(3)] == [
@@ -147,24 +145,6 @@ def test_attributes_are_scaled_by_the_training_graphs_alone(data):
     before, after = (one.batch(train).graphs.x for one in (inputs, inputs.standardised(train)))
     assert torch.equal(after[:, :3], before[:, :3])
     assert torch.std_mean(after[:, 3], correction=0) == pytest.approx((1, 0), abs=1e-6)
-
-
-def test_verdicts_against_scipy():
-    tested = {
-        "plain": [0.5, 0.7, 0.6, 0.4],
-        "fa": [0.6, 0.81, 0.7, 0.49],
-        "gps": [0.3, 0.5, 0.41, 0.2],
-        "wider": [0.55, 0.68, 0.62, 0.41],
-        "deeper": [0.5, 0.7, 0.6, 0.4],
-    }
-    seeds = [
-        {name: {"test_accuracy": own[seed], "train_accuracy": 1} for name, own in tested.items()}
-        for seed in range(4)
-    ]
-    rows = verdicts.summarise(seeds, test_share=0)
-    assert [row["verdict"] for row in rows] == [None, "better", "worse", *["within noise"] * 2]
-    low, high = stats.ttest_rel(tested["fa"], tested["plain"]).confidence_interval(1 - 0.05 / 4)
-    assert rows[1]["half_interval"] == pytest.approx((high - low) / 2)
 
 
 def test_a_stored_run_opens_and_resumes(data, tmp_path):
