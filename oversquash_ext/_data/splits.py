@@ -96,7 +96,8 @@ def check_folds(
     for number, fold in enumerate(folds):
         place = f"{where}, fold {number}" if len(folds) > 1 else where
         _check_parts(fold, len(groups), place)
-        check_not_copies(*(groups[part] for part in fold), place, way_out)
+        train, validation, test = (groups[part] for part in fold)
+        check_not_copies(train, validation, test, place, way_out)
         if len(again := fold.test[tested_in[fold.test] >= 0]):
             raise UserError(
                 f"{where}: folds {tested_in[again[0]]} and {number} both test graph {again[0]}, "

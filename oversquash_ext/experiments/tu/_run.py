@@ -165,7 +165,8 @@ class _Protocol:
         if scores and not ranked:
             raise _Stop(DIVERGED)
         chosen = max(ranked)[1] if ranked else 0  # The later point wins a tie.
-        runs, repeats = [], int(self.data.repeats(fold).sum())
+        runs: list[Record] = []
+        repeats = int(self.data.repeats(fold).sum())
         for number in range(self.config.final_runs):
             result = self._train(fold, f"final-{number}", grid[chosen], tests=True)
             if result["stopped"] == DIVERGED:
