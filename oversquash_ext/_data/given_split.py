@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from oversquash_ext._common.errors import UserError
-from oversquash_ext._data.tu.folds import Fold
+from oversquash_ext._data.splits import Fold
 from oversquash_ext._topology.partition import Integers
 
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from oversquash_ext._common.errors import UserError
+from oversquash_ext._data.splits import Fold
 from oversquash_ext._data.tu.dataset import read_dataset
-from oversquash_ext._data.tu.folds import Fold
 
 
 class GraphSet(NamedTuple):
@@ -57,7 +57,7 @@ def read_graph_set(
 
 
 def _tu_set(path: Path) -> GraphSet:
-    data = read_dataset(path, seed=0)
+    data = read_dataset(path, seed=0, split_copies=True)  # Whoever trains looks for copies.
     graphs, folds = data.graphs, data.folds if data.has_fold_file else None
     notes = [note for note in data.assumptions if not note.startswith("no fold file")]
     found = GraphSet(data.name, "a TU data set", graphs.sizes, graphs.edges, False, notes)

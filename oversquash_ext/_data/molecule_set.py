@@ -14,8 +14,8 @@ from oversquash_ext._common.errors import UserError
 from oversquash_ext._data.given_split import checked_split
 from oversquash_ext._data.graph_set import GraphSet
 from oversquash_ext._data.records import BadRecord, field, read_records
+from oversquash_ext._data.splits import Fold
 from oversquash_ext._data.text import opened_text
-from oversquash_ext._data.tu.folds import Fold
 
 _NAMES = ("graphs.jsonl.gz", "graphs.jsonl")
 _VALIDATION = ("val", "valid", "validation")

@@ -13,8 +13,8 @@ from oversquash_ext._common.files import explained
 from oversquash_ext._data.direction import Pairs
 from oversquash_ext._data.given_split import checked_split
 from oversquash_ext._data.graph_set import GraphSet
+from oversquash_ext._data.splits import Fold
 from oversquash_ext._data.text import opened_text
-from oversquash_ext._data.tu.folds import Fold
 from oversquash_ext._topology.partition import Integers
 
 MAX_NODES = 2**27

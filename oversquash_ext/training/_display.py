@@ -7,6 +7,7 @@ from typing import Any
 from tqdm import tqdm
 
 from oversquash_ext._common import Record
+from oversquash_ext._common.output import printable
 from oversquash_ext.training import _ranks as ranks
 from oversquash_ext.training._task import Settings
 from oversquash_ext.training._tensorboard import EventLog
@@ -14,7 +15,7 @@ from oversquash_ext.training._tensorboard import EventLog
 
 def say(message: str, settings: Settings) -> None:
     if ranks.is_first() and not settings.quiet:
-        tqdm.write(message, file=sys.stderr)
+        tqdm.write(printable(message), file=sys.stderr)
 
 
 def bar_options(settings: Settings, unit: str) -> dict[str, Any]:

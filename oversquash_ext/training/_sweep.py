@@ -19,7 +19,9 @@ from oversquash_ext.training._task import DIVERGED, Settings
 
 Call = TypeVar("Call", bound=tuple[Any, ...])
 _ACCURACIES = ("train_accuracy", "test_accuracy", "seen_accuracy", "unseen_accuracy")
-_KEPT = (*_ACCURACIES, "test_error", "least_width", "stopped")  # Of each run's result.
+_SCORES = (*_ACCURACIES, "test_error")
+# Of each run's result.
+_KEPT = (*_SCORES, *(f"{score}_without_repeats" for score in _SCORES), "least_width", "stopped")
 # Threads of one Dask worker would share torch's random state.
 _ONE_RUN_AT_A_TIME = threading.Lock()
 

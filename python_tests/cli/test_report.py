@@ -89,13 +89,16 @@ def test_a_name_is_no_formula_link_or_terminal_command(tmp_path):
         assert not [cell for cell in cells if cell.lstrip(' "').startswith(tuple("=+-@"))]
 
 
-def test_compare_runs_are_listed(tmp_path):
+def test_compare_runs_are_listed_and_keep_an_edited_plot(tmp_path):
     flags = ("--variants", "fa", "--seeds", 1, "--epochs", 1, "--layers", 1, "--width", 4)
     data = write_tables(tmp_path / "data", toy_tables())
     made = succeed("compare", "--data", data, *flags, "--out", tmp_path / "new")
     # As the first release stored it: with neither a metric nor a stamp.
     old = shutil.copytree(STORED / "compare", tmp_path / "old") / "result.json"
     old.write_text(json.dumps(json.loads(old.read_text()) | {"variants": made["variants"]}))
+    (tmp_path / "new/compare.png").write_text("mine")
+    assert succeed("compare", "--data", data, *flags, "--out", tmp_path / "new")["files"] == []
+    assert (tmp_path / "new/compare.png").read_text() == "mine"
     assert succeed("report", tmp_path)["runs"] == 2
     rows = rows_of(tmp_path / "report/compare.csv")
     assert [(row["run"], row["variant"], float(row["test"])) for row in rows] == [

@@ -85,7 +85,7 @@ def test_finds_the_remedy_for_a_task_that_needs_distant_nodes(tmp_path):
         tables["node_labels"] += [[ends[0]], [2], [2], [3 + ends[1]]]
         tables["graph_labels"].append([int(ends[0] == ends[1])])
     flags = ("--layers", 1, "--width", 32, "--epochs", 25, "--seeds", 5, "--batch-size", 16)
-    flags += ("--learning-rate", 0.005)
+    flags += ("--learning-rate", 0.005, "--split-copies")  # There are only four such paths.
     data = write_tables(tmp_path / "data", tables)
     report = succeed(
         "compare", "--data", data, "--variants", "fa", *flags, "--out", tmp_path / "out"

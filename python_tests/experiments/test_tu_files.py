@@ -332,7 +332,8 @@ def test_only_a_public_sets_name_is_sent(collection, monkeypatch):
     (collection / "TOY.zip").rename(collection / "Tox21_AhR_testing.zip")
     assert read_dataset(download.locate("Tox21_AhR_testing"), 0).name == "TOY"
     monkeypatch.delattr(download, "download")
-    assert "--download" in refuse("tu", "--data", "our_patients")
+    for name in ("tu", "compare"):
+        assert "--download" in refuse(name, "--data", "our_patients")
     assert "Did you mean ENZYMES?" in refuse("tu", "--data", "enzyme")
 
 

@@ -97,8 +97,7 @@ class TuStudy(_GinStudy):
 
     def __init__(self, config: CompareConfig, data: Dataset) -> None:
         super().__init__(config, data.graphs, data.classes, data.summary())
-        groups = copy_groups(data.graphs.edges, data.graphs.sizes, data.graphs.x)
-        self.splits, self.assumptions = Splits(data.folds, False, groups), data.assumptions
+        self.splits, self.assumptions = Splits(data.folds, False, data.groups), data.assumptions
 
     def task(self, variant: str, number: int) -> Task:
         shape, inputs = self.shapes[variant], self.inputs[variant]

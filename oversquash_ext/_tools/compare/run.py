@@ -77,6 +77,10 @@ class CompareRun:
             shapes.check_shape(folder / RESULT, dict.fromkeys(extra) | own, extra)
             if own["verdict"] == "within noise":  # As release 0.1.0 stored it.
                 own["verdict"] = verdicts.UNCLEAR
+        if "metric" not in result:  # That release counted no repeats.
+            seeds = {"seeds": shapes.COUNT, "assumptions": shapes.TEXTS}
+            shapes.check_shape(folder / RESULT, result, seeds)
+            result["assumptions"] += study.splits.notes(result["seeds"])
         return result | _direction(study)
 
 
