@@ -1,9 +1,13 @@
-"""The whole `diagnose` command, from the start of Python to the saved plots."""
+"""The whole `diagnose` command, from the start of Python to the saved plots, and how it grows."""
 
 import time
 
 import numpy as np
 import pytest
+import torch
+from torch_geometric.data import Data
+
+import oversquash_ext as ox
 
 import workloads
 from processes import linux_only, peak_gigabytes
@@ -52,3 +56,23 @@ def test_real_data(diagnose, name):
 def test_a_million_edges(diagnose, tmp_path, edges):
     np.savetxt(tmp_path / "edges.txt", edges(), fmt="%d")
     diagnose(f"a million edges, {edges.__name__}", tmp_path / "edges.txt", 600, 4)
+
+
+@pytest.mark.parametrize("degree", [3, 10])
+def test_ten_times_the_nodes(benchmark, note, degree):
+    """Leaves out Python's start and the plots, whose fixed cost would flatter the ratio."""
+
+    def seconds(nodes):
+        edges = np.random.default_rng(0).integers(nodes, size=(2, nodes * degree // 2))
+        graph = Data(edge_index=torch.from_numpy(edges), num_nodes=nodes)
+        start = time.perf_counter()
+        ox.diagnose(graph, symmetrize=True, progress=False)
+        return time.perf_counter() - start
+
+    seconds(100)  # Loads SciPy.
+    small, large = benchmark.pedantic(lambda: (seconds(20_000), seconds(200_000)))
+    note(
+        f"diagnose, random graph of degree {degree}: {small:.1f} s for 20,000 nodes and "
+        f"{large:.1f} s for 200,000, {large / small:.1f} times as long "
+        f"(15: {'met' if large <= 15 * small else 'MISSED'})."
+    )

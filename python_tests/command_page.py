@@ -14,7 +14,7 @@ PAGE = ROOT / "docs" / "commands.md"
 GUIDES = {
     "demo": "fully-adjacent.md#the-demo",
     "doctor": "install.md",
-    "diagnose": "diagnostics.md#the-command",
+    "diagnose": "diagnose.md",
     "compare": "remedies.md#oversquash-compare",
     "tree": "tree.md",
     "tu": "tu.md",

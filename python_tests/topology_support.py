@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 
 def tensors(graph):
-    """`edge_index` with both directions, and `num_nodes`. The nodes must be 0, 1, ..."""
+    """`edge_index` as messages flow, and `num_nodes`. The nodes must be 0, 1, ..."""
     edges = torch.tensor(list(graph.edges), dtype=torch.int64).view(-1, 2).T
-    return torch.cat([edges, edges.flip(0)], 1), len(graph)
+    return edges if graph.is_directed() else torch.cat([edges, edges.flip(0)], 1), len(graph)
 
 
 def batched(graphs):
@@ -40,6 +40,17 @@ small_graphs = st.builds(
     st.integers(0, 99),
 )
 small_batches = st.lists(small_graphs, min_size=1, max_size=4)
+small_digraphs = st.builds(
+    nx.gnp_random_graph,
+    st.integers(1, 12),
+    st.sampled_from([0.08, 0.15, 0.3]),
+    st.integers(0, 99),
+    directed=st.just(True),
+)
+
+
+def hop_counts(graph):
+    return [hops for _, found in nx.shortest_path_length(graph) for hops in found.values()]
 
 
 def plain_curvature(graph, i, j):

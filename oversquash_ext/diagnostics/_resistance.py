@@ -1,8 +1,10 @@
 import math
+from functools import partial
 
 import numpy as np
 from scipy import sparse
 from torch import Tensor
+from tqdm import trange
 
 from oversquash_ext._topology.graph import Graph, seed_of
 from oversquash_ext._topology.laplacian import Laplacian
@@ -23,6 +25,8 @@ _EXACT_POTENTIAL, _EXACT_ENERGY, _ROUGH = 1e-11, 1e-7, 1e-4
 _COLUMNS = 16
 _INVERTED_NODES, _NODES_PER_SOLVE = 4000, 16  # Up to here, one inverse beats many solves.
 _FIRST_PROBES, _MOST_PROBES, _GOAL = 16, 256, 0.01
+# Exact results for many pairs of a large graph can take hours, which the bar foretells.
+_range_with_bar = partial(trange, desc="resistances", delay=10, leave=False)
 
 
 def effective_resistance(
@@ -173,7 +177,7 @@ def _energies(laplacian: Laplacian, currents: Floats, tolerance: float) -> Float
 def _by_pairs(adjacency: Matrix, pairs: Integers) -> Floats:
     laplacian, currents = Laplacian(adjacency), _unit_currents(pairs, adjacency.shape[0])
     width, found = _width(adjacency.shape[0]), []
-    for first in range(0, pairs.shape[1], width):
+    for first in _range_with_bar(0, pairs.shape[1], width):
         some = currents[:, first : first + width].toarray(order="C")
         found.append(_energies(laplacian, some, _EXACT_ENERGY))
     return np.concatenate(found)
@@ -185,7 +189,7 @@ def _by_nodes(adjacency: Matrix, pairs: Integers, nodes: Integers) -> Floats:
     ends, others, width = pairs.ravel(), pairs[::-1].ravel(), _width(size)
     blocks, columns = np.divmod(nodes.searchsorted(ends), width)
     by_block, parts = Partition(blocks, blocks.max() + 1), np.zeros(len(ends))
-    for block in range(len(by_block)):
+    for block in _range_with_bar(len(by_block)):
         currents = (np.arange(size)[:, None] == nodes[block * width :][:width]) - 1 / size
         potentials, now = laplacian.solve(currents, _EXACT_POTENTIAL), by_block.nodes_in(block)
         parts[now] = potentials[ends[now], columns[now]] - potentials[others[now], columns[now]]

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 from matplotlib.collections import LineCollection
 
-from oversquash_ext._tools.diagnose import plots, survey
-from oversquash_ext._tools.diagnose.source import read_source
+import oversquash_ext as ox
+from oversquash_ext._tools.diagnose import survey
 
 from relational_support import toy_molecules, write_records
-from run_support import command, refuse, succeed, toy_tables, write_tables
+from run_support import refuse, succeed, toy_tables, write_tables
 from support import real_data
 from topology_support import plain_curvature, plain_gap
 
@@ -59,16 +59,15 @@ def test_every_figure_of_a_barbell_against_networkx():
 
 
 def test_sampled_figures_state_errors_that_hold(monkeypatch):
-    source = read_source(saved(nx.barabasi_albert_graph(300, 2, seed=0)), None)
-    exact = survey.survey(source, 3, 0, print).figures
-    for name, value in [
-        ("SEARCH_WORK", 1),
-        ("CURVATURE_WORK", 3e4),
-        ("ALL_PAIRS", 0),
-        ("SMALL_PAIRS", 99),
-    ]:
-        monkeypatch.setattr(survey, f"_{name}", value)
-    rough = survey.survey(source, 3, 0, print).figures
+    graph = nx.barabasi_albert_graph(300, 2, seed=0)
+    exact = ox.diagnose(graph, 3).to_dict()
+    monkeypatch.setattr(survey, "_SEARCH_WORK", 1)
+    monkeypatch.setattr(survey, "_CURVATURE_WORK", 3e4)
+    monkeypatch.setattr("oversquash_ext.diagnostics._resistance.DENSE_NODES", 10)
+    result = ox.diagnose(graph, 3)
+    rough = result.to_dict()
+    assert str(result).count("±") == 6
+    assert "The worst of them" in " ".join(str(result).split())
     assert rough["curvature"]["measured_edges"] < rough["edges"]
     for figures in (exact, rough):
         figures["curvature"] = figures["curvature"]["mean"]
@@ -90,40 +89,55 @@ def test_sampled_figures_state_errors_that_hold(monkeypatch):
     ],
 )
 def test_the_summary_says_what_the_figures_mean(graph, layers, phrases):
-    status, out, _ = command("diagnose", saved(graph), "--layers", layers)
-    assert status == 0
+    out = str(ox.diagnose(graph, layers))
     assert [phrase for phrase in phrases if phrase not in " ".join(out.split())] == []
 
 
-@pytest.mark.filterwarnings("ignore:Glyph")
 @pytest.mark.parametrize("size", [5, 100])
 def test_the_picture_colours_the_bridge_and_names_stay_text(size):
     names = {size - 1: "$\\frac{", size: "\x1b[31m$"}
     path = Path("$x^$.tsv")
     bells = nx.relabel_nodes(nx.barbell_graph(size, 0), names)
     nx.write_edgelist(bells, path, delimiter="\t", data=False)
-    source = read_source(path, None)
-    axes = plots.bottlenecks(source, survey.survey(source, 2, 0, print)).axes[0]
+    result = ox.diagnose(path, 2)
+    axes = result.figures()["bottlenecks"].axes[0]
     [lines] = [one for one in axes.collections if isinstance(one, LineCollection)]
     red, _, blue, _ = lines.to_rgba(lines.get_array()).T
     [bridge] = itertools.compress(lines.get_segments(), red > blue)
     assert {tuple(end) for end in bridge} == {label.get_position() for label in axes.texts}
-    status, out, _ = command("diagnose", path)
-    assert (status, "\x1b" in out, "frac{" in out) == (0, False, True)
+    assert all(label.get_text().isprintable() for label in axes.texts)
+    axes.figure.draw_without_rendering()
+    assert ("\x1b" in str(result), "frac{" in str(result)) == (False, True)
+
+
+def test_no_plot_replaces_the_users_file_or_that_of_another_input():
+    def plot(length, *flags):
+        path = saved(nx.path_graph(length))
+        return Path(*succeed("diagnose", path, "--direction", "directed", *flags)["files"])
+
+    before = (first := plot(4)).read_bytes()
+    assert plot(5) != first
+    assert "another input" in refuse("diagnose", "graph.txt", "--out", first.parent)
+    assert first.read_bytes() == before
+    ox.diagnose(saved(nx.path_graph(4)), 2, direction="directed", out=first.parent)
+    assert first.read_bytes() != before
+    Path("overview.png").write_text("mine")
+    assert "--out" in refuse("diagnose", "graph.txt", "--out", ".")
+    assert Path("overview.png").read_text() == "mine"
 
 
 def test_a_tu_set_needs_no_labels_and_may_be_zipped():
     tables = toy_tables(6)
-    whole = succeed("diagnose", write_tables(Path("whole"), tables))
+    whole = ox.diagnose(write_tables(Path("whole"), tables)).to_dict()
     write_tables(Path("bare"), {part: tables[part] for part in ("A", "graph_indicator")})
-    bare = succeed("diagnose", shutil.make_archive("TOY", "zip", "bare"))
+    bare = ox.diagnose(shutil.make_archive("TOY", "zip", "bare")).to_dict()
     assert counts(whole) == (6, 24, 21)
     assert whole["diameter"]["mean"] == pytest.approx((2 + 1 + 3 + 2 + 4 + 2) / 6)
     assert bare == whole
 
 
 def test_a_qm9_file():
-    report = succeed("diagnose", write_records(Path("VALID.JSONL.gz"), toy_molecules(7)))
+    report = ox.diagnose(write_records(Path("VALID.JSONL.gz"), toy_molecules(7))).to_dict()
     assert (*counts(report), report["isolated_nodes"]) == (7, 28, 21, 1)
 
 

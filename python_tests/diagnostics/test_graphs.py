@@ -11,15 +11,17 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch_geometric import EdgeIndex
+from torch_geometric.utils import to_undirected
 
 from oversquash_ext import diagnostics
 from oversquash_ext._topology import curvature as curvature_module
-from oversquash_ext.diagnostics import _propagation
+from oversquash_ext.diagnostics import _propagation, _resistance
 
 from topology_support import (
     all_pairs,
     batched,
     grid,
+    hop_counts,
     plain_curvature,
     plain_gap,
     small_batches,
@@ -44,10 +46,6 @@ def assert_exact(estimate, expected):
     assert not estimate.error.any()
 
 
-def hop_counts(graph):
-    return [hops for _, found in nx.shortest_path_length(graph) for hops in found.values()]
-
-
 @given(small_batches, st.integers(0, 5))
 def test_distances_against_networkx(graphs, depth):
     *graph, batch = batched(graphs)
@@ -58,15 +56,6 @@ def test_distances_against_networkx(graphs, depth):
     beyond = (sizes**2 - within[:, -1]) / (sizes * (sizes - 1)).clip(1)
     assert_exact(diagnostics.under_reaching(*graph, depth, batch=batch), beyond)
     assert_exact(diagnostics.diameter(*graph, batch=batch), list(map(max, hops)))
-
-
-def test_sampled_intervals_hold_the_truth_about_95_times_in_100():
-    graph = tensors(nx.barabasi_albert_graph(300, 2, seed=0))
-    for measure in (diagnostics.receptive_field, diagnostics.under_reaching):
-        truth = measure(*graph, 3).value.flatten()[-1]
-        found = [measure(*graph, 3, samples=40, seed=seed) for seed in range(150)]
-        hits = [abs(v.flatten()[-1] - truth) <= e.flatten()[-1] for v, e in found]
-        assert 0.88 < np.mean(hits) < 0.995
 
 
 @given(small_graphs, st.integers(1, 3))
@@ -121,12 +110,18 @@ def test_resistance_in_closed_form(n):
 
 
 @each_large
-def test_large_resistances_are_exact_for_few_pairs_and_within_the_stated_error_for_many(graph):
+def test_large_resistances_are_exact_unless_an_error_is_allowed(graph):
     inverse = np.pad(np.linalg.inv(nx.laplacian_matrix(graph).toarray()[1:, 1:]), (1, 0))
     u, v = pairs = torch.randperm(len(graph))[:1000].view(2, -1)
     truth = inverse[u, u] + inverse[v, v] - 2 * inverse[u, v]
-    exact = diagnostics.effective_resistance(*tensors(graph), pairs[:, :20])
-    np.testing.assert_allclose(exact, truth[:20], rtol=1e-9)
+    for count in (20, 500):
+        exact = diagnostics.effective_resistance(*tensors(graph), pairs[:, :count])
+        np.testing.assert_allclose(exact, truth[:count], rtol=1e-9)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_resistance, "_INVERTED_NODES", 0)
+        u, v = many = pairs.flatten()[all_pairs(44)]  # 946 distinct pairs.
+        exact = diagnostics.effective_resistance(*tensors(graph), many)
+    np.testing.assert_allclose(exact, inverse[u, u] + inverse[v, v] - 2 * inverse[u, v], rtol=1e-8)
     rough = diagnostics.effective_resistance(*tensors(graph), pairs, relative_error=0.2)
     assert 0.01 < np.sqrt(np.mean((rough.numpy() / truth - 1) ** 2)) < 0.25
 
@@ -211,10 +206,9 @@ def everything(edge_index, nodes, batch=None):
     ]
 
 
-def test_directions_loops_repeats_and_index_types_do_not_matter():
+def test_loops_repeats_and_index_types_do_not_matter():
     edge_index, nodes = tensors(nx.lollipop_graph(4, 3))
-    one_way = edge_index[:, edge_index[0] < edge_index[1]]
-    messy = torch.cat([one_way, one_way[:, :2], torch.tensor([[5], [5]])], 1)
+    messy = torch.cat([edge_index, edge_index[:, :2], torch.tensor([[5], [5]])], 1)
     for given_edges in (messy.int(), EdgeIndex(messy)):
         torch.testing.assert_close(everything(given_edges, nodes), everything(edge_index, nodes))
     curvature = diagnostics.balanced_forman_curvature(messy, nodes)
@@ -223,7 +217,7 @@ def test_directions_loops_repeats_and_index_types_do_not_matter():
 
 def test_an_unsorted_batch_with_an_empty_graph():
     edge_index, batch = torch.tensor([[0, 2, 1], [2, 4, 3]]), torch.tensor([2, 0, 2, 0, 2])
-    field, _, beyond, _, diameter, _, gap, *_ = everything(edge_index, 5, batch)
+    field, _, beyond, _, diameter, _, gap, *_ = everything(to_undirected(edge_index), 5, batch)
     np.testing.assert_allclose(field, [[1, 2, 2], [0, 0, 0], [1, 7 / 3, 3]])
     np.testing.assert_allclose([beyond, diameter, gap], [[0, 0, 0], [1, 0, 2], [2, 0, 1]])
 

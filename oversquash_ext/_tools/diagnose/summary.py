@@ -1,5 +1,6 @@
 """Says in words what the figures of a report mean."""
 
+import math
 import textwrap
 
 from oversquash_ext._common import Record
@@ -61,14 +62,17 @@ def _counted(count: int, plural: str) -> str:
 
 
 def _number(value: float, digits: int = 3) -> str:
-    return f"{value:,.0f}" if abs(value) >= 10 ** (digits - 1) else f"{value:.{digits}g}"
+    return f"{value:,.0f}" if abs(value) >= 10 ** (digits - 1) else f"{value:,.{digits}g}"
 
 
 def _shown(estimate: Record, hop: int | None = None, scale: float = 1) -> str:
     value, error = estimate["value"], estimate["error"]
     if hop is not None:
         value, error = value[hop], error[hop]
-    return _number(scale * value) + (f" ± {_number(scale * error, 2)}" if error > 0 else "")
+    digits = 3
+    if value > error > 0:  # As many as the error leaves certain.
+        digits = min(max(int(math.log10(value / error)) + 1, 3), 6)
+    return _number(scale * value, digits) + (f" ± {_number(scale * error, 2)}" if error > 0 else "")
 
 
 def _reach(report: Record) -> str:

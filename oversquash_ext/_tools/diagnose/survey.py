@@ -53,6 +53,7 @@ def survey(source: Source, graph: Graph, layers: int, seed: int, progress: bool)
         figures |= _by_hop(graph, Sample(graph, hops, searches, seed), hops, diameter, bar)
         if graph.is_directed:
             return Survey(figures)
+        bar.update(2 - bar.n)
         bar.set_description("spectral gap")
         figures["spectral_gap"] = _spectral_gap(graph)
         bar.update()
