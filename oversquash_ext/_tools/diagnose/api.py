@@ -10,7 +10,7 @@ import numpy as np
 
 from oversquash_ext._common.errors import UserError, check_range
 from oversquash_ext._common.files import check_writable, safe_name, write_files
-from oversquash_ext._common.output import as_png
+from oversquash_ext._common.output import as_png, printable
 from oversquash_ext._tools.diagnose import plots
 from oversquash_ext._tools.diagnose.diagnosis import Diagnosis
 from oversquash_ext._tools.diagnose.objects import source_of
@@ -54,8 +54,10 @@ def diagnose(
             raise ValueError(f"symmetrize=True contradicts direction={options.direction!r}")
         return run(graphs, as_count(layers, "layers"), options, seed, progress, out)
     except UserError as error:
-        hint = " (in Python, each flag is a keyword of the same name)" * ("--" in str(error))
-        raise ValueError(f"{str(error).removesuffix('.')}{hint}") from error
+        message = printable(str(error))
+        if "--" in message:
+            message = f"{message.removesuffix('.')}. In Python, flags are keywords."
+        raise ValueError(message) from error.__cause__
 
 
 def run(

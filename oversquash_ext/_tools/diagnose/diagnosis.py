@@ -6,7 +6,7 @@ from collections.abc import Callable
 from matplotlib.figure import Figure
 
 from oversquash_ext._common import Record
-from oversquash_ext._common.output import as_png
+from oversquash_ext._common.output import all_printable, as_png
 from oversquash_ext._tools.diagnose import summary
 
 
@@ -25,20 +25,21 @@ class Diagnosis:
         return self._draw()
 
     def __repr__(self) -> str:
-        return "\n".join(summary.lines(self._report))
+        return "\n".join(summary.lines(all_printable(self._report)))
 
     def _repr_html_(self) -> str:
+        report = all_printable(self._report)
         rows = "".join(
             f'<tr><th style="text-align:left">{title}</th>'
             f'<td style="text-align:left">{_markup(text)}</td></tr>'
-            for title, text in summary.sections(self._report).items()
+            for title, text in summary.sections(report).items()
         )
         images = "".join(
             f'<img alt="{name}" style="max-width:min(100%,720px)" '
             f'src="data:image/png;base64,{base64.b64encode(as_png(figure)).decode()}">'
             for name, figure in self.figures().items()
         )
-        heading = "<br>".join(map(_markup, summary.heading(self._report)))
+        heading = "<br>".join(map(_markup, summary.heading(report)))
         # The classes keep MathJax from reading a name's dollar signs.
         return (
             f'<div class="tex2jax_ignore mathjax_ignore"><p>{heading}</p>'

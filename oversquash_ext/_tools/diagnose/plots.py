@@ -8,9 +8,8 @@ from matplotlib.colors import LinearSegmentedColormap, Normalize
 from matplotlib.figure import Figure
 
 from oversquash_ext._common import Record
-from oversquash_ext._common.output import new_figure
+from oversquash_ext._common.output import new_figure, printable
 from oversquash_ext._tools.diagnose.source import Source
-from oversquash_ext._tools.diagnose.summary import visible
 from oversquash_ext._topology.curvature import curvatures
 from oversquash_ext._topology.graph import Graph
 from oversquash_ext._topology.matrix import among, edges_once, neighbours
@@ -81,7 +80,7 @@ def excerpt(source: Source, graph: Graph, ends: Integers) -> Excerpt:
 
 
 def _label(name: str, length: int) -> str:
-    return visible(name if len(name) <= length else f"{name[: length - 1]}…")
+    return printable(name if len(name) <= length else f"{name[: length - 1]}…")
 
 
 def _bottlenecks(worst: Excerpt) -> Figure:

@@ -1,4 +1,4 @@
-"""Says in words what the figures of a report mean."""
+"""Says in words what the figures of a report mean. Its texts must be printable already."""
 
 import math
 import textwrap
@@ -22,7 +22,7 @@ def lines(report: Record) -> list[str]:
         )
         for title, text in sections(report).items()
     ]
-    files = [f"Saved {visible(' and '.join(report['files']))}"] if report["files"] else []
+    files = [f"Saved {' and '.join(report['files'])}"] if report["files"] else []
     return [*heading(report), *paragraphs, *files]
 
 
@@ -32,7 +32,7 @@ def heading(report: Record) -> list[str]:
     words = {"edges": "directed edges"} if report["directed"] else {}
     counts = (_counted(report[key], words.get(key, key.replace("_", " "))) for key in keys)
     first = f"{report['name']}: {', '.join(counts)}."
-    return list(map(visible, [first, f"Read {report['read']}.", *assumed(report)]))
+    return [first, f"Read {report['read']}.", *assumed(report)]
 
 
 def sections(report: Record) -> dict[str, str]:
@@ -50,11 +50,6 @@ def sections(report: Record) -> dict[str, str]:
         "`oversquash compare` and `ox.compare` test that."
     )
     return found
-
-
-def visible(text: str) -> str:
-    """Writes out each character that a terminal would obey or hide."""
-    return "".join(mark if mark.isprintable() else ascii(mark)[1:-1] for mark in text)
 
 
 def _counted(count: int, plural: str) -> str:
@@ -126,7 +121,7 @@ def _mixing(report: Record) -> str:
 
 def _bottlenecks(report: Record) -> str:
     def place(edge: Record) -> str:
-        names = " - ".join(name if name.isalnum() else repr(name) for name in edge["nodes"])
+        names = " - ".join(name if name.isalnum() else f"'{name}'" for name in edge["nodes"])
         where = f" in graph {edge['graph']}" * (report["graphs"] > 1)
         return f"{names}{where} ({edge['curvature']:.2f})"
 

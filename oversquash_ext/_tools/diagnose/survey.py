@@ -140,12 +140,8 @@ def _over_graphs(values: Floats, errors: Floats) -> Record:
 def _geometric(logs: Floats, errors: Floats) -> Record:
     """Ends before the first distance that too few of the drawn nodes met."""
     is_known = np.logical_and.accumulate(errors < np.inf)
-    values, errors = np.exp(logs[is_known]), errors[is_known]
-    # No weight is above 1, however wide the interval of its logarithm.
-    return {
-        "value": values.tolist(),
-        "error": (values * np.expm1(errors.clip(0, 700))).clip(0, 1).tolist(),
-    }
+    values, factors = np.exp(logs[is_known]), np.expm1(errors[is_known].clip(0, 100))
+    return {"value": values.tolist(), "error": (values * factors).tolist()}
 
 
 def _spectral_gap(graph: Graph) -> Record:
