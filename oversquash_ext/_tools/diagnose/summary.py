@@ -1,5 +1,6 @@
-"""Says in words what the figures of a report mean."""
+"""Says in words what the figures of a report mean. Its texts must be printable already."""
 
+import math
 import textwrap
 
 from oversquash_ext._common import Record
@@ -21,7 +22,7 @@ def lines(report: Record) -> list[str]:
         )
         for title, text in sections(report).items()
     ]
-    files = [f"Saved {visible(' and '.join(report['files']))}"] if report["files"] else []
+    files = [f"Saved {' and '.join(report['files'])}"] if report["files"] else []
     return [*heading(report), *paragraphs, *files]
 
 
@@ -31,7 +32,7 @@ def heading(report: Record) -> list[str]:
     words = {"edges": "directed edges"} if report["directed"] else {}
     counts = (_counted(report[key], words.get(key, key.replace("_", " "))) for key in keys)
     first = f"{report['name']}: {', '.join(counts)}."
-    return list(map(visible, [first, f"Read {report['read']}.", *assumed(report)]))
+    return [first, f"Read {report['read']}.", *assumed(report)]
 
 
 def sections(report: Record) -> dict[str, str]:
@@ -51,24 +52,22 @@ def sections(report: Record) -> dict[str, str]:
     return found
 
 
-def visible(text: str) -> str:
-    """Writes out each character that a terminal would obey or hide."""
-    return "".join(mark if mark.isprintable() else ascii(mark)[1:-1] for mark in text)
-
-
 def _counted(count: int, plural: str) -> str:
     return f"{count:,} {plural[:-1] if count == 1 else plural}"
 
 
 def _number(value: float, digits: int = 3) -> str:
-    return f"{value:,.0f}" if abs(value) >= 10 ** (digits - 1) else f"{value:.{digits}g}"
+    return f"{value:,.0f}" if abs(value) >= 10 ** (digits - 1) else f"{value:,.{digits}g}"
 
 
 def _shown(estimate: Record, hop: int | None = None, scale: float = 1) -> str:
     value, error = estimate["value"], estimate["error"]
     if hop is not None:
         value, error = value[hop], error[hop]
-    return _number(scale * value) + (f" ± {_number(scale * error, 2)}" if error > 0 else "")
+    digits = 3
+    if value > error > 0:  # As many as the error leaves certain.
+        digits = min(max(int(math.log10(value / error)) + 1, 3), 6)
+    return _number(scale * value, digits) + (f" ± {_number(scale * error, 2)}" if error > 0 else "")
 
 
 def _reach(report: Record) -> str:
@@ -122,7 +121,7 @@ def _mixing(report: Record) -> str:
 
 def _bottlenecks(report: Record) -> str:
     def place(edge: Record) -> str:
-        names = " - ".join(name if name.isalnum() else repr(name) for name in edge["nodes"])
+        names = " - ".join(name if name.isalnum() else f"'{name}'" for name in edge["nodes"])
         where = f" in graph {edge['graph']}" * (report["graphs"] > 1)
         return f"{names}{where} ({edge['curvature']:.2f})"
 
