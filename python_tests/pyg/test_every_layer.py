@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import oversquash_ext as ox
-from oversquash_ext._layers import messages
+from oversquash_ext._layers import pair_tiles
 
 from pyg_support import (
     ALL_CLASSES,
@@ -35,7 +35,6 @@ REFUSED = {
     "GravNetConv": "takes no edge_index",
     "HANConv": "takes no edge_index",
     "HGTConv": "takes no edge_index",
-    "HeteroConv": "heterogeneous",
     "HypergraphConv": "takes no edge_index",
     "MeshCNNConv": "exactly four neighbours",
     "SignedConv": "takes no edge_index",
@@ -82,6 +81,12 @@ def test_every_pyg_layer_is_exact_or_refused(name):
     if name in REFUSED:
         with pytest.raises((TypeError, ValueError), match=REFUSED[name]):
             ox.fully_adjacent(Holder(conv))
+    elif name == "HeteroConv":
+        x, edge_index, batch = problem(SIZES)
+        x, kind = {"a": x.float()}, ("a", "to", "a")
+        expected = conv(x, {kind: complete_edges(batch)})
+        out = ox.fully_adjacent(conv)(x, {kind: edge_index}, batch_dict={"a": batch})
+        torch.testing.assert_close(out, expected)
     elif name == "WLConv":  # It gives integer colours.
         _, edge_index, batch = problem(SIZES)
         colours = torch.randint(2, batch.shape)
@@ -223,7 +228,7 @@ def test_compiles_whole_beside_the_real_edges(compile_whole, name):
 @pytest.mark.parametrize("name", ["EdgeConv deep", "PNAConv deep", "ResGatedGraphConv max"])
 @pytest.mark.parametrize("self_pairs", [True, False])
 def test_many_tiles(device, monkeypatch, name, self_pairs):
-    monkeypatch.setattr(messages, "TILE_VALUES", {"cpu": 150, "other": 150})
+    monkeypatch.setattr(pair_tiles, "TILE_VALUES", {"cpu": 150, "other": 150})
     assert_equals_explicit_edges(
         FAST[name](), (2, 3, 0, 1, 13, 1, 4), device, [True], self_pairs=self_pairs, max_pairs=0
     )
