@@ -48,11 +48,10 @@ def diagnose(
         reading: the command's flags for reading a file, such as `columns=("from", "to")`. Graphs in
             memory take `weight`: the edge attribute in which 0 means no edge, or "none".
     """
+    if symmetrize and reading.setdefault("direction", "undirected") != "undirected":
+        raise ValueError(f"symmetrize=True contradicts direction={reading['direction']!r}")
     try:
-        options = ReadOptions(**({"direction": "undirected"} if symmetrize else {}) | reading)
-        if symmetrize and options.direction != "undirected":
-            raise ValueError(f"symmetrize=True contradicts direction={options.direction!r}")
-        return run(graphs, as_count(layers, "layers"), options, seed, progress, out)
+        return run(graphs, as_count(layers, "layers"), ReadOptions(**reading), seed, progress, out)
     except UserError as error:
         message = printable(str(error))
         if "--" in message:

@@ -160,7 +160,8 @@ def _resistance(graph: Graph, random: np.random.Generator) -> Record:
     """Means over the pairs that a path joins."""
     components, (totals, errors) = graph.components, total_resistances(graph, random)
     pairs = (components.sizes * (components.sizes - 1) // 2).sum()
-    factors = {"effective_resistance": 1.0, "commute_time": components.sum(degrees(graph.matrix))}
+    volumes = components.sum(degrees(graph.matrix))
+    factors = {"effective_resistance": np.ones_like(volumes), "commute_time": volumes}
     return {
         name: {
             "value": float((totals * factor).sum() / pairs),
