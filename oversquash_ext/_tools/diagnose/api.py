@@ -10,7 +10,7 @@ import numpy as np
 
 from oversquash_ext._common.errors import UserError, check_range
 from oversquash_ext._common.files import check_writable, safe_name, write_files
-from oversquash_ext._common.output import as_png
+from oversquash_ext._common.output import as_png, printable
 from oversquash_ext._tools.diagnose import plots
 from oversquash_ext._tools.diagnose.diagnosis import Diagnosis
 from oversquash_ext._tools.diagnose.objects import source_of
@@ -48,14 +48,15 @@ def diagnose(
         reading: the command's flags for reading a file, such as `columns=("from", "to")`. Graphs in
             memory take `weight`: the edge attribute in which 0 means no edge, or "none".
     """
+    if symmetrize and reading.setdefault("direction", "undirected") != "undirected":
+        raise ValueError(f"symmetrize=True contradicts direction={reading['direction']!r}")
     try:
-        options = ReadOptions(**({"direction": "undirected"} if symmetrize else {}) | reading)
-        if symmetrize and options.direction != "undirected":
-            raise ValueError(f"symmetrize=True contradicts direction={options.direction!r}")
-        return run(graphs, as_count(layers, "layers"), options, seed, progress, out)
+        return run(graphs, as_count(layers, "layers"), ReadOptions(**reading), seed, progress, out)
     except UserError as error:
-        hint = " (in Python, each flag is a keyword of the same name)" * ("--" in str(error))
-        raise ValueError(f"{str(error).removesuffix('.')}{hint}") from error
+        message = printable(str(error))
+        if "--" in message:
+            message = f"{message.removesuffix('.')}. In Python, flags are keywords."
+        raise ValueError(message) from error.__cause__
 
 
 def run(
