@@ -45,7 +45,7 @@ def test_a_path_gives_what_the_command_prints_and_writes_only_when_asked():
     assert [path.name for path in Path().iterdir()] == ["bells.txt"]
     report = succeed("diagnose", "bells.txt", "--layers", 2) | {"files": []}
     assert result.to_dict() == report
-    assert str(result).splitlines() == describe(report)
+    assert str(result) == "\n".join(describe(report))
     assert ox.diagnose("bells.txt", direction="directed").to_dict()["left_out"]
 
 
