@@ -10,14 +10,14 @@ from torch import Tensor
 
 from oversquash_ext._common.errors import UserError
 from oversquash_ext._common.files import explained
-from oversquash_ext._data.direction import Pairs
+from oversquash_ext._data.direction import UNDIRECTED_NOTE, Pairs
 from oversquash_ext._data.graph_set import GraphSet
+from oversquash_ext._data.listed import MAX_DECLARED_NODES
 from oversquash_ext._data.splits import checked_split
 from oversquash_ext._data.text import opened_text
 from oversquash_ext._data.tu.folds import Fold
 from oversquash_ext._topology.partition import Integers
 
-MAX_NODES = 2**27
 # The files do not say whether edges are directed: OGB's loader knows it by the set's name. These
 # are its names, and those of the folders that its archives unpack to.
 _PUBLISHED = {
@@ -77,8 +77,10 @@ def _structure(raw: Path) -> tuple[Integers, Integers]:
     """The graphs' sizes, and their edges as listed, numbered over all graphs."""
     sizes, counts = (_integers(raw, f"num-{item}-list", 1)[:, 0] for item in ("node", "edge"))
     edges = _integers(raw, "edge", 2)
-    if not 0 < sizes.sum(dtype=float) <= MAX_NODES:
-        raise UserError(f"{_find(raw, 'num-node-list')} must count 1 to {MAX_NODES:,} nodes")
+    if not 0 < sizes.sum(dtype=float) <= MAX_DECLARED_NODES:
+        raise UserError(
+            f"{_find(raw, 'num-node-list')} must count 1 to {MAX_DECLARED_NODES:,} nodes"
+        )
     _check_rows(raw, "num-edge-list", len(counts), len(sizes))
     _check_rows(raw, "edge", len(edges), int(counts.sum(dtype=float)))
     if len(outside := np.flatnonzero(edges.max(1, initial=0) >= sizes.repeat(counts))):
@@ -97,13 +99,13 @@ def _direction(
     known = next((way for way, names in _PUBLISHED.items() if re.fullmatch(names, name)), None)
     pairs = Pairs(*edges)
     is_directed = pairs.is_directed(raw, direction or known)
-    if is_directed or (pairs.mutual and not pairs.one_way):
+    if (direction or known) == "directed" or (pairs.mutual and not pairs.one_way):
         return is_directed, np.zeros(edges.shape[1], bool)
     if direction is None and known is None:
-        notes.append("no edge has its reverse, so all are undirected; if not, pass --direction")
+        notes.append(UNDIRECTED_NOTE)
     if not pairs.mutual:
         return False, np.ones(edges.shape[1], bool)
-    keys, reverses = (first * MAX_NODES + second for first, second in (edges, edges[::-1]))
+    keys, reverses = (first * MAX_DECLARED_NODES + second for first, second in (edges, edges[::-1]))
     return False, ~np.isin(reverses, keys)
 
 

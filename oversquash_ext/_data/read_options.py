@@ -1,12 +1,15 @@
 """What the user says about a file that could be read in two ways."""
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, fields
 
-from oversquash_ext._common.errors import UserError, check_choice
+from oversquash_ext._common.errors import UserError, check_choice, check_range
 
-FORMATS = ("table",)
+FORMATS = (
+    *("table", "adjacency", "adjlist", "matrix-market", "graphml", "gexf", "gml", "node-link"),
+    *("pajek", "dimacs", "metis"),
+)
 DIRECTIONS = ("directed", "undirected")
 
 
@@ -31,6 +34,14 @@ class ReadOptions:
             check_choice("--direction", self.direction, DIRECTIONS)
         if self.columns is not None and (isinstance(self.columns, str) or len(self.columns) != 2):
             raise UserError(f"--columns takes a source and a target, not {self.columns!r}")
+        if self.skip is not None:
+            check_range("--skip", self.skip, 0)
+
+    def check_unused(self, data: str, but: Collection[str] = ()) -> None:
+        """Refuses a flag for tables, which would otherwise do nothing without a word."""
+        for name, value in vars(self).items():
+            if value is not None and name not in ("format", "direction", *but):
+                raise UserError(f"--{name} does not apply to {data}")
 
     @classmethod
     def from_arguments(cls, arguments: argparse.Namespace) -> "ReadOptions":

@@ -1,4 +1,5 @@
 import gzip
+import os
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,10 +7,12 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from oversquash_ext._common.errors import UserError
-from oversquash_ext._common.files import explained, file_size
+from oversquash_ext._common.files import check_size, explained, file_size
 
 # Real data shrinks about tenfold, and a run of one character a thousandfold.
 MAX_RATIO, ANY_RATIO_UP_TO = 400, 2**26
+MAX_CHARACTERS = 2**31  # Of a file that is read whole.
+_BLOCK = 2**18
 
 
 def unpacked_limit(packed: int) -> int:
@@ -46,3 +49,18 @@ def _check_gzip(path: Path) -> None:
     packed = file_size(path)
     with gzip.open(path) as file:
         check_unpacked(path, packed, file.seek(unpacked_limit(packed) + 1))
+
+
+def read_blocks(path: Path) -> list[str]:
+    """The text of a file or a pipe, in blocks that each end with a line."""
+    if os.path.isfile(path):
+        check_size(path, file_size(path), MAX_CHARACTERS)
+    blocks, left = [], MAX_CHARACTERS
+    with opened_text(path) as file:
+        while block := file.read(_BLOCK):
+            if "\0" in block:
+                raise UserError(f"{path} is not UTF-8 text; save it as UTF-8")
+            blocks.append(block + file.readline(left))
+            if (left := left - len(blocks[-1])) < 0:
+                raise UserError(f"{path} is past the limit of {MAX_CHARACTERS:,} characters")
+    return blocks

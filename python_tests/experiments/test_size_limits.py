@@ -14,7 +14,7 @@ from oversquash_ext._data.tu import folds as tu_folds
 from oversquash_ext._data.tu import table as tu_table
 from oversquash_ext._data.tu.dataset import read_dataset
 from oversquash_ext._data.tu.files import File
-from oversquash_ext._tools.diagnose.source import read_source
+from oversquash_ext._tools.diagnose.source import ReadOptions, read_source
 from oversquash_ext.training import _formats
 
 from relational_support import toy_molecules, write_molecules, write_records
@@ -95,7 +95,7 @@ def test_large_node_ids_cost_nothing(tu):
     with allocating_less_than(MEGABYTE), pytest.raises(UserError, match="has only 156 nodes"):
         read_dataset(tu, 0)
     with allocating_less_than(MEGABYTE):
-        assert read_source(edges, None).num_nodes == 2
+        assert read_source(edges, ReadOptions(format="table")).num_nodes == 2
 
 
 def test_one_long_text_among_numbers(tmp_path):

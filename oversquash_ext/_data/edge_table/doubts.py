@@ -1,0 +1,125 @@
+"""Refuses a table that has been parsed, but may mean something else. A flag settles each doubt."""
+
+import re
+
+import numpy as np
+
+from oversquash_ext._common.errors import UserError
+from oversquash_ext._data.edge_table import words
+from oversquash_ext._data.edge_table.cells import Cells
+from oversquash_ext._data.edge_table.columns import Columns, title
+from oversquash_ext._data.edge_table.layout import Layout
+from oversquash_ext._data.edge_table.lines import MISSING, NUMBER, SPACE, Lines
+from oversquash_ext._data.edge_table.nodes import Nodes
+from oversquash_ext._data.read_options import ReadOptions
+
+_FOOTER = re.compile(r"(grand )?total:?|(source|note)s?: .*", re.IGNORECASE)
+_FEW_NAMES, _MANY_NAMES = 4, 10
+
+
+def check(
+    lines: Lines, layout: Layout, columns: Columns, cells: Cells, nodes: Nodes, options: ReadOptions
+) -> None:
+    is_text = nodes.names.dtype == object
+    if is_text and options.comments is None and not all(map(NUMBER.fullmatch, nodes.names)):
+        _check_comments(lines, layout)
+    if is_text:
+        _check_names(lines, nodes, options)
+    if layout.may_be_header and all(_count(nodes, end[0]) == 1 for end in nodes.ends):
+        lines.fail(
+            layout.rows[0],
+            "these words occur nowhere else, so they may name columns or nodes. Pass --header or "
+            "--no-header",
+        )
+    if not is_text and layout.header is None and options.skip is None and options.header is None:
+        _check_counts(lines, layout, cells)
+    if layout.header is not None and options.bipartite is None:
+        _check_sides(lines, layout, columns, nodes)
+    if columns.may_be_weight is not None and cells.is_zero.any():
+        raise UserError(
+            f"{lines.path}: column {title(layout, columns.may_be_weight)} holds zeros, which as "
+            f"weights mean no edge. If it is the weight, pass --weight {columns.may_be_weight + 1}"
+            ", and otherwise --weight none"
+        )
+
+
+def _count(nodes: Nodes, node: int) -> int:
+    """In how many rows the node is."""
+    return int(np.count_nonzero((nodes.ends[0] == node) | (nodes.ends[1] == node)))
+
+
+def _check_comments(lines: Lines, layout: Layout) -> None:
+    above = "".join(lines.blocks[:1]).split("\n", layout.header_line)[: layout.header_line]
+    titles = set(map(str.lstrip, above))
+    for comment in lines.comments:
+        is_name = re.match(r"[#%/]+[^\s#%/]", comment) and comment not in titles
+        found = len(lines.cells(comment)) if is_name else 0
+        if found == layout.width or (2 <= found < layout.width and layout.header):
+            raise UserError(
+                f"{lines.path}: the line {comment[:40]!r} may be a comment, or an edge whose first "
+                f"name begins with {comment[0]}. Pass --comments or --no-comments"
+            )
+
+
+def _check_names(lines: Lines, nodes: Nodes, options: ReadOptions) -> None:
+    every = "\0".join(nodes.names)
+    if "\n" in every:
+        name = next(name for name in nodes.names if "\n" in name)
+        raise UserError(
+            f"{lines.path}: the name {name[:40]!r} spans several lines; a quote is not closed"
+        )
+    is_guessed = lines.separator == SPACE and options.separator is None
+    if is_guessed and (mixed := re.search(r"(?:^|\0)(\d+[,;:][\d,;]*)(?:\0|$)", every)):
+        raise UserError(
+            f"{lines.path}: {mixed[1][:40]!r} may be one name, or hold a separator. Use one "
+            "separator throughout, or pass --separator space"
+        )
+    if options.columns is not None:
+        return
+    last = nodes.ends[0][-1]
+    if _FOOTER.fullmatch(nodes.names[last]) and _count(nodes, last) == 1:
+        raise UserError(
+            f"{lines.path}: the last row, {nodes.names[last][:40]!r}, may be a footer. Remove it, "
+            "or pass --columns to keep it as an edge"
+        )
+    odd = []
+    for node, name in enumerate(nodes.names):
+        odd += [node] * (not NUMBER.fullmatch(name))
+        if len(odd) > _FEW_NAMES:
+            return
+    for node in odd:
+        is_lone = len(nodes.names) > _MANY_NAMES and _count(nodes, node) == 1
+        if is_lone or (nodes.names[node] in MISSING and len(odd) == 1):
+            raise UserError(
+                f"{lines.path}: {nodes.names[node][:40]!r} stands among numbers, and may be a "
+                "missing value, a title or a total. Remove its row, or pass --columns to keep it "
+                "as a node"
+            )
+
+
+def _check_counts(lines: Lines, layout: Layout, cells: Cells) -> None:
+    """Many programs start with the number of nodes and of edges, which looks like an edge."""
+    first, rows = layout.rows[0].cells, len(cells.source) - 1
+    if rows < 3 or not all(cell.isdecimal() and len(cell) < 19 for cell in first):
+        return
+    nodes, edges = int(first[0]), int(first[-1] if first[0] == first[1] else first[1])
+    if nodes < (top := max(int(cells.source[1:].max()), int(cells.target[1:].max()))):
+        return
+    if rows in (edges, 2 * edges) or (edges > max(nodes + 1, rows) and nodes <= 2 * top):
+        lines.fail(
+            layout.rows[0],
+            f"this may be an edge, or count the nodes and the edges, of which {rows:,} follow. "
+            f"Pass --skip {layout.rows[0].line} to leave it out, or --skip 0 to keep it",
+        )
+
+
+def _check_sides(lines: Lines, layout: Layout, columns: Columns, nodes: Nodes) -> None:
+    """Users and films are each numbered from 1, so user 7 is not film 7."""
+    header = layout.header or []
+    left, right = ({*words.words_of(header[place])} & words.KINDS for place in columns[:2])
+    if left and right and not left & right and np.isin(*map(np.unique, nodes.ends)).any():
+        raise UserError(
+            f"{lines.path}: the columns {title(layout, columns.source)} and "
+            f"{title(layout, columns.target)} share ids, but seem to hold different kinds of "
+            "node. If each numbers its own, pass --bipartite, and otherwise --no-bipartite"
+        )

@@ -1,0 +1,1 @@
+"""Reads a file that holds one graph, in whichever format."""
