@@ -136,6 +136,16 @@ def test_a_tu_set_needs_no_labels_and_may_be_zipped():
     assert bare == whole
 
 
+def test_an_ogb_folder_of_directed_edges():
+    (raw := Path("ogbn_arxiv/raw")).mkdir(parents=True)
+    for name, text in [("edge", "1,0\n2,0\n"), ("num-node-list", "4\n"), ("num-edge-list", "2\n")]:
+        (raw / f"{name}.csv").write_text(text)
+    for symmetrize, hearing in [(False, 2), (True, 6)]:
+        report = ox.diagnose(raw.parent, symmetrize=symmetrize).to_dict()
+        assert (*counts(report), report["directed"]) == (1, 4, 2, not symmetrize)
+        assert report["under_reaching"]["value"][4] == pytest.approx(1 - hearing / 12)
+
+
 def test_a_qm9_file():
     report = ox.diagnose(write_records(Path("VALID.JSONL.gz"), toy_molecules(7))).to_dict()
     assert (*counts(report), report["isolated_nodes"]) == (7, 28, 21, 1)
