@@ -14,6 +14,7 @@ class CallSpec(NamedTuple):
     edges: bool = False
     pairs: bool = False
     self_pairs: bool = False
+    two_sets: bool = False  # The pairs join one set of nodes to another.
     has_edge_weight: bool = False  # a tensor, for the listed edges
     has_edge_attr: bool = False
     pair_weight: float | None = None
@@ -63,6 +64,10 @@ def stated_edge_width(layer: Any, node_width: int) -> int | None:
     return getattr(layer, "edge_dim", None)
 
 
+def _one_step(layer: Any) -> int:
+    return 1
+
+
 class Adapter(NamedTuple):
     """Plans the calls of one class of layer. `plan` raises if its `forward` cannot serve either.
 
@@ -78,6 +83,8 @@ class Adapter(NamedTuple):
     edge_width: Callable[[Any, int], int | None] = stated_edge_width
     edge_attr_is_optional: bool = False
     is_dense: bool = False
+    steps: Callable[[Any], int] = _one_step  # how often a call propagates
+    takes_real_steps: bool = False  # Its fast form takes `real`, a `RealSteps`.
 
 
 UNKNOWN_CLASS = Unsupported("no fast form is known for this class")
