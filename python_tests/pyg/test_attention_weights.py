@@ -128,6 +128,61 @@ def test_a_reversed_layer_has_its_targets_in_the_first_row(name):
     assert_same_rows(found[""], rows_of(*expected, TARGETS, target_row=0))
 
 
+@pytest.mark.parametrize("is_own_code", [False, True])
+@pytest.mark.parametrize("edge_weight", [None, "mean"])
+@pytest.mark.parametrize("name", NAMES)
+def test_between_two_sets(name, edge_weight, is_own_code):
+    """Targets 0 to 3 get a loop from GAT, and the last has no source in its graph."""
+    batches = torch.tensor([0, 1, 0, 1]), torch.tensor([0, 1, 0, 1, 1, 0, 2])
+    x, targets = (torch.randn(4, 5).double(), torch.randn(7, 3).double()), [1, 2, 5, 6]
+    conv = randomized(getattr(pyg, name)((5, 3), 4, heads=2).double())
+    edges, alpha = pygs_weights(conv, x, (batches[0][:, None] == batches[1]).nonzero().T)
+    if edge_weight and name != "TransformerConv":
+        alpha = softmax((alpha * (1 + (edges[:1] == edges[1:]).T)).log(), edges[1])
+    if is_own_code:
+        conv.register_message_forward_hook(lambda *_: None)
+    found = look(ox.nn.FullyAdjacent(conv, edge_weight=edge_weight), x, batches, targets=targets)
+    assert_same_rows(found[""], rows_of(edges, alpha, targets))
+
+
+def test_each_node_type_has_targets_of_its_own():
+    x, types = (
+        {"a": torch.randn(3, 5), "b": torch.randn(6, 5)},
+        [("a", "to", "b"), ("b", "to", "a")],
+    )
+    convs = {own: pyg.GATv2Conv(5, 4, add_self_loops=False) for own in types}
+    pairs = {own: torch.ones(len(x[own[0]]), len(x[own[2]])).nonzero().T for own in types}
+    model, targets = Holder(pyg.HeteroConv(convs)), dict(zip(types, ([5], [0, 2]), strict=True))
+    names = {own: f"conv.convs.<{'___'.join(own)}>" for own in types}
+    expected = {
+        names[own]: rows_of(*pygs_weights(convs[own], (x[own[0]], x[own[2]]), pairs[own]), chosen)
+        for own, chosen in targets.items()
+    }
+    ox.fully_adjacent(model, list(names.values()), single_graph=True)
+    edges = {own: torch.zeros(2, 1, dtype=torch.long) for own in types}
+    found = look(model, x, edges, targets={names[own]: targets[own] for own in types})
+    assert found.keys() == expected.keys()
+    for name in expected:
+        assert_same_rows(found[name], expected[name])
+
+
+class ThreeSteps(pyg.AGNNConv):
+    def forward(self, x, edge_index):
+        for _ in range(3):
+            x = self.propagate(edge_index, x=x, x_norm=x)
+        return x
+
+
+def test_steps_on_the_real_edges_give_no_weights():
+    p, conv = tiny_problem(5, 2), ThreeSteps().double()
+    x, pairs = p.x, complete_edges(p.batch)
+    for _ in range(2):
+        x = conv.propagate(p.edge_index, x=x, x_norm=x)
+    alpha = softmax(conv.beta * (x[pairs[0]] * x[pairs[1]]).sum(1), pairs[1])
+    found = look(ox.fully_adjacent(Holder(conv), steps=-1), p.x, p.edge_index, batch=p.batch)
+    assert_same_rows(found["conv"], rows_of(pairs, alpha, TARGETS))
+
+
 def test_a_dense_layer_numbers_the_real_nodes():
     p, dense = tiny_problem(5, 2), randomized(pyg.DenseGATConv(5, 4, heads=2).double())
     sparse = pyg.GATConv(5, 4, heads=2).double()

@@ -37,7 +37,8 @@ def kernel_weights(
             }
             found.append(_scores(score, heads, edge_index, {**own, **options}))
     if parts.pairs is not None:
-        rows = _scores(score, of_pairs, parts.pairs.into(chosen).edge_index, options)
+        pairs = parts.pairs.into(chosen).edge_index
+        rows = _scores(score, of_pairs, pairs[:, _is_kept(pairs, parts.loops)], options)
         if parts.weighs_pairs:
             sizes = graph_sizes(parts.pairs)[rows.edge_index[1], None]
             rows.values.sub_(sizes.to(rows.values.dtype).log())
@@ -45,10 +46,15 @@ def kernel_weights(
     return joined(found).softmax()
 
 
+def _is_kept(edge_index: Tensor, loops: int) -> Tensor:
+    """An added loop takes the place of any other between the same two nodes."""
+    source, target = edge_index
+    return (source != target) | (target >= loops)
+
+
 def _listed_into(chosen: Tensor, edge_index: Tensor, loops: int) -> Iterator[tuple[Tensor, Tensor]]:
     """The real edges and then the added loops, each with their places among the edge features."""
-    source, target = edge_index
-    (places,) = (chosen[target] & ((source != target) | (target >= loops))).nonzero(as_tuple=True)
+    (places,) = (chosen[edge_index[1]] & _is_kept(edge_index, loops)).nonzero(as_tuple=True)
     yield edge_index[:, places], places
     (nodes,) = chosen[:loops].nonzero(as_tuple=True)
     yield nodes.expand(2, -1), edge_index.size(1) + nodes

@@ -23,7 +23,7 @@ from oversquash_ext._convert.lazy_edges.expression import (
     NoRule,
     compute,
 )
-from oversquash_ext._convert.lazy_edges.parts import AllPairs, Edges, Part
+from oversquash_ext._convert.lazy_edges.parts import AllPairs, Edges, OffDiagonal, Part
 from oversquash_ext._convert.lazy_edges.softmax import Weights
 from oversquash_ext._convert.lazy_edges.tensor import LazyTensor
 from oversquash_ext._convert.rules.common import split_like
@@ -122,6 +122,8 @@ def _rows(expr: Expr, part: Edges, end: int, chosen: Tensor, are_scores: bool) -
     places = None
     if isinstance(part, AllPairs) and not expr.has_data:
         edge_index = part.graph(end).into(chosen).edge_index
+        if isinstance(part, OffDiagonal):
+            edge_index = edge_index[:, edge_index[0] != edge_index[1]]
     else:
         (places,) = chosen[part.edge_index()[end]].nonzero(as_tuple=True)
         edge_index = part.edge_index()[:, places][[1 - end, end]]
@@ -144,7 +146,7 @@ def _rows(expr: Expr, part: Edges, end: int, chosen: Tensor, are_scores: bool) -
     rows = computed(edge_index, of_some)
     if not (isinstance(part, AllPairs) and part.weighs_mean):
         return rows
-    sizes = part.graph_sizes()[edge_index[1], None].to(rows.values.dtype)
+    sizes = part.graph_sizes(end)[edge_index[1], None].to(rows.values.dtype)
     return rows._replace(values=rows.values - sizes.log() if are_scores else rows.values / sizes)
 
 

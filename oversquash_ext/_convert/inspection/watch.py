@@ -55,22 +55,25 @@ def watching(watches: list[Watch]) -> Iterator[None]:
         LOOKING.is_anyone = bool(LOOKING.watches)
 
 
-def watched(runner: Any, layer: Any, run: Any, is_own_code: bool = False) -> Callable[..., Any]:
-    """Returns `run`, made to serve those who look at the layer."""
-    if not LOOKING.is_anyone:
+def uncompiled_if_watched(run: Callable[..., Any]) -> Callable[..., Any]:
+    """Takes a layer's call out of the compiled graph while this thread looks."""
+    if not (LOOKING.is_anyone and torch.compiler.is_compiling()):
         return run
-    if not torch.compiler.is_compiling():
-        return partial(_run, runner, layer, run, is_own_code)
     if not (torch.compiler.is_dynamo_compiling() and may_break_graph()):
         raise ValueError(
             "attention_weights cannot look inside fullgraph=True or torch.export. Call the model "
             "that is not compiled."
         )
-    return partial(_run_outside_compiler, runner, layer, run, is_own_code)
+    return torch.compiler.disable(run)
 
 
-def _run_outside_compiler(*args: Any, **kwargs: Any) -> Any:
-    return torch.compiler.disable(_run)(*args, **kwargs)
+def watched(
+    runner: Any, layer: Any, run: Callable[..., Any], is_own_code: bool = False
+) -> Callable[..., Any]:
+    """Returns `run`, made to serve those who look at the layer."""
+    if torch.compiler.is_compiling() or not LOOKING.is_anyone:
+        return run
+    return partial(_run, runner, layer, run, is_own_code)
 
 
 def _run(runner: Any, layer: Any, run: Any, is_own_code: bool, /, *args: Any, **kwargs: Any) -> Any:
