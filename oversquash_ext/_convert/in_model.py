@@ -93,7 +93,7 @@ class FullyAdjacentInModel(FullyAdjacentForward):
                 "[2, E], and no sparse matrix."
             )
         ends = two_batches.stated_batches(batches, self.name, edges)
-        counts = two_batches.two_counts(layer, given, edges_name)
+        counts = two_batches.two_counts(layer, given, edges_name, self.ends)
         if isinstance(ends, (tuple, list)) and ends[0] is ends[1]:
             graph = self._within_one_set(layer, given, edges_name, running, ends[0])
         elif ends is not None or counts is not None:
@@ -146,7 +146,7 @@ class FullyAdjacentInModel(FullyAdjacentForward):
         if not self.keep_edges:
             return pairs
         sizes = pairs.num_sources, pairs.num_targets
-        real = running.graphs.adjacency(edges, given.get("edge_type"), sizes, False, id(self))
+        real = running.graphs.adjacency(edges, given.get("edge_type"), sizes, reverse, id(self))
         return EdgesAndPairs(real, pairs, pair_type=self.values.edge_type)
 
     def _within_one_set(

@@ -18,7 +18,7 @@ from oversquash_ext._convert.pair_arguments import Pairs
 from oversquash_ext._convert.pair_values import PairValues
 from oversquash_ext._convert.patch import has_own_forward
 from oversquash_ext._convert.plans import Unsupported
-from oversquash_ext._convert.two_sets import Batch, graph_of_ends, is_between, names_of_ends
+from oversquash_ext._convert.two_sets import Batch, graph_of_ends, is_between
 from oversquash_ext._layers.layer import (
     Features,
     as_graph,
@@ -75,8 +75,7 @@ class FullyAdjacent(torch.nn.Module):
         label = f"The fully-adjacent {type(conv).__name__}"
         kind = OnMatrix if takes_matrix(conv) else FullyAdjacentForward
         self._runner = kind(conv, values, label, self_pairs=self_pairs)
-        self._ends = names_of_ends(self._runner.signature)
-        _check_arguments(conv, self._runner, self._ends)
+        _check_arguments(conv, self._runner)
         self.self_pairs = self_pairs
         self.single_graph = single_graph
         self.training = conv.training
@@ -139,7 +138,7 @@ class FullyAdjacent(torch.nn.Module):
         self, x: Tensor, graph: Complete | EdgesAndPairs, padding: Padding | None = None
     ) -> Any:
         signature = self._runner.signature
-        arguments = dict.fromkeys(self._ends or [signature.nodes or "x"], x)
+        arguments = dict.fromkeys(self._runner.ends or [signature.nodes or "x"], x)
         if "batch" in signature.names:
             arguments["batch"] = pairs_of(graph).batch
         return self._run(arguments, graph, padding)
@@ -153,7 +152,7 @@ class FullyAdjacent(torch.nn.Module):
         order = slice(None, None, -1 if is_reversed(self.conv) else 1)
         graph = graph_of_ends(x, batch, size, self.self_pairs, order)
         pairs = pairs_of(graph)
-        arguments = dict(zip(self._ends, x, strict=False)) or {signature.nodes or "x": x}
+        arguments = dict(zip(self._runner.ends, x, strict=False)) or {signature.nodes or "x": x}
         if "batch" in signature.names:
             arguments["batch"] = (pairs.source_batch, pairs.target_batch)[order]
         if x[0] is None or x[1] is None:
@@ -236,11 +235,9 @@ def _call_with_hooks(call: Call, conv: torch.nn.Module) -> Any:
     return conv(*args, **kwargs)
 
 
-def _check_arguments(
-    conv: torch.nn.Module, runner: FullyAdjacentForward, ends: tuple[str, ...]
-) -> None:
+def _check_arguments(conv: torch.nn.Module, runner: FullyAdjacentForward) -> None:
     signature = runner.signature
-    supplied = (*(ends or [signature.nodes]), signature.edges, "batch", *EDGE_ARGUMENTS)
+    supplied = (*(runner.ends or [signature.nodes]), signature.edges, "batch", *EDGE_ARGUMENTS)
     if missing := [name for name in signature.required if name not in supplied]:
         raise TypeError(
             f"{type(conv).__name__} also needs {', '.join(missing)}, which FullyAdjacent does not "

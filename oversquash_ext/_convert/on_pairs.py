@@ -26,6 +26,7 @@ from oversquash_ext._convert.pair_values import PairValues
 from oversquash_ext._convert.planner import static_plans
 from oversquash_ext._convert.plans import CallSpec, Plan, Route, Unsupported
 from oversquash_ext._convert.state.memory import Forward, GraphMemory
+from oversquash_ext._convert.two_sets import names_of_ends
 from oversquash_ext._layers.layer import is_reversed, keep_in_backward
 from oversquash_ext._layers.relations import pair_relation
 from oversquash_ext._layers.row_maps import qualified_name
@@ -46,12 +47,12 @@ def _obstacle_between_ends(layer: Any, bound: Bound, plan: Plan) -> Unsupported 
         return NOT_FLOATS
     if torch.compiler.is_compiling():  # It may not know the sizes, which the formula checks.
         return None
-    rows = source.size(-2), None if target is None else target.size(-2)
+    sources, stated = source.size(-2), size or (None, None)
     # As in PyG, a number of targets that nothing shows is that of the sources.
-    stated = rows[0], rows[1] if rows[1] is not None else (size or rows)[1]
-    found = stated[0], rows[0] if stated[1] is None else stated[1]
-    fits = size is None or all(own in (None, count) for own, count in zip(size, found, strict=True))
-    return None if fits and found == (pairs.num_sources, pairs.num_targets) else OTHER_ARGUMENTS
+    targets = target.size(-2) if target is not None else sources if stated[1] is None else stated[1]
+    counts = zip((sources, targets), stated, (pairs.num_sources, pairs.num_targets), strict=True)
+    fits = all(found == count and given in (None, count) for found, given, count in counts)
+    return None if fits else OTHER_ARGUMENTS
 
 
 class FullyAdjacentForward(LayerRunner):
@@ -74,7 +75,7 @@ class FullyAdjacentForward(LayerRunner):
             raise TypeError(
                 f"{qualified_name(type(layer))} has no fully-adjacent form: it takes no edge_index."
             )
-        self.values, self.label = values, label
+        self.values, self.label, self.ends = values, label, names_of_ends(self.signature)
         self.self_pairs, self.keep_edges = self_pairs, keep_edges
         self.arguments = PairArguments(self.signature, values, label)
         self.memory = GraphMemory(layer, label)

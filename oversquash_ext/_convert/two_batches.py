@@ -19,10 +19,17 @@ _CROSSES = (
 )
 
 
-def two_counts(layer: Any, given: dict[str, Any], edges_name: str) -> Counts | None:
-    """Returns the nodes at each row of the edges, or None unless the arguments show two sets."""
+def two_counts(
+    layer: Any, given: dict[str, Any], edges_name: str, ends: tuple[str, ...]
+) -> Counts | None:
+    """Returns the nodes at each row of the edges, or None unless the arguments show two sets.
+
+    `ends` names the sources' argument and the targets', if the layer takes them one by one.
+    """
     counts: list[Any] = [None, None]
     size, are_same = given.get("size"), True
+    if ends:
+        given = {"x": (given.get(ends[0]), given.get(ends[1]))} | given
     for name, value in given.items():
         if name in (edges_name, "size", "batch", *EDGE_ARGUMENTS) or not _is_pair(value):
             continue
