@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import itertools
 
 import torch
 import torch_geometric.nn as pyg
@@ -194,6 +195,24 @@ def values_of_pairs(inputs, count, edge_weight=1.0, edge_attr=0.0, edge_type=0):
         .contiguous()
         for name, real in inputs.items()
     }
+
+
+class Weighed(pyg.aggr.Aggregation):
+    """The rule for a layer without `edge_weight`. Its calls take the `weights` in turn."""
+
+    def __init__(self, names, weights):
+        super().__init__()
+        self.names, self.weights = names, itertools.cycle(weights)
+
+    def forward(self, x, index, ptr, dim_size, dim):
+        weight = next(self.weights)[:, None]
+
+        def reduced(rows, name):
+            return self.reduce(rows, index, None, dim_size, 0, name)
+
+        total, summed = reduced(weight, "sum"), reduced(weight * x, "sum")
+        linear = {"sum": summed, "add": summed, "mean": summed / total.where(total > 0, 1)}
+        return torch.cat([linear[n] if n in linear else reduced(x, n) for n in self.names], 1)
 
 
 class Holder(nn.Module):

@@ -92,6 +92,7 @@ def attend_parts(
         return attend(score, query, key, value, parts.edges, **of_edges)
     if parts.pairs.is_bipartite and parts.loops > 0:
         assert parts.features is None
+        assert not (score == "gat" and parts.weighs_pairs)  # Its bias enters before the slope.
         of_edges["bias"] = _without_pairs_of_loops(parts, value)
     listed = attend_with_lse(score, query, key, value, parts.edges, **of_edges)
     out, lse = attend_with_lse(score, *of_pairs, parts.pairs, **options)

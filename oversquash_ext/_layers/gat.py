@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import leaky_relu
+from torch.nn.functional import leaky_relu, pad
 
 from oversquash_ext._layers import attention_layer as shared
 from oversquash_ext._layers.attention_parts import Heads, Parts, attend_parts, parts_of
@@ -115,8 +115,7 @@ def gat(
     slope, dropout = layer.negative_slope, shared.dropout_now(layer)
     if dropout > 0 and parts.pairs is not None and not torch.compiler.is_compiling():
         _warn_of_quadratic_training()
-    is_of_one_set = parts.pairs is not None and not parts.pairs.is_bipartite
-    if is_of_one_set and parts.loops > 0 and dropout == 0 and parts.features is None:
+    if parts.pairs is not None and parts.loops > 0 and dropout == 0 and parts.features is None:
         out = _with_loops_as_pairs(parts, heads, slope)
     else:
         of_edges = {"bias": _edge_scores(layer, parts.features)}
@@ -148,7 +147,11 @@ def _with_loops_as_pairs(parts: Parts, heads: Heads, slope: float) -> Tensor:
         return merge_attention([listed, (out, lse)])
     # A loop weighs 1, of which its self pair brings 1/n.
     sizes = graph_sizes(parts.pairs).unsqueeze(1).to(lse.dtype)
-    rest = leaky_relu(dst_score + src_score, slope) + (-1 / sizes).log1p()
+    looped, others = slice(parts.loops), parts.pairs.num_targets - parts.loops
+    rest = leaky_relu(dst_score[looped] + src_score[looped], slope) + (-1 / sizes[looped]).log1p()
+    if parts.pairs.is_bipartite:  # Only the first targets have a source of their own number.
+        value = pad(value[looped], (0, 0, 0, 0, 0, others))
+        rest = pad(rest, (0, 0, 0, others), value=-torch.inf)
     return merge_attention([listed, (out, lse - sizes.log()), (value, rest)])
 
 

@@ -15,7 +15,17 @@ import oversquash_ext as ox
 from oversquash_ext._convert.adapters.aggregations import refuse_unweighable
 
 import plain_relational
-from pyg_support import FAST, Holder, edge_inputs, edges_within, mlp, pna, ran_fast, values_of_pairs
+from pyg_support import (
+    FAST,
+    Holder,
+    Weighed,
+    edge_inputs,
+    edges_within,
+    mlp,
+    pna,
+    ran_fast,
+    values_of_pairs,
+)
 from support import (
     assert_same_training_step,
     assert_same_with_gradients,
@@ -52,24 +62,6 @@ CASES = [*itertools.product(LAYERS, [False]), *itertools.product(BOTH_WAYS, [Tru
 each_way = pytest.mark.parametrize(
     ("keep_edges", "self_pairs"), list(itertools.product([False, True], repeat=2))
 )
-
-
-class Weighed(pyg.aggr.Aggregation):
-    """The rule for a layer without `edge_weight`. Its calls take the `weights` in turn."""
-
-    def __init__(self, names, weights):
-        super().__init__()
-        self.names, self.weights = names, itertools.cycle(weights)
-
-    def forward(self, x, index, ptr, dim_size, dim):
-        weight = next(self.weights)[:, None]
-
-        def reduced(rows, name):
-            return self.reduce(rows, index, None, dim_size, 0, name)
-
-        total, summed = reduced(weight, "sum"), reduced(weight * x, "sum")
-        linear = {"sum": summed, "add": summed, "mean": summed / total.where(total > 0, 1)}
-        return torch.cat([linear[n] if n in linear else reduced(x, n) for n in self.names], 1)
 
 
 def listed(batch, edges, keep_edges, self_pairs, weight="mean"):

@@ -137,15 +137,21 @@ def _learn_from_shapes(
     *described: tuple[Any, ...],
 ) -> bool:
     random, given = torch.Generator().manual_seed(0), {edges_name: torch.empty(2, 0, device=device)}
-    for name, dtype, value in described:
-        is_tensor = dtype is not None
-        given[name] = torch.rand(value, generator=random).to(device, dtype) if is_tensor else value
+
+    def made(dtype: Any, value: Any) -> Any:
+        if dtype == "tuple":
+            return tuple(made(*own[1:]) for own in value)
+        return value if dtype is None else torch.rand(value, generator=random).to(device, dtype)
+
+    given |= {name: made(dtype, value) for name, dtype, value in described}
     call = Call({name: given[name] for name in order}, positional)
     object_at(memory).run_trials(object_at(layer), call, edges_name, nodes)
     return True
 
 
 def _described(name: str, value: Any) -> tuple[Any, ...]:
+    if type(value) is tuple:
+        return name, "tuple", tuple([_described(name, own) for own in value])
     if not isinstance(value, Tensor):
         return name, None, value
     shape = (1, *value.shape[1:]) if name in EDGE_ARGUMENTS else value.shape
