@@ -120,7 +120,7 @@ class FullyAdjacentInModel(FullyAdjacentForward):
                 "[2, E], and no sparse matrix."
             )
         ends = two_batches.stated_batches(batches, self.name, edges)
-        counts = two_batches.two_counts(layer, given, edges_name)
+        counts = two_batches.two_counts(layer, given, edges_name, self.ends)
         if isinstance(ends, (tuple, list)) and ends[0] is ends[1]:
             graph = self._within_one_set(layer, given, edges_name, running, ends[0])
         elif ends is not None or counts is not None:
