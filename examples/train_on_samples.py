@@ -26,7 +26,7 @@ from torch_geometric.utils import k_hop_subgraph, to_undirected
 
 import oversquash_ext as ox
 
-CLASSES, WIDTH, HOPS, FANOUT, LANDMARKS, BATCH_SIZE = 4, 32, 2, 5, 32, 256
+CLASSES, WIDTH, HOPS, FANOUT, LANDMARKS, BATCH_SIZE = 4, 32, 2, 5, 32, 64
 LAYERS: dict[str, Callable[[], nn.Module]] = {
     "Transformer": lambda: TransformerConv(WIDTH, WIDTH // 4, heads=4),
     "GIN": lambda: GINConv(MLP([WIDTH] * 3, norm=None)),
@@ -122,7 +122,7 @@ def run(options: argparse.Namespace, landmarks: int, seed: int) -> str:
     model = Model(LAYERS[options.layer](), chosen)
     train(model, data, training, options.epochs)
 
-    sizes = BATCH_SIZE, BATCH_SIZE, BATCH_SIZE // 16
+    sizes = BATCH_SIZE, BATCH_SIZE, BATCH_SIZE // 4
     first, *others = (predict(model.eval(), data.x, drawn, test, size) for size in sizes)
     accuracy = (first.argmax(1) == data.y[test]).double().mean()
     shuffled, smaller = ((own.argmax(1) != first.argmax(1)).double().mean() for own in others)
@@ -133,8 +133,8 @@ def run(options: argparse.Namespace, landmarks: int, seed: int) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("path", type=Path, nargs="?", help="an edge list")
-    parser.add_argument("--nodes", type=int, default=20_000, help="of the generated graph")
-    parser.add_argument("--layer", choices=LAYERS, default="Transformer", help="the FA layer")
+    parser.add_argument("--nodes", type=int, default=5_000, help="of the generated graph")
+    parser.add_argument("--layer", choices=LAYERS, default="GIN", help="the FA layer")
     parser.add_argument("--epochs", type=int, default=5)
     parser.add_argument("--seeds", type=int, default=5)
     options = parser.parse_args()
@@ -144,7 +144,7 @@ def main() -> None:
         parser.error(f"{options.path} is not a file")
 
     print(f"{'':30}predictions that change when")
-    print("sources     seed  accuracy  reshuffled  16 times smaller  most a score moves")
+    print("sources     seed  accuracy  reshuffled   4 times smaller  most a score moves")
     for name, landmarks in (("landmarks", LANDMARKS), ("the sample", 0)):
         for seed in range(options.seeds):
             print(f"{name:12}{seed:4}{run(options, landmarks, seed)}", flush=True)

@@ -17,4 +17,4 @@ LISTENER = _Listener()
 def announce(*args: Any, **options: Any) -> None:
     """Takes the arguments of `attend_parts`."""
     if not torch.compiler.is_compiling() and LISTENER.hear is not None:
-        LISTENER.hear(*args, **options)
+        LISTENER.hear(*args, options)

@@ -173,14 +173,19 @@ class ThreeSteps(pyg.AGNNConv):
         return x
 
 
-def test_steps_on_the_real_edges_give_no_weights():
+@pytest.mark.parametrize("steps", [[2], [0, 2], [0, 1]])
+def test_only_the_steps_on_pairs_give_weights(steps):
     p, conv = tiny_problem(5, 2), ThreeSteps().double()
-    x, pairs = p.x, complete_edges(p.batch)
-    for _ in range(2):
-        x = conv.propagate(p.edge_index, x=x, x_norm=x)
-    alpha = softmax(conv.beta * (x[pairs[0]] * x[pairs[1]]).sum(1), pairs[1])
-    found = look(ox.fully_adjacent(Holder(conv), steps=-1), p.x, p.edge_index, batch=p.batch)
-    assert_same_rows(found["conv"], rows_of(pairs, alpha, TARGETS))
+    x, pairs, expected = p.x / 2, complete_edges(p.batch), []
+    for step in range(3):
+        if step in steps:
+            alpha = softmax(conv.beta * (x[pairs[0]] * x[pairs[1]]).sum(1), pairs[1])
+            expected.append(rows_of(pairs, alpha, TARGETS))
+        x = conv.propagate(pairs if step in steps else p.edge_index, x=x, x_norm=x)
+    model = ox.fully_adjacent(Holder(conv), steps=steps)
+    found = look(model, p.x / 2, p.edge_index, batch=p.batch).runs("conv")
+    for both in zip(found, expected, strict=True):
+        assert_same_rows(*both)
 
 
 def test_a_dense_layer_numbers_the_real_nodes():

@@ -80,7 +80,7 @@ def attention_weights(
         raise ValueError(
             f"targets names {list(by_name)}, but the fully-adjacent layers are {list(runners)}"
         )
-    watches = {name: Watch(runners[name], _checked(own)) for name, own in by_name.items()}
+    watches = {name: Watch(*runners[name], _checked(own)) for name, own in by_name.items()}
     weights = AttentionWeights(watches)
     with watching(list(watches.values())):
         yield weights
@@ -90,13 +90,15 @@ def attention_weights(
         )
 
 
-def _fully_adjacent_runners(model: torch.nn.Module) -> dict[str, FullyAdjacentForward]:
+def _fully_adjacent_runners(model: torch.nn.Module) -> dict[str, tuple[Any, torch.nn.Module]]:
+    """Returns each one with the layer that it runs."""
     check_model(model)
-    runners = {}
+    runners: dict[str, tuple[Any, torch.nn.Module]] = {}
     for name, module in model.named_modules():
-        runner = module._runner if isinstance(module, FullyAdjacent) else runner_of(module)
-        if isinstance(runner, FullyAdjacentForward):
-            runners[name] = runner
+        if isinstance(module, FullyAdjacent):
+            runners[name] = module._runner, module.conv
+        elif isinstance(runner := runner_of(module), FullyAdjacentForward):
+            runners[name] = runner, module
     if not runners:
         raise ValueError(
             f"{type(model).__name__} has no fully-adjacent attention layer. Make one with "

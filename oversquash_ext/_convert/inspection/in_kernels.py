@@ -1,7 +1,7 @@
 """The weights of an attention that runs in our kernels."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,17 +15,20 @@ from oversquash_ext.ops._attend import attend_with_lse
 _WITH_A_ROW_FOR_EACH_EDGE = ("bias", "edge_attr")
 
 
-def kernel_weights(
-    targets: Tensor,
-    label: str,
-    score: str,
-    parts: Parts,
-    heads: Heads,
-    of_pairs: Heads,
-    of_edges: dict[str, Any],
-    **options: Any,
-) -> Rows:
-    """Takes the arguments of `attend_parts`, after the targets and the layer's label."""
+class KernelCall(NamedTuple):
+    """The arguments of `attend_parts`."""
+
+    score: str
+    parts: Parts
+    heads: Heads
+    of_pairs: Heads
+    of_edges: dict[str, Any]
+    options: dict[str, Any]
+
+
+def kernel_weights(targets: Tensor, label: str, call: KernelCall) -> Rows:
+    """`label` names the layer in messages."""
+    score, parts, heads, of_pairs, of_edges, options = call
     chosen = as_mask(targets, heads[0].size(0), heads[0].device, label)
     options, found = {**options, "dropout": 0.0}, []
     if parts.edges is not None:

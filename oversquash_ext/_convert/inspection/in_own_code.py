@@ -4,14 +4,16 @@ Its result is an expression over all pairs, in which degrees, batch statistics a
 their effect. So it is enough to evaluate that for the chosen targets.
 """
 
-import weakref
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
 
+from oversquash_ext._compat.tensors import tree_leaves
 from oversquash_ext._compat.tracing import never_compiled
 from oversquash_ext._convert.inspection.rows import Rows, as_mask, computed, joined
 from oversquash_ext._convert.lazy_edges.expression import (
@@ -28,31 +30,34 @@ from oversquash_ext._convert.lazy_edges.softmax import Weights
 from oversquash_ext._convert.lazy_edges.tensor import LazyTensor
 from oversquash_ext._convert.rules.common import split_like
 
-_DIVISIONS = ("div", "div_", "divide", "true_divide", "__truediv__", "__itruediv__")
-_SCATTERS = ("scatter_add", "index_add", "scatter_reduce", "index_reduce")
+_DIVISIONS = ("div", "divide", "true_divide", "truediv", "itruediv")
+_SCATTERS = ("scatter", "index_add", "index_reduce", "index_put")
 
 
-@dataclass
+@dataclass(eq=False)
 class CaughtSoftmax:
     """`index` names the node that normalises each edge, and `weights` is the result.
 
-    `sent_to` holds the ends into which the layer reduces from then on.
+    `sent_to` holds the ends into which what it weighs is reduced, with None for an unknown one.
     """
 
     index: list[Expr]
     weights: list[Expr]
-    sent_to: set[int] = field(default_factory=set)
+    sent_to: set[int | None] = field(default_factory=set)
 
 
 class CatchingSoftmax(TorchFunctionMode):
-    """Sees an `exp` that is summed into the nodes and then divided, whoever wrote those steps."""
+    """Sees an `exp` that is summed into the nodes and then divided, whoever wrote those steps.
 
-    def __init__(self) -> None:
+    It hands one over once its weights reach the nodes. Those of a step on the real edges do not.
+    """
+
+    def __init__(self, hand_over: Callable[[CaughtSoftmax], None]) -> None:
         super().__init__()
-        self.caught: list[CaughtSoftmax] = []
-        # Holding a lazy tensor would change how it is lowered.
-        self._exps = weakref.WeakValueDictionary[int, Tensor]()
-        self._summed_by: dict[int, list[Expr]] = {}
+        self._hand_over = hand_over
+        # The keys are weak, since holding a lazy tensor would change how it is lowered.
+        self._exps = WeakIdKeyDictionary()  # with the index that summed each, if any has
+        self._weighed = WeakIdKeyDictionary()  # with the softmaxes that each is made of
 
     @never_compiled
     def __torch_function__(
@@ -61,28 +66,38 @@ class CatchingSoftmax(TorchFunctionMode):
         kwargs = kwargs or {}
         if torch.compiler.is_compiling():  # The user has compiled a part of the layer.
             return func(*args, **kwargs)
-        name = getattr(func, "__name__", "")
-        if name.rstrip("_") in _SCATTERS:
-            given = dict(zip(("input", "dim", "index", "src"), args, strict=False)) | kwargs
-            self._note_scatter(given.get("index"), given.get("src", given.get("source")))
+        name, given = getattr(func, "__name__", "").strip("_"), _tensors((args, kwargs))
+        softmaxes = dict.fromkeys(each for own in given for each in self._weighed.get(own, ()))
+        if name.startswith(_SCATTERS):
+            self._note_scatter(given, softmaxes)
+            return func(*args, **kwargs)
         out = func(*args, **kwargs)
-        if name in ("exp", "exp_"):
-            self._exps[id(out)] = out
-            self._summed_by.pop(id(out), None)
-        elif name in _DIVISIONS and args and id(args[0]) in self._exps:
-            if (index := self._summed_by.pop(id(args[0]), None)) is not None:
-                self.caught.append(CaughtSoftmax(index, _pieces(out)))
+        if name == "exp":
+            self._exps[out] = None
+        elif name in _DIVISIONS and given and (index := self._exps.pop(given[0], None)):
+            softmaxes[CaughtSoftmax(index, _pieces(out))] = None
+        if softmaxes and not name.startswith("new"):  # Those read only a tensor's type.
+            self._weighed.update((own, softmaxes) for own in _tensors(out))
         return out
 
-    def _note_scatter(self, index: Any, values: Any) -> None:
-        pieces = index.form if isinstance(index, LazyTensor) and index.is_symbolic else None
-        if not isinstance(pieces, list):
-            return
-        ends = {own.end for own in pieces if isinstance(own, Index)}
-        for softmax in self.caught:
-            softmax.sent_to |= ends
-        if ends and id(values) in self._exps:
-            self._summed_by[id(values)] = list(pieces)
+    def _note_scatter(self, given: list[Tensor], softmaxes: Iterable[CaughtSoftmax]) -> None:
+        forms = [own.form for own in given if isinstance(own, LazyTensor) and own.is_symbolic]
+        indices = [own for own in forms if isinstance(own, list) and _end_of(own) is not None]
+        for softmax in softmaxes:
+            if not softmax.sent_to:
+                self._hand_over(softmax)
+            softmax.sent_to.add(_end_of(indices[0]) if indices else None)
+        for own in given:
+            if indices and own in self._exps:
+                self._exps[own] = list(indices[0])
+
+
+def _tensors(values: Any) -> list[Tensor]:
+    return [own for own in tree_leaves(values) if isinstance(own, Tensor)]
+
+
+def _end_of(pieces: list[Expr]) -> int | None:
+    return next((own.end for own in pieces if isinstance(own, Index)), None)
 
 
 def _pieces(tensor: Tensor) -> list[Expr]:
@@ -96,7 +111,7 @@ def own_weights(targets: Tensor, label: str, softmax: CaughtSoftmax) -> tuple[Ro
     """Returns the weights, and the row of the layer's edge_index that holds their targets."""
     index: Any = softmax.index
     if not all(isinstance(own, Index) and own.end == index[0].end for own in index):
-        raise _unreadable(label, "it adds to its two rows of edges apart. Join whole edge lists")
+        raise _unreadable(label, "it extends each row of its edges on its own. Extend edge_index")
     end, parts = index[0].end, [own.part for own in index]
     if softmax.sent_to == {1 - end}:
         raise _unreadable(label, "its softmax is over the edges that leave each node")

@@ -1,5 +1,6 @@
 """Who looks at which fully-adjacent layers in this thread, and the call of such a layer."""
 
+import itertools
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -12,8 +13,12 @@ from torch import Tensor
 
 from oversquash_ext._compat.tensors import backward_pass_id
 from oversquash_ext._compat.tracing import may_break_graph
-from oversquash_ext._convert.inspection.in_kernels import kernel_weights
-from oversquash_ext._convert.inspection.in_own_code import CatchingSoftmax, own_weights
+from oversquash_ext._convert.inspection.in_kernels import KernelCall, kernel_weights
+from oversquash_ext._convert.inspection.in_own_code import (
+    CatchingSoftmax,
+    CaughtSoftmax,
+    own_weights,
+)
 from oversquash_ext._convert.inspection.rows import Rows
 from oversquash_ext._convert.lazy_call import can_be_lazy
 from oversquash_ext._convert.lazy_edges.modes import without_autocast
@@ -26,6 +31,7 @@ class Watch:
     """One look at one layer. `runs` gets `(edge_index, alpha)` for each softmax."""
 
     runner: Any
+    layer: torch.nn.Module
     targets: Tensor
     runs: list[tuple[Tensor, Tensor]] = field(default_factory=list)
     backward_id: int = field(default_factory=backward_pass_id)
@@ -55,10 +61,8 @@ def watching(watches: list[Watch]) -> Iterator[None]:
         LOOKING.is_anyone = bool(LOOKING.watches)
 
 
-def uncompiled_if_watched(run: Callable[..., Any]) -> Callable[..., Any]:
-    """Takes a layer's call out of the compiled graph while this thread looks."""
-    if not (LOOKING.is_anyone and torch.compiler.is_compiling()):
-        return run
+def uncompiled(run: Callable[..., Any]) -> Callable[..., Any]:
+    """Takes a layer's call out of the graph that is being compiled."""
     if not (torch.compiler.is_dynamo_compiling() and may_break_graph()):
         raise ValueError(
             "attention_weights cannot look inside fullgraph=True or torch.export. Call the model "
@@ -71,17 +75,17 @@ def watched(
     runner: Any, layer: Any, run: Callable[..., Any], is_own_code: bool = False
 ) -> Callable[..., Any]:
     """Returns `run`, made to serve those who look at the layer."""
-    if torch.compiler.is_compiling() or not LOOKING.is_anyone:
+    if not LOOKING.is_anyone or torch.compiler.is_compiling():
         return run
     return partial(_run, runner, layer, run, is_own_code)
 
 
 def _run(runner: Any, layer: Any, run: Any, is_own_code: bool, /, *args: Any, **kwargs: Any) -> Any:
-    # A checkpoint runs the layer again in the backward pass, which is no run of the model's.
+    # Neither a trial on a copy of the layer nor a checkpoint's replay is a run of the model's.
     watches = [
         own
         for own in LOOKING.watches
-        if own.runner is runner and own.backward_id == backward_pass_id()
+        if own.runner is runner and own.layer is layer and own.backward_id == backward_pass_id()
     ]
     if not watches:
         return run(*args, **kwargs)
@@ -90,21 +94,19 @@ def _run(runner: Any, layer: Any, run: Any, is_own_code: bool, /, *args: Any, **
             f"{runner.label} cannot show its attention weights under torch.func or forward-mode "
             "derivatives. Call the model as it is."
         )
-
-    def hear(*given: Any, **options: Any) -> None:
-        with torch.no_grad():
-            for watch in watches:
-                rows = kernel_weights(watch.targets, runner.label, *given, **options)
-                watch.add(rows, int(not is_reversed(layer)))
-
-    catcher, earlier, LISTENER.hear = CatchingSoftmax(), LISTENER.hear, hear
+    # The weights are computed afterwards, where no mode of the layer's run sees that work.
+    caught: list[CaughtSoftmax | KernelCall] = []
+    earlier, LISTENER.hear = LISTENER.hear, lambda *given: caught.append(KernelCall(*given))
     try:
-        with catcher if is_own_code else nullcontext():
+        with CatchingSoftmax(caught.append) if is_own_code else nullcontext():
             out = run(*args, **kwargs)
     finally:
         LISTENER.hear = earlier
-    for watch in watches:
-        for softmax in catcher.caught:
-            with torch.no_grad(), without_autocast(softmax.index[0].part.device):
-                watch.add(*own_weights(watch.targets, runner.label, softmax))
+    with torch.no_grad():
+        for watch, own in itertools.product(watches, caught):
+            if isinstance(own, KernelCall):
+                watch.add(kernel_weights(watch.targets, runner.label, own), not is_reversed(layer))
+                continue
+            with without_autocast(own.index[0].part.device):
+                watch.add(*own_weights(watch.targets, runner.label, own))
     return out
