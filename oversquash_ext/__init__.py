@@ -8,6 +8,7 @@ from oversquash_ext import nn, ops
 from oversquash_ext._convert.api import accelerate, fully_adjacent, restore
 from oversquash_ext._convert.explain import explain
 from oversquash_ext._convert.given_batch import graphs
+from oversquash_ext._convert.inspection.api import attention_weights
 from oversquash_ext._native import __version__
 from oversquash_ext.graph import Adjacency, Complete, EdgesAndPairs
 
@@ -20,6 +21,7 @@ __all__ = [
     "EdgesAndPairs",
     "__version__",
     "accelerate",
+    "attention_weights",
     "diagnostics",
     "explain",
     "fully_adjacent",

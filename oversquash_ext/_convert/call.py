@@ -8,6 +8,7 @@ from torch import Tensor
 
 from oversquash_ext._compat.tracing import record
 from oversquash_ext._convert.arguments import Call, LayerSignature
+from oversquash_ext._convert.inspection.watch import LOOKING, uncompiled, watched
 from oversquash_ext._convert.planner import PlanCache
 from oversquash_ext._convert.plans import CallSpec, Plan, Route, Unsupported
 from oversquash_ext._layers.neighbours import Graph
@@ -52,6 +53,8 @@ class LayerRunner(ABC):
         self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any], graph: Any = None
     ) -> Any:
         """Runs the layer on `graph`, or by default on the one that the call implies."""
+        if LOOKING.is_anyone and torch.compiler.is_compiling():
+            return uncompiled(self.run)(layer, args, kwargs, graph)
         bound = self.bind(layer, self.signature.bind_layer(args, kwargs), graph)
         plan = self.plan(layer, bound)
         if isinstance(plan, Unsupported):
@@ -62,7 +65,8 @@ class LayerRunner(ABC):
             inputs = {name: bound.inputs.get(name) for name in plan.arguments}
             if bound.spec.has_samples:
                 x, graph, inputs = _samples_as_graphs(x, graph, inputs)
-            out = plan.run(layer, _safe_to_save(x, plan, inputs), graph, **inputs)
+            run = watched(self, layer, plan.run)
+            out = run(layer, _safe_to_save(x, plan, inputs), graph, **inputs)
             if bound.spec.has_samples:
                 out = out.unflatten(0, bound.x.shape[:-1])
             out = self.finish(layer, bound, plan, out)

@@ -18,6 +18,7 @@ from oversquash_ext._convert.call import (
     LayerRunner,
     is_features,
 )
+from oversquash_ext._convert.inspection.watch import watched
 from oversquash_ext._convert.lazy_call import TRACED, also, can_be_lazy, route_of, run_lazily
 from oversquash_ext._convert.lazy_edges.forms import leaves_of
 from oversquash_ext._convert.lazy_edges.scope import Scope
@@ -197,6 +198,7 @@ class FullyAdjacentForward(LayerRunner):
     ) -> tuple[Any, Route]:
         """Runs `forward` on a call with edges, and hides what the layer remembers of any graph."""
         run = forward if scope is None else partial(run_lazily, scope, forward)
+        run = watched(self, layer, run, is_own_code=True)
         nodes = torch.sym_min(pairs.complete.num_sources, pairs.complete.num_targets)
         out = self.memory.run(layer, call, self.signature.edges_in(call), nodes, run)
         route = also(why, TRACED) if scope is None else route_of(scope, why)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from oversquash_ext._layers.added_loops import refuse_loops_across_graphs
+from oversquash_ext._layers.listening import announce
 from oversquash_ext._layers.neighbours import Graph, degrees, graph_sizes, pairs_of, reduce_sources
 from oversquash_ext.graph import Adjacency, Complete, EdgesAndPairs
 from oversquash_ext.graph._checks import check_dense, check_same_device
@@ -83,6 +84,7 @@ def attend_parts(
     **options: Any,
 ) -> Tensor:
     """One softmax over all parts. The edges take `heads`, and the further options `of_edges`."""
+    announce(score, parts, heads, of_pairs, of_edges, **options)
     if parts.edges is None:
         assert parts.pairs is not None
         return attend(score, *of_pairs, parts.pairs, **options)

@@ -11,6 +11,7 @@ from oversquash_ext._layers.attention_parts import Heads, Parts, attend_parts, p
 from oversquash_ext._layers.gat_scores import scores, value_and_scores
 from oversquash_ext._layers.layer import Features, as_bipartite, widths
 from oversquash_ext._layers.linear import linear
+from oversquash_ext._layers.listening import announce
 from oversquash_ext._layers.neighbours import Graph, graph_sizes
 from oversquash_ext.graph import Complete, EdgesAndPairs
 from oversquash_ext.ops._attend import attend_with_lse, merge_attention
@@ -138,6 +139,7 @@ def _with_loops_as_pairs(parts: Parts, heads: Heads, slope: float) -> Tensor:
     """Lets the self pairs stand for the loops, since only pairs that include them can be sorted."""
     assert parts.edges is not None
     assert parts.pairs is not None
+    announce("gat", parts, heads, heads, {}, slope=slope)
     dst_score, src_score, value = heads
     is_loop = torch.eq(*parts.edges._edge_index).unsqueeze(1)
     mask = dst_score.new_zeros(is_loop.size(0), value.size(1)).masked_fill(is_loop, -torch.inf)

@@ -27,7 +27,8 @@ def _attend(
     if wants_weights and spec.pairs:
         raise ValueError(
             f"A fully-adjacent {type(layer).__name__} cannot return_attention_weights: it never "
-            "holds all n² of them. To see them, run the unchanged layer on explicit edges."
+            "holds all n² of them. Leave that argument out, and call the model inside "
+            "`with oversquash_ext.attention_weights(model, targets) as weights:`."
         )
     if wants_weights:
         return Unsupported("it is asked for its attention weights")
