@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from oversquash_ext._compat import tensors
+from oversquash_ext._compat.fx import keep_hooks_in_copies
 from oversquash_ext._compat.modules import pre_hooks
 from oversquash_ext._convert.arguments import model_signature
 from oversquash_ext._convert.batches import BatchContext, BatchRules, without_added
@@ -43,10 +44,11 @@ class ModelContext:
             model.register_forward_hook(self.leave, always_call=True),
         ]
         self.__setstate__({})
+        keep_hooks_in_copies(model)
         vars(model)["__prepare_scriptable__"] = refuse_script
 
     def detach(self, model: nn.Module) -> None:
-        del vars(model)["__prepare_scriptable__"]
+        vars(model).pop("__prepare_scriptable__", None)  # A copy of an fx module lacks it.
         for handle in self.handles:
             handle.remove()
 
@@ -88,14 +90,14 @@ class ModelContext:
             batches.start_checks(graphs)
             running.batches = batches
         if self.totals is not None:
-            running.totals = self.totals.of_call(model, *call.unbind())
+            running.count_steps(self.totals, model, *call.unbind())
         return call.unbind()
 
     def check(self, module: nn.Module, args: Any, output: Any) -> None:
         running = self.running()
         if running is not None and running.root is module and running.batches is not None:
             if self.last_layer is not None and running.graphs.is_running:
-                self.last_layer.after_model(running, module, output)
+                self.last_layer.after_model(running, output)
             running.check_steps()
 
     def leave(self, model: nn.Module, args: Any, output: Any) -> None:
@@ -114,7 +116,7 @@ class ModelContext:
         if self.running() is not None or (running := self.pass_of(part)) is None:
             return
         if self.totals is not None and not running.runs:
-            running.totals = self.totals.of_call(part, args, kwargs)
+            running.count_steps(self.totals, part, args, kwargs)
         running.root, self.local.running = part, running
 
     def leave_part(self, part: nn.Module, args: Any, output: Any) -> None:
