@@ -9,7 +9,7 @@ from torch import Tensor
 
 from oversquash_ext._compat.tracing import may_break_graph
 from oversquash_ext._convert.adapters.aggregations import refuse_unweighable
-from oversquash_ext._convert.adapters.common import REVERSED
+from oversquash_ext._convert.adapters.common import REVERSED, shares_one_row
 from oversquash_ext._convert.arguments import Call
 from oversquash_ext._convert.call import (
     NOT_FLOATS,
@@ -36,6 +36,8 @@ from oversquash_ext.graph._checks import holds_for_certain
 
 def _obstacle_between_ends(layer: Any, bound: Bound, plan: Plan) -> Unsupported | None:
     """Says why a fast form cannot take the sources apart from the targets."""
+    if not plan.takes_bipartite and isinstance(bound.x, tuple):
+        raise TypeError(f"{type(layer).__name__} takes one set of nodes, and no tuple x")
     if not plan.takes_bipartite:
         return Unsupported("it got bipartite input")
     if is_reversed(layer):
@@ -124,6 +126,9 @@ class FullyAdjacentForward(LayerRunner):
         if isinstance(plan, Unsupported):
             return plan
         if bound.spec.two_sets or isinstance(bound.x, tuple):
+            has_no_root = isinstance(bound.x, tuple) and bound.x[-1] is None
+            if has_no_root and shares_one_row(bound.spec) and not bound.spec.pairs_weigh_mean:
+                plan = plan._replace(makes_nodes_equal=True)
             return _obstacle_between_ends(layer, bound, plan) or plan
         if not is_features(bound.x):
             return NOT_FLOATS

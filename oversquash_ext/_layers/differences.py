@@ -13,7 +13,7 @@ from torch import Tensor
 from oversquash_ext._layers.neighbours import Graph, pairs_of
 from oversquash_ext._library import is_eager
 from oversquash_ext.graph import Adjacency, Complete
-from oversquash_ext.ops._pool import broadcast, pool
+from oversquash_ext.ops import aggregate
 from oversquash_ext.ops._rows import as_dtype
 
 _SAMPLED_EDGES = 16
@@ -64,6 +64,7 @@ def centres(source: Tensor, pairs: Complete) -> tuple[Tensor, Tensor]:
     All pairs lie about as far from it as apart. That would not do for listed edges, which may be
     short in a vast graph.
     """
-    means = pool(source.detach(), pairs._sources, "mean").nan_to_num(0, 0, 0)
-    at_sources = broadcast(means, pairs._sources)
-    return at_sources, broadcast(means, pairs._targets) if pairs.is_bipartite else at_sources
+    at_targets = aggregate(source.detach(), pairs._with_self_pairs(True), "mean")
+    if not pairs.is_bipartite:
+        return at_targets, at_targets
+    return aggregate(at_targets, pairs._reversed(), "max"), at_targets

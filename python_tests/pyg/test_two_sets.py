@@ -147,7 +147,9 @@ def test_one_graph_needs_no_batch():
     conv, x = randomized(pyg.GATConv(5, 6)), torch.randn(4, 5).double()
     layer, pairs = FullyAdjacent(conv, single_graph=True), torch.ones(4, 3).nonzero().T
     torch.testing.assert_close(layer((x, x[1:])), conv((x, x[1:]), pairs))
+    assert "same output" not in ox.explain(layer)
     torch.testing.assert_close(layer((x, None), size=(4, 3)), conv((x, None), pairs, size=(4, 3)))
+    assert "all nodes of a graph get the same output" in ox.explain(layer)
 
 
 @pytest.mark.parametrize(
@@ -230,6 +232,8 @@ def test_a_layer_of_one_set_refuses_two():
     batch = torch.tensor([0, 0, 1])
     with pytest.raises(ValueError, match="needs one set of nodes"):
         ox.nn.GCNConv(5, 6)(torch.randn(3, 5), ox.Complete.between(batch, batch.flip(0)))
+    with pytest.raises(TypeError, match="GCNConv takes one set of nodes"):
+        FullyAdjacent(pyg.GCNConv(5, 6))(X, BATCHES)
 
 
 def test_hooks_see_the_pairs_of_two_sets():

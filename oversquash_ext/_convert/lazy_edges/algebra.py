@@ -79,7 +79,7 @@ def _ends_of_difference(expr: Apply) -> list[Any]:
         return [expr]
     far, own = as_matrix(left.tensor), as_matrix(right.tensor)
     if isinstance(part, AllPairs):
-        at_far, at_own = centres(far, part.graph(right.end))
+        at_far, at_own = (one.nan_to_num(0, 0, 0) for one in centres(far, part.graph(right.end)))
         far, own = far - at_far, own - at_own
     elif not keeps_digits(far, own, part.graph(right.end)):
         return [expr]

@@ -239,6 +239,8 @@ class AllPairs(Edges):
 
     def _is_read(self, end: int) -> Tensor | None:
         graph = self.graph(end)
+        if graph.self_pairs and not graph.is_bipartite:
+            return None
         sources = graph._host_source_sizes()[graph._host_target_sizes() > 0]
         may_lack_one = not (graph.self_pairs and self.has_graph)
         return None if (sources > int(may_lack_one)).all() else self.degrees(end) > 0
