@@ -202,7 +202,7 @@ class FullyAdjacentForward(LayerRunner):
     ) -> tuple[Any, Route]:
         """Runs `forward` on a call with edges, and hides what the layer remembers of any graph."""
         run = forward if scope is None else partial(run_lazily, scope, forward)
-        nodes = torch.sym_min(pairs.complete.num_sources, pairs.complete.num_targets)
+        nodes = min(pairs.complete.num_sources, pairs.complete.num_targets)
         out = self.memory.run(layer, call, self.signature.edges_in(call), nodes, run)
         route = also(why, TRACED) if scope is None else route_of(scope, why)
         if scope is not None:

@@ -1,7 +1,5 @@
 """Keeps the self loops that a layer adds between two sets of nodes from joining two graphs."""
 
-import torch
-
 from oversquash_ext._compat.tracing import assert_on_device, is_traced
 from oversquash_ext.graph import Complete
 from oversquash_ext.graph._transfers import is_capturing
@@ -11,7 +9,7 @@ def refuse_loops_across_graphs(pairs: Complete, user: str) -> None:
     """Between two sets, PyG's loops join source i to target i, whichever graphs those are in."""
     if not pairs.is_bipartite:
         return
-    count = torch.sym_min(pairs.num_sources, pairs.num_targets)
+    count = min(pairs.num_sources, pairs.num_targets)
     sources, targets = (
         end.segment_of.narrow(0, 0, count) for end in (pairs._sources, pairs._targets)
     )
