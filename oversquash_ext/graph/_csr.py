@@ -74,7 +74,8 @@ class MeasuredSegments(NamedTuple):
 
 def extents_of(ptr: Tensor, *sizes: int) -> Tensor:
     # Inductor loses track of an unknown size that is also a stride.
-    return ptr.new_empty_strided((*sizes, 0), (1,) * (len(sizes) + 1))
+    # The 0 comes third, since torch multiplies the sizes in turn, and refuses an overflow.
+    return ptr.new_empty_strided((*sizes[:2], 0, *sizes[2:]), (1,) * (len(sizes) + 1))
 
 
 def _int32(like: Tensor, *shape: int) -> Tensor:

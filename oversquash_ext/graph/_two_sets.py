@@ -65,7 +65,7 @@ class Extents(NamedTuple):
     @staticmethod
     def of(extents: Tensor) -> "Extents":
         if is_of_two_sets(extents):
-            return Extents(*extents.shape[:-1])
+            return Extents(*extents.shape[:2], *extents.shape[3:])
         mean, largest, _ = extents.shape
         return Extents(mean, largest, largest, mean, mean)
 
