@@ -270,3 +270,9 @@ X = torch.randn(3, 5), torch.randn(2, 5)
 def test_what_is_refused(options, call, message):
     with pytest.raises(ValueError, match=message):
         FullyAdjacent(pyg.SAGEConv(5, 6), **options)(*call)
+
+
+def test_large_sets_list_no_pair():
+    x = torch.ones(100_000, 1), torch.zeros(50_000, 1)
+    layer = FullyAdjacent(pyg.SimpleConv(), single_graph=True, max_pairs=0)
+    assert layer(x).equal(x[1] + 100_000)
