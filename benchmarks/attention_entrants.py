@@ -43,8 +43,8 @@ def as_pyg_does(score, data):
 class Padding:
     """Moves rows to and from [graphs, heads, nodes, ...]. The mask is None if nothing is padded."""
 
-    def __init__(self, data):
-        sizes = data.batch.bincount()
+    def __init__(self, batch):
+        sizes = batch.bincount()
         real = torch.arange(int(sizes.max()), device=sizes.device) < sizes.unsqueeze(1)
         self.shape, self.places = real.shape, real.flatten().nonzero().squeeze(1)
         self.mask = None if real.all() else real[:, None, None, :]
@@ -59,15 +59,18 @@ class Padding:
         return rows if self.mask is None else rows.index_select(0, self.places)
 
 
-def sdpa_peers(data, inputs):
-    padding, sizes = Padding(data), data.batch.bincount().tolist()
+def sdpa_peers(data, inputs, target_batch=None):
+    """Given a `target_batch`, the nodes of `data` are only the sources."""
+    batches = data.batch if target_batch is None else target_batch, data.batch, data.batch
+    paddings, sizes = [*map(Padding, batches)], [batch.bincount().tolist() for batch in batches]
 
     def padded(*inputs):
-        out = scaled_dot_product_attention(*map(padding.pad, inputs), attn_mask=padding.mask)
-        return padding.unpad(out)
+        heads = map(Padding.pad, paddings, inputs)
+        return paddings[0].unpad(scaled_dot_product_attention(*heads, attn_mask=paddings[1].mask))
 
     def graph_by_graph(*inputs):
-        graphs = zip(*(x.transpose(0, 1).unsqueeze(0).split(sizes, 2) for x in inputs), strict=True)
+        rows = (x.transpose(0, 1).unsqueeze(0) for x in inputs)
+        graphs = zip(*(x.split(own, 2) for x, own in zip(rows, sizes, strict=True)), strict=True)
         outs = [scaled_dot_product_attention(*graph)[0].transpose(0, 1) for graph in graphs]
         return torch.cat(outs)
 

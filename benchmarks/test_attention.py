@@ -42,7 +42,7 @@ def test_over_edges(race, device, score, least, name):
 @pytest.mark.parametrize("name", workloads.ALL_PAIRS)
 def test_gat_over_all_pairs(race, device, name):
     data = workloads.load(name, device)
-    inputs, padding = inputs_for("gat", data), Padding(data)
+    inputs, padding = inputs_for("gat", data), Padding(data.batch)
 
     def dense(*inputs):
         value, source, target = map(padding.pad, inputs)
@@ -104,6 +104,28 @@ def test_dot_over_all_pairs(race, device, name):
         cost=cost_of("dot", inputs, data.pairs, data.nodes),
         cpu=Target(named={"molecules": 3.5, "peptides-32": 1.6, "cora": 2.5}),
         cuda=Target(named={"peptides-32": 1.5}),
+    )
+
+
+@pytest.mark.parametrize("width", [16, 32, 64])
+@pytest.mark.parametrize(
+    ("sources", "targets"),
+    [("peptides-32", "molecules-32"), ("molecules-32", "peptides-32"), ("peptides-32",) * 2],
+)
+def test_cross_attention(race, device, sources, targets, width):
+    """The graphs of one batch are paired with those of the other in reverse order."""
+    data, batch = workloads.load(sources, device), workloads.load(targets, device).batch
+    batch = (batch[-1] - batch).flip(0)
+    inputs = [data.features(len(own), HEADS, width) for own in (batch, data.batch, data.batch)]
+    pairs = int(batch.bincount() @ data.batch.bincount())
+    race(
+        f"cross-attention, width {width}",
+        f"{sources} to {targets}",
+        ours("dot", ox.Complete.between(data.batch, batch), inputs),
+        {"padded SDPA": sdpa_peers(data, inputs, batch)["padded SDPA"]},
+        cost=Cost(traffic(inputs, inputs[0], 0, backward=True), 12 * pairs * HEADS * width),
+        cpu=Target(each=1.5),
+        cuda=Target(each=1.5),
     )
 
 
