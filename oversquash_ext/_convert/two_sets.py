@@ -55,7 +55,7 @@ def graph_of_ends(
             "target. Leave it out."
         )
     graph._join_stream()
-    for place, count in enumerate((pairs.num_sources, pairs.num_targets)[order]):
+    for place, count in enumerate([pairs.num_sources, pairs.num_targets][order]):
         if x[place] is not None:
             check_same_device(x[place], f"x[{place}]", graph.device, "batch")
             _check_count(x[place].size(0), f"x[{place}] has", count, isinstance(batch, Tensor))

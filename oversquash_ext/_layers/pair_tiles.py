@@ -72,4 +72,4 @@ def _longer(nodes: range, count: int) -> range:
 
 
 def _after(span: Span) -> Span:
-    return Span(*(range(own.stop, own.stop) for own in span[:2]), 0)  # type: ignore[call-arg]
+    return Span(span.sources[len(span.sources) :], span.targets[len(span.targets) :], 0)
