@@ -160,7 +160,8 @@ AttendPairsArgs over_pairs(const AttentionCall& shared, const py::tuple& ends, b
 void attend_pairs(const py::tuple& settings, const py::tuple& inputs, const py::tuple& results,
                   const py::tuple& grads, const py::tuple& ends, bool self_pairs) {
   AttentionCall shared(settings, inputs, results, grads);
-  shared.read_stats(shared.args.targets);
+  // It may have further rows, which only attend_sorted would use.
+  shared.read_stats(max<size_t>(py::len(results[1]), shared.args.targets));
   const AttendPairsArgs args = over_pairs(shared, ends, self_pairs);
   if (args.targets > 0 && args.sources > 0) shared.call.run(&Kernels::attend_pairs, args);
 }

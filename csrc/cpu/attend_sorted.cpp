@@ -250,8 +250,9 @@ void write_factors(const SortedJob<T>& job, GraphSpans graph, Index head, T max_
     }
     for (Index i = 0; i < count; ++i) {
       const Index node = perm.column(first + i);
-      (AreTargets ? job.target_factors(node, head) : job.source_factors(node, head)) = {
-          found[i / L].high[i % L], found[i / L].low[i % L]};
+      Factors<T>& to = AreTargets ? job.target_factors(node, head) : job.source_factors(node, head);
+      to.high = found[i / L].high[i % L];
+      to.low = found[i / L].low[i % L];
     }
   }
 }

@@ -12,15 +12,15 @@ namespace {
 
 constexpr size_t kTileNodes = 128, kTileBytes = 24 << 10, kSharedBytes = 48 << 10;
 
+// The rows are a parameter of their own: with them here, GATv2's kernels in 16 bits would spill.
 struct PairPlan {
-  NodeSet rows;
   Csr neighbours;  // their `perm`
   bool self_pairs;
   int row_bits;  // log2 of the nodes that a block takes
   Index row_group_size, tile_nodes;
   Index row_words;  // 16-byte words in a head; zero if heads are too wide for shared memory
 
-  __device__ Span neighbours_of(Index position) const {
+  __device__ Span neighbours_of(const NodeSet& rows, Index position) const {
     return neighbours.span(rows.graph_at(position));
   }
 };
@@ -82,26 +82,27 @@ constexpr int kMinBlocks = !AttentionPass::kHighOccupancy                       
 
 template <class AttentionPass>
 __global__ void __launch_bounds__(kBlock, kMinBlocks<AttentionPass>)
-    attend_pairs_kernel(const AttentionPass pass, const PairPlan plan) {
+    attend_pairs_kernel(const AttentionPass pass, const NodeSet rows, const PairPlan plan) {
   constexpr int kBatch =
       AttentionPass::kHighOccupancy
           ? (AttentionPass::kForward ? 2 : 1) * (AttentionPass::Score::kOneChannel ? 2 : 1)
           : 1;
   const Index block_rows = 1 << plan.row_bits, lane_group = threadIdx.x >> pass.layout.lane_bits;
   const Index first = blockIdx.x / pass.parts() * block_rows;
-  const Index last = min(first + block_rows, plan.rows.perm.entries) - 1;
+  const Index last = min(first + block_rows, rows.perm.entries) - 1;
   const Index position = first + (lane_group & (block_rows - 1)),
               rank = lane_group >> plan.row_bits;
-  const bool is_real = position <= last;
-  const Index node = plan.rows.perm.column(min(position, last));
-  const Span graph = is_real ? plan.neighbours_of(position) : Span{};
+  const Index node = rows.perm.column(min(position, last));
+  // A real row may have no neighbours either. A flag to tell them apart would take a register.
+  const Span graph = position <= last ? plan.neighbours_of(rows, position) : Span{1, 0};
   const RowWorker<AttentionPass> worker(pass, node, blockIdx.x % pass.parts());
   const SharedTile<AttentionPass> shared_tile(plan.row_words);
 
   OX_SHARED_ARRAY(typename AttentionPass::State, totals);
   totals[threadIdx.x].reset();
-  const Index stop = plan.neighbours_of(last).end;
-  for (Index begin = plan.neighbours_of(first).begin; begin < stop; begin += plan.tile_nodes) {
+  const Index stop = plan.neighbours_of(rows, last).end;
+  for (Index begin = plan.neighbours_of(rows, first).begin; begin < stop;
+       begin += plan.tile_nodes) {
     const Span tile{begin, min(begin + plan.tile_nodes, stop)};
     shared_tile.fill(pass, plan.neighbours, tile, worker.head());
     __syncthreads();
@@ -126,7 +127,7 @@ __global__ void __launch_bounds__(kBlock, kMinBlocks<AttentionPass>)
   }
   typename AttentionPass::State total = totals[threadIdx.x];
   reduce_row_group(total, rank, plan.row_group_size, pass.layout.lane_bits + plan.row_bits);
-  if (is_real && rank == 0) worker.finish(total);
+  if (graph.begin <= graph.end && rank == 0) worker.finish(total);
 }
 
 template <class AttentionPass>
@@ -146,8 +147,7 @@ void run(const AttentionPass& pass, const AttendPairsArgs& args, Context& contex
       min<int64_t>(int64_t{lane_groups} * rows.perm.rows, neighbours.entries) / rows.perm.entries;
   const int row_group_bits = row_group_bits_for_pairs(
       rows.perm, neighbours, int64_t{pass.parts()} << lane_bits, kBlock / kWarp, to_fill_block);
-  const PairPlan plan{rows,
-                      neighbours,
+  const PairPlan plan{neighbours,
                       args.pairs.self_pairs,
                       ceil_log2(lane_groups, kBlock) - row_group_bits,
                       Index{1} << row_group_bits,
@@ -155,7 +155,7 @@ void run(const AttentionPass& pass, const AttendPairsArgs& args, Context& contex
                       static_cast<Index>(row_bytes / 16)};
   launch(context, attend_pairs_kernel<AttentionPass>,
          ceil_div<int64_t>(rows.perm.entries, lane_groups >> row_group_bits) * pass.parts(),
-         fixed_bytes + tile_nodes * endpoint_bytes, pass, plan);
+         fixed_bytes + tile_nodes * endpoint_bytes, pass, rows, plan);
 }
 
 }  // namespace

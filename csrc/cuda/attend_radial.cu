@@ -112,7 +112,7 @@ __global__ void __launch_bounds__(kBlock, AttentionPass::kHighOccupancy ? 3 : 1)
   for (Index at = graph.begin + rank; __any_sync(kWholeWarp, at < graph.end);) {
     SumsOf<AttentionPass> sums;
     sums.reset();
-    for (Index step = 0; step < kRunNodes && __any_sync(kWholeWarp, at < graph.end); ++step) {
+    for (Index left = kRunNodes; left > 0 && __any_sync(kWholeWarp, at < graph.end); --left) {
       const Index other = at < graph.end ? plan.neighbours.column(at) : 0;
       const Separation<S> apart(own, plan.neighbour_pos.row<S>(other), density, plan.knots);
       const Cubic<S, S> cubic(load_values<S, kWindow>(spline + apart.knot));

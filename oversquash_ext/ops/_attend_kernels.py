@@ -203,9 +203,6 @@ def launch(
 ) -> None:
     """Runs the forward pass, or given `grads` the backward pass."""
     out, stats, events = results
-    sorts = _sorts(settings, extents)
-    if _can_sort(settings) and not sorts:
-        stats = stats[: out.size(0)]
     weight = None if weight is None else dense_rows(weight.reshape(1, -1))
     bias = None if bias is None else dense_rows(bias)
     shared = (
@@ -217,7 +214,7 @@ def launch(
     if isinstance(graph, CsrCsc):
         rows = by_target(graph), by_source(graph)
         _native.binary.attend_edges(*shared, *rows, settings.loops, vectors)
-    elif sorts:
+    elif _sorts(settings, extents):
         sort = partial(_sort_events, events, key, query, graph)
         _native.binary.attend_sorted(*shared, graph, events, sort, max_scores)
     else:

@@ -186,9 +186,10 @@ def _backward(
     # A node's gradient has a part for each head, and for each end that the node stands at.
     is_shared = pos.size(0) == sources
     pos_parts = pos.new_empty(pos.size(0), (1 + is_shared) * heads, _AXES)
-    by_end = pos_parts.chunk(2, 1) if is_shared else pos_parts.split([sources, targets])
-    matrices = (x.flatten(1) for x in (grad_query, grad_key, grad_value, *by_end))
-    grads = aligned_rows(grad.flatten(1)), *matrices, grad_spline
+    parts = pos_parts.flatten(1)
+    by_end = parts.chunk(2, 1) if is_shared else parts.split([sources, targets])
+    matrices = (x.flatten(1) for x in (grad_query, grad_key, grad_value))
+    grads = aligned_rows(grad.flatten(1)), *matrices, *by_end, grad_spline
     _launch(results, grads, inputs, seed, settings, density, graph)
     return grad_query, grad_key, grad_value, pos_parts.sum(1), grad_spline
 
@@ -204,8 +205,9 @@ def _launch(
 ) -> None:
     """Runs the forward pass, or given `grads` the backward pass."""
     (out, stats), (*heads, pos, spline) = results, inputs
-    pos = dense_rows(pos)
-    by_end = pos[: graph.source_perm.size(0)], pos[pos.size(0) - out.size(0) :]
+    pos, sources, targets = dense_rows(pos), heads[2].size(0), out.size(0)
+    is_shared = pos.size(0) == sources == targets
+    by_end = (pos, pos) if is_shared else pos.split([sources, targets])
     _native.binary.attend_radial(
         (settings.scale, settings.dropout, density),
         (*(aligned_rows(x.flatten(1)) for x in heads), *by_end, dense_rows(spline), seed),

@@ -42,6 +42,28 @@ def test_the_log_sees_launches_and_each_kind_of_wait():
     assert (log.launch, log.wait) == (["fill_", "exp", *["ours.aggregate_complete"] * 2], [])
 
 
+@pytest.mark.parametrize("method", ["sort", "tiles"])
+def test_two_sets_take_one_wait_to_build_and_the_launches_of_one_set(gat_method, method):
+    gat_method(method)
+    sources, targets = torch.tensor([[2, 0, 0, 3], [1, 0, 2, 2]]).cuda()
+    with stand_in.logged() as log:
+        between = ox.Complete.between(sources, targets)
+    assert log.wait == ["event"]
+    x = torch.randn(4, 2, 8).cuda().requires_grad_()
+
+    def run(graph):
+        with stand_in.logged() as log:
+            out = ox.ops.gat_attention(x, x[..., 0], x[..., 1], graph)
+            out = ox.ops.film_sum(*[ox.ops.dot_attention(out, x, x, graph)[:, 0]] * 3, graph)
+            torch.autograd.grad(out, x, out)
+        return log.launch, log.wait
+
+    assert run(between) == run(ox.Complete(sources))
+    with stand_in.capturing():
+        out = ox.ops.dot_attention(x, x, x, between)
+        torch.autograd.grad(out, x, out, create_graph=True)[0].sum().backward()
+
+
 LAYERS = FAST | {
     "PNAConv many towers": lambda: pna(["mean", "max"], towers=10),
     "PNAConv divided": lambda: pna(["mean", "max"], towers=5, divide_input=True),

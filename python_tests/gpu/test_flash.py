@@ -126,6 +126,25 @@ def test_our_kernel_keeps_what_flash_attention_would_change_or_slow(flash_calls)
     assert flash_calls == []
 
 
+@pytest.mark.parametrize(
+    ("targets", "calls"), [([40, 0, 300, 2, 9], ["forward", "backward"]), ([40, 1, 300, 2, 9], [])]
+)
+def test_it_serves_two_sets_unless_a_graph_has_only_one(flash_calls, targets, calls):
+    (_, key, value), one_set = problem()
+    batch = torch.repeat_interleave(torch.tensor(targets)).cuda()
+    query = torch.randn(len(batch), 2, 16).to(key)
+    graph = ox.Complete.between(one_set.batch, batch)
+
+    def attend(*heads):
+        return ox.ops.dot_attention(*heads, graph)
+
+    ours, upstream = with_gradients(attend, (query, key, value))
+    assert flash_calls == calls
+    exact, _ = with_gradients(attend, [x.double() for x in (query, key, value)], upstream)
+    for actual, expected in zip(ours, exact, strict=True):
+        assert (actual - expected).norm() <= torch.finfo(torch.bfloat16).eps * expected.norm()
+
+
 def test_it_compiles_whole_and_has_second_derivatives(flash_calls, compile_whole):
     inputs, graph = problem()
     attend = ox.ops.dot_attention

@@ -18,6 +18,7 @@ def make_step(reduce, device="cuda"):
     sparse = ox.Adjacency(random_edges(2000, 2000, 30_000).clamp(max=1500).to(device), 2000)
     batch = shuffled_batch([5, 1995]).to(device)
     full, others = ox.Complete(batch), ox.Complete(batch, self_pairs=False)
+    between = ox.Complete.between(batch, shuffled_batch([1990, 0, 10]).to(device))
     weights = torch.rand(30_000, device=device)
 
     def step(x):
@@ -27,7 +28,7 @@ def make_step(reduce, device="cuda"):
         heads = x.view(2000, 4, 16)
         vectors = {"edge_attr": weight.unsqueeze(1), "edge_map": x[:1]}
         out = out + ox.ops.dot_attention(heads, heads, heads, sparse, **vectors).flatten(1)
-        for graph, dropout in ((sparse, 0.0), (full, 0.0), (others, 1.0)):
+        for graph, dropout in ((sparse, 0.0), (full, 0.0), (between, 0.0), (others, 1.0)):
             # At rate 1 the mask is drawn, yet the result does not depend on the seed.
             parts = [
                 ox.ops.gat_attention(heads, heads[..., 0], heads[..., 1], graph, dropout=dropout),
