@@ -27,6 +27,7 @@ from oversquash_ext.graph._csr import (
     group_and_measure,
     group_unchecked,
 )
+from oversquash_ext.graph._masks import as_bool_mask
 from oversquash_ext.graph._pairs import all_pairs, check_pair_count, pairs_into, random_pairs
 from oversquash_ext.graph._sorting import Sorted, measured
 from oversquash_ext.graph._transfers import Readback
@@ -143,13 +144,16 @@ class Complete(GraphValue):
 
     @classmethod
     def from_mask(cls, mask: Tensor, *, self_pairs: bool = True) -> "Complete":
-        """The graphs of a padded batch. `mask` is bool [B, N], true for a real node.
+        """The graphs of a padded batch. `mask` is 1 for a real node, and 0 for padding.
 
-        The nodes are numbered as the rows of `x[mask]`.
+        It is [..., N] or [..., N, 1], of any dtype. Nodes are numbered as the rows of `x[mask]`.
         """
-        check_mask(mask)
+        mask = as_bool_mask(mask)
+        if mask.dim() < 2:
+            raise ValueError(f"mask must have shape [B, N], not {list(mask.shape)}")
         check_elements(mask.shape, "mask")
-        return cls.from_sizes(mask.sum(1), self_pairs=self_pairs)
+        mask = mask.squeeze(-1) if mask.dim() > 2 and mask.size(-1) == 1 else mask
+        return cls.from_sizes(mask.sum(-1).flatten(), self_pairs=self_pairs)
 
     @property
     def self_pairs(self) -> bool:
@@ -350,11 +354,3 @@ class Complete(GraphValue):
 
 def _sizes(host_ptr: Tensor) -> Tensor:
     return host_ptr.cpu().diff().long()  # torch.load may have put it on a GPU.
-
-
-def check_mask(mask: Tensor) -> None:
-    check_dense(mask, "mask")
-    if mask.dtype != torch.bool:
-        raise TypeError(f"mask must be bool, true for a real node, not {mask.dtype}")
-    if mask.dim() != 2:
-        raise ValueError(f"mask must have shape [B, N], not {list(mask.shape)}")

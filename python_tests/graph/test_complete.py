@@ -57,7 +57,6 @@ def test_moves_between_devices(device):
         (lambda: ox.Complete.from_sizes([2, -1]), IndexError, "sizes holds -1"),
         (lambda: ox.Complete.from_sizes([1.5]), TypeError, "must be an integer"),
         (lambda: ox.Complete.from_sizes([2**30] * 4), ValueError, "sum of sizes"),
-        (lambda: ox.Complete.from_mask(torch.ones(2, 3)), TypeError, "mask must be bool"),
         (lambda: ox.Complete.from_mask(torch.ones(3).bool()), ValueError, r"\[B, N\]"),
     ],
 )
