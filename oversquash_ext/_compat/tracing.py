@@ -24,6 +24,16 @@ def is_traced() -> bool:
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 
+def is_mapped(tensor: torch.Tensor) -> bool:
+    """Whether a tensor has another value for each sample of an uncompiled `vmap`."""
+    functorch = torch._C._functorch
+    while not torch.compiler.is_compiling() and functorch.is_functorch_wrapped_tensor(tensor):
+        if functorch.is_batchedtensor(tensor):
+            return True
+        tensor = functorch.get_unwrapped(tensor)
+    return False
+
+
 def unbacked_size(at_least: int = 0) -> Any:
     """Returns a count that only the data can tell, for the shape function of an op.
 
