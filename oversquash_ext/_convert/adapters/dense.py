@@ -93,12 +93,13 @@ class _AsSparseGat:
 
 def _pairs_only(plan: Callable[[Any, CallSpec], Plan]) -> Adapter:
     def checked(layer: Any, spec: CallSpec) -> Plan | Unsupported:
-        if spec.edges and spec.pairs:
-            raise ValueError(
-                f"{type(layer).__name__} takes a dense matrix, which cannot hold the real edges "
-                "beside the pairs."
-            )
-        return Unsupported("it takes a dense matrix") if spec.edges else plan(layer, spec)
+        if spec.edges:
+            return Unsupported("it keeps the real edges")
+        return (
+            plan(layer, spec)
+            if spec.pair_weight is None
+            else Unsupported("the pairs have a weight")
+        )
 
     return Adapter(checked, ("nn",), is_dense=True)
 
