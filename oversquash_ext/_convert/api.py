@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from oversquash_ext._convert import gps, patch
-from oversquash_ext._convert.adapters import adapter_of
 from oversquash_ext._convert.arguments import LayerSignature
 from oversquash_ext._convert.batches import BatchRules
 from oversquash_ext._convert.context import ModelContext, context_of
@@ -115,7 +114,9 @@ def fully_adjacent(
 
     context = context_of(model) or ModelContext(model)
     is_dense = [runner.is_dense for runner in runners.values()]
-    context.rules = BatchRules(not (single_graph or all(is_dense)), any(is_dense), check_batch)
+    context.rules = BatchRules(
+        not (single_graph or all(is_dense)), any(is_dense), check_batch, single_graph
+    )
     for name, runner in runners.items():
         runner.context = context
         runner.steps.attach(layers[name], context)
@@ -199,7 +200,8 @@ def accelerate(model: Model) -> Model:
 def _gains_by_accelerating(layer: torch.nn.Module) -> bool:
     if any(isinstance(own, Plan) for own in plans_on_edges(layer)):
         return True
-    takes_edges = LayerSignature(layer).edges is not None and not adapter_of(layer).is_dense
+    signature = LayerSignature(layer)
+    takes_edges = signature.edges is not None and not signature.takes_matrix
     return takes_edges and can_be_lowered(layer) and not patch.has_own_forward(layer)
 
 

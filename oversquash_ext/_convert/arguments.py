@@ -8,6 +8,7 @@ from torch import Tensor
 
 from oversquash_ext._convert.bytecode import names_used
 from oversquash_ext._convert.packing import Packing, holds_edges
+from oversquash_ext._convert.padded.recognise import mask_argument, matrix_argument
 from oversquash_ext._convert.patch import unchanged_type
 from oversquash_ext.graph import Adjacency
 
@@ -127,7 +128,8 @@ class LayerSignature(Signature):
     """A graph layer's parameters. `edges` and `nodes` name the likeliest ones for those roles.
 
     They are listed as a `Packing` shows them. If the layer takes a Data, `fields` names those that
-    it reads, and `mentions` has every name in its code.
+    it reads, and `mentions` has every name in its code. If it `takes_matrix`, `edges` names that
+    matrix, which also holds the `edge_weight`, and `mask` its mask of the real nodes.
     """
 
     def __init__(self, layer: torch.nn.Module) -> None:
@@ -144,10 +146,17 @@ class LayerSignature(Signature):
             self._find_aliases()
             self._find_edges(layer)
         self.names_edges = self.edges is not None
+        self.takes_matrix = name == self.edges == "adj"
+        if is_users and self.edges is None:
+            self.edges = matrix_argument(layer, self.names)
+            self.takes_matrix = self.edges is not None
+        self.mask = mask_argument(self.names) if self.takes_matrix else None
         if is_users and self.edges is None:
             self.edges = next(iter(self.names[1:2]), None)
         others = [name for name in self.names if name not in (self.edges, *self.rows)]
         self.nodes = "x" if "x" in others else next(iter(others), None)
+        if self.takes_matrix:
+            self.names = [*self.names, "edge_weight"]
 
     def _find_aliases(self) -> None:
         for ours, others in _ALIASES.items():
@@ -206,6 +215,8 @@ class LayerSignature(Signature):
     def edges_in(self, call: Call) -> str:
         """Names the argument that holds the edges. A call shows it better than the names do."""
         assert self.edges is not None
+        if self.takes_matrix:
+            return self.edges
         if self.edges in ("edge_index", "adj", "adj_t") or lists_edges(
             call.arguments.get(self.edges)
         ):

@@ -31,6 +31,7 @@ class BatchRules(NamedTuple):
     needs_batch: bool
     takes_mask: bool
     check_batch: bool
+    single_graph: bool
 
     @property
     def keywords(self) -> tuple[str, ...]:

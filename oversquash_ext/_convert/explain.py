@@ -134,7 +134,10 @@ def _by_mode(runner: LayerRunner, texts: list[str]) -> list[str]:
 def _on_pairs(runner: FullyAdjacentForward, plan: Plan | Unsupported) -> str:
     if isinstance(plan, Unsupported):
         limit = runner.values.max_pairs
-        return f"explicit edges, at most {limit:,} ({plan.reason}); cost n² d time and memory"
+        listed = "the real matrix" if runner.is_dense else "explicit edges"
+        return f"{listed}, at most {limit:,} ({plan.reason}); cost n² d time and memory"
+    if runner.is_dense:
+        return f"{plan.method}; cost {plan.cost}"
     if runner.keep_edges and plan.method == plan.on_edges:
         return f"{plan.method}; cost {'' if plan is _SYMBOLIC else 'E d + '}{plan.cost}"
     if runner.keep_edges:

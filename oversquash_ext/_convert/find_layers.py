@@ -14,6 +14,7 @@ from oversquash_ext._convert.copying import apart_from_the_program, trial_copy
 from oversquash_ext._convert.heads import LayerCall, last_calls
 from oversquash_ext._convert.on_edges import AcceleratedForward
 from oversquash_ext._convert.on_pairs import FullyAdjacentForward
+from oversquash_ext._convert.padded.recognise import mixes_nodes
 from oversquash_ext._convert.patch import runner_of
 from oversquash_ext._convert.state.attributes import is_users_code
 from oversquash_ext._layers.layer import GraphLayer
@@ -68,12 +69,24 @@ def _is_plain_layer(module: torch.nn.Module) -> bool:
     """Tells a layer, with perhaps a block for its edges and one for its nodes, from a stack."""
     if not _passes_messages(module) or any(map(_is_known_layer, module.modules())):
         return False
+    if any(map(_is_dense_layer, module.modules())):
+        return False
     inner = [name for name, own in module.named_modules() if name and _passes_messages(own)]
     owners = [module.get_submodule(name.rpartition(".")[0]) for name in inner]
     is_one_step = all(is_within(inner[-1], name) for name in inner) or _is_one_of(
         module, _META_LAYER
     )
     return is_one_step and not any(isinstance(owner, _CONTAINERS) for owner in owners)
+
+
+def _is_dense_layer(module: torch.nn.Module) -> bool:
+    """Whether a plain module mixes nodes by an adjacency matrix, and holds no layer that does."""
+    is_users = is_users_code(type(module).__module__)
+    if not (is_users and LayerSignature(module).takes_matrix and mixes_nodes(module)):
+        return False
+    return not any(
+        _is_known_layer(own) or _is_dense_layer(own) for own in list(module.modules())[1:]
+    )
 
 
 def find_graph_layers(model: torch.nn.Module, named: Sequence[str] = ()) -> Layers:
@@ -86,14 +99,15 @@ def find_graph_layers(model: torch.nn.Module, named: Sequence[str] = ()) -> Laye
         if any(is_within(name, outer) for outer in layers):
             continue
         is_changed = isinstance(runner_of(module), (AcceleratedForward, FullyAdjacentForward))
-        is_layer = is_changed or _is_known_layer(module)
+        is_layer = is_changed or _is_known_layer(module) or (name != "" and _is_dense_layer(module))
         if not is_layer and _is_plain_layer(module):
             holds_named = any(own != name and is_within(own, name) for own in named)
             is_stack = name == "" and any(map(_passes_messages, list(module.modules())[1:]))
             is_layer = not (holds_named or is_stack)
         if not is_layer and name and name in named and is_users_code(type(module).__module__):
             is_layer = not any(
-                _is_known_layer(own) or _is_plain_layer(own) for own in module.modules()
+                _is_known_layer(own) or _is_plain_layer(own) or _is_dense_layer(own)
+                for own in module.modules()
             )
         if is_layer:
             layers[name] = module
@@ -107,8 +121,9 @@ def graph_layers(model: torch.nn.Module, named: Sequence[str] = ()) -> Layers:
     if not layers:
         raise ValueError(
             f"{type(model).__name__} holds no graph layer: no module takes an edge_index, alone or "
-            "in a Data, and reduces over it. To fully_adjacent, name the module with layer=... Or "
-            "add oversquash_ext.nn.FullyAdjacent to the model, as in examples/padded_model.py."
+            "in a Data, and reduces over it, or multiplies by an adj. To fully_adjacent, name the "
+            "module with layer=... Or add oversquash_ext.nn.FullyAdjacent to the model, as in "
+            "examples/padded_model.py."
         )
     return layers
 

@@ -48,7 +48,8 @@ class FullyAdjacent(torch.nn.Module):
     The layer itself is not changed. Its hooks run, and see all pairs as its edges.
 
     Args:
-        conv: a PyG layer, one from `oversquash_ext.nn`, or any module that takes `(x, edge_index)`.
+        conv: a PyG layer, one from `oversquash_ext.nn`, or any module that takes `(x, edge_index)`
+            or `(x, adj)`.
         self_pairs: whether each node is its own neighbour. A `Complete` brings its own setting.
             Between two sets of nodes it must be True.
         single_graph: take [N, d] input without a `batch` to be one graph.
@@ -114,7 +115,7 @@ class FullyAdjacent(torch.nn.Module):
         mask: Tensor | None = None,
         size: tuple[int, int] | None = None,
     ) -> Tensor:
-        """Takes [N, d] with `batch`, or padded [B, N, d] with an optional bool `mask` [B, N].
+        """Takes [N, d] with `batch`, or padded [..., N, d] with an optional 0/1 `mask` [..., N].
 
         The result has the same layout. Padding is never read, and gets zero output and gradient.
 
@@ -133,7 +134,8 @@ class FullyAdjacent(torch.nn.Module):
         if size is not None or isinstance(batch, (tuple, list)) or is_between(batch):
             raise ValueError("between two sets of nodes, x must be (x_source, x_target)")
         check_dense(x, "x")
-        if x.dim() <= 2:
+        is_one_padded = x.dim() == 2 and mask is not None and mask.shape[:1] == x.shape[:1]
+        if x.dim() <= 2 and not (is_one_padded and batch is None):
             return self._within(x, self._graph(x, batch, mask))
         if batch is not None:
             raise ValueError("padded [B, N, d] input takes `mask=`, by keyword, and no batch")
@@ -244,7 +246,13 @@ def _check_arguments(
     conv: torch.nn.Module, runner: FullyAdjacentForward, ends: tuple[str, ...]
 ) -> None:
     signature = runner.signature
-    supplied = (*(ends or [signature.nodes]), signature.edges, "batch", *EDGE_ARGUMENTS)
+    supplied = (
+        *(ends or [signature.nodes]),
+        signature.edges,
+        signature.mask,
+        "batch",
+        *EDGE_ARGUMENTS,
+    )
     if missing := [name for name in signature.required if name not in supplied]:
         raise TypeError(
             f"{type(conv).__name__} also needs {', '.join(missing)}, which FullyAdjacent does not "

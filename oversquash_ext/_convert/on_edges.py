@@ -54,6 +54,8 @@ _ON_EDGES = CallSpec(edges=True)
 def plans_on_edges(layer: Any) -> list[Plan | Unsupported]:
     if has_own_forward(layer):
         return [Unsupported("its forward was replaced")] * 2
+    if LayerSignature(layer).takes_matrix:
+        return [Unsupported("it takes a dense matrix")] * 2
     adapter = adapter_of(layer)
     has_attr = not adapter.edge_attr_is_optional and adapter.edge_width(layer, 1) is not None
     return static_plans(layer, CallSpec(edges=True, has_edge_attr=has_attr))

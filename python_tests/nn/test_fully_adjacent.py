@@ -191,7 +191,6 @@ def test_layers_and_settings_that_cannot_work_are_refused(conv, keywords, error,
         ((3, 2), {"mask": torch.ones(1, 3).bool()}, ValueError, "needs padded"),
         ((1, 3, 2), {"batch": torch.ones(1, 3).bool()}, ValueError, "by keyword"),
         ((1, 3, 2), {"mask": torch.ones(3, 1).bool()}, ValueError, r"shape \[1, 3\]"),
-        ((1, 3, 2), {"mask": torch.ones(1, 3)}, TypeError, "must be bool"),
         ((2,), {}, ValueError, r"\[N, d\] or \[B, N, d\]"),
     ],
 )

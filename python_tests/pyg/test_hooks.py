@@ -66,7 +66,7 @@ def test_a_hook_within_a_dense_layer_sees_its_padded_layout(name, alone):
     conv, x, ones = getattr(pyg, name)(5, 6), torch.randn(1, 4, 5), torch.ones(1, 4, 4)
     next(conv.children()).register_forward_hook(lambda _module, _args, out: out.softmax(1))
     expected = conv(x, ones)
-    out = ox.nn.FullyAdjacent(conv)(x) if alone else ox.fully_adjacent(Dense(conv))(x, 0 * ones)
+    out = ox.nn.FullyAdjacent(conv)(x) if alone else ox.fully_adjacent(Dense(conv))(x, ones.triu())
     torch.testing.assert_close(out, expected)
 
 
