@@ -6,8 +6,10 @@ import torch
 from forces_support import CUTOFF, explicit_bias
 
 import oversquash_ext as ox
+from oversquash_ext._convert.padded.evidence import checked_blocks, real_nodes
 from oversquash_ext._layers.gat_scores import value_and_scores
 from oversquash_ext.graph._crossing import checked_batch
+from oversquash_ext.graph._masks import as_bool_mask
 from oversquash_ext.graph._pairs import all_pairs
 from oversquash_ext.graph._slots import edges_of_type, exact_slots, tiled_slots
 from oversquash_ext.ops._attend import attend_with_lse
@@ -107,6 +109,9 @@ def use_every_op(device):
     gated_sum(*torch.randn(3, 72, 4, device=device), others)
     sparse._with_loops()
     checked_batch(batch, torch.arange(72, device=device).expand(2, -1))
+    matrix, halves = torch.eye(4, device=device), torch.tensor([0, 0, 1, 1], device=device)
+    real_nodes(matrix, as_bool_mask(halves), halves, False, False, "this test")
+    checked_blocks(matrix, halves)
     edges_of_type(sparse._edge_index, sparse._edge_index[0] % 3, 1)
     exact_slots(edges[0] % 3, edges[1], 3)
     ox.Adjacency._unchecked(edges, 12, 12)

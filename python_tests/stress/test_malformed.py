@@ -27,7 +27,7 @@ IN_PLAIN_TORCH = [
     "typed_outer",
     "typed_scatter",
 ]
-ONLY_COMPARE = ["checked_batch", "edges_of_type", "unique_keys"]
+ONLY_COMPARE = ["checked_batch", "edges_of_type", "unique_keys", "checked_blocks", "real_nodes"]
 REFUSALS = (AttributeError, IndexError, RuntimeError, TypeError, ValueError)
 OUT_OF_RANGE = [-1, 2**31 - 1, -(2**31), 10_000]
 
