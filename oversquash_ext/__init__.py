@@ -1,7 +1,6 @@
 """Fully-adjacent graph layers and fast aggregation kernels for PyTorch."""
 
 import importlib
-from types import ModuleType
 from typing import TYPE_CHECKING
 
 from oversquash_ext import nn, ops
@@ -11,15 +10,17 @@ from oversquash_ext._convert.given_batch import graphs
 from oversquash_ext._native import __version__
 from oversquash_ext.graph import Adjacency, Complete, EdgesAndPairs
 
-if TYPE_CHECKING:
-    from oversquash_ext import diagnostics, rewiring
-
 __all__ = [
     "Adjacency",
+    "Comparison",
     "Complete",
+    "Diagnosis",
     "EdgesAndPairs",
+    "Variant",
     "__version__",
     "accelerate",
+    "compare",
+    "diagnose",
     "diagnostics",
     "explain",
     "fully_adjacent",
@@ -30,8 +31,32 @@ __all__ = [
     "rewiring",
 ]
 
+# These load SciPy, which training does not need. Each name is listed with its module.
+_LAZY_MODULES = ("diagnostics", "rewiring")
+_LAZY_FUNCTIONS = {
+    "Comparison": "_tools.compare.result",
+    "Diagnosis": "_tools.diagnose.diagnosis",
+    "Variant": "_tools.compare.variants",
+    "compare": "_tools.compare.api",
+    "diagnose": "_tools.diagnose.api",
+}
 
-def __getattr__(name: str) -> ModuleType:
-    if name in ("diagnostics", "rewiring"):  # They load SciPy, which training does not need.
-        return importlib.import_module(f"{__name__}.{name}")
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+if TYPE_CHECKING:
+    from oversquash_ext import diagnostics, rewiring
+    from oversquash_ext._tools.compare.api import compare
+    from oversquash_ext._tools.compare.result import Comparison
+    from oversquash_ext._tools.compare.variants import Variant
+    from oversquash_ext._tools.diagnose.api import diagnose
+    from oversquash_ext._tools.diagnose.diagnosis import Diagnosis
+else:  # A type checker that saw `__getattr__` would accept any misspelt name.
+
+    def __getattr__(name: str) -> object:
+        if name in _LAZY_MODULES:
+            return importlib.import_module(f"{__name__}.{name}")
+        if name in _LAZY_FUNCTIONS:
+            return getattr(importlib.import_module(f"{__name__}.{_LAZY_FUNCTIONS[name]}"), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,5 +1,6 @@
 """What each experiment's part of a report is made from."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 from oversquash_ext._common import Record
@@ -9,10 +10,14 @@ from oversquash_ext.training._task import DIVERGED, OUT_OF_TIME
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-LEGEND = "† cut short. ‡ left the paper's protocol."
+LEGEND = (
+    "† cut short. ‡ left the paper's protocol. A repeat is a test graph that is a copy of a "
+    "training or validation graph."
+)
 Cell = str | int | float | None
 # For each kind of run that a report takes, what it needs of the configuration and of the result.
-Shapes = dict[str, tuple[Shape, Shape]]
+# The latter may depend on the result.
+Shapes = dict[str, tuple[Shape, Shape | Callable[[Record], Shape]]]
 
 
 def marked(is_cut_short: bool, is_off_protocol: bool) -> str:
@@ -41,6 +46,13 @@ class Section(NamedTuple):
     table: list[list[str]]  # To read. The first row is the header.
     records: list[dict[str, Cell]]  # To compute with.
     figure: "Figure | None" = None
+
+
+def without_repeats(repeats: int | None, score: str) -> str:
+    """The cell beside a score whose test graphs may repeat training or validation graphs."""
+    if repeats is None:
+        return "not counted"
+    return f"{score} (repeats: {repeats:,})" if repeats else ""
 
 
 def published_mean(cell: str) -> float | None:
