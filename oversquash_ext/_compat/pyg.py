@@ -45,6 +45,13 @@ def is_softmax(frame: FrameType) -> bool:
     return is_pygs and frame.f_code.co_name == "softmax"
 
 
+def is_generated_member(name: str, member: Any) -> bool:
+    """Whether PyG put this on a layer or its class, to speed up `propagate` or the like."""
+    if name == "inspector" or name.startswith(("_orig_", "_jinja_")):
+        return True
+    return callable(member) and is_generated_module(getattr(member, "__module__", None) or "")
+
+
 def is_named_for(layer_name: str, edge_type: tuple[Any, ...]) -> bool:
     """Whether `to_hetero` or `HeteroConv` keeps a layer under this type. None is any relation."""
     for separator, start, end, unsafe, safe in _TYPE_KEYS:

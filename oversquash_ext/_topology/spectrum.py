@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 from scipy.sparse.linalg import lobpcg
 
+from oversquash_ext._topology.graph import Graph
 from oversquash_ext._topology.laplacian import Laplacian
 from oversquash_ext._topology.matrix import among, degrees, dense_stack, normalised
 from oversquash_ext._topology.partition import DENSE_NODES, Flags, Floats, Integers, Matrix
-from oversquash_ext._topology.undirected import Undirected
 
 MAX_MODES = DENSE_NODES // 10  # LOBPCG turns to a dense matrix when asked for a fifth of them.
 _ROUNDS, _ITERATIONS = 8, 60
@@ -21,17 +21,23 @@ class Modes(NamedTuple):
 
     nodes: Integers  # [B, n]
     values: Floats  # [B, k], rising.
-    vectors: Floats  # [B, n, k]
+    vectors: Floats  # [B, n, k], but may be empty if they were not asked for.
     residuals: Floats  # [B, k]. An eigenvalue lies this close to each value.
 
 
-def lowest_modes(graph: Undirected, wanted: Flags, count: int, tolerance: float) -> Iterator[Modes]:
+def lowest_modes(
+    graph: Graph, wanted: Flags, count: int, tolerance: float, with_vectors: bool = True
+) -> Iterator[Modes]:
     """Yields the modes of the wanted components, to a `tolerance` relative to the lowest."""
     components, smoothing = graph.components, normalised(graph.matrix)
     for nodes in components.stacks(wanted & (components.sizes > 1)):
         size, kept = nodes.shape[1], slice(1, count + 1)
         if size <= DENSE_NODES:
-            values, vectors = np.linalg.eigh(np.eye(size) - dense_stack(smoothing, nodes))
+            laplacians = np.eye(size) - dense_stack(smoothing, nodes)
+            if with_vectors:
+                values, vectors = np.linalg.eigh(laplacians)
+            else:
+                values, vectors = np.linalg.eigvalsh(laplacians), np.zeros((*nodes.shape, 0))
             yield Modes(nodes, values[:, kept], vectors[..., kept], np.zeros_like(values[:, kept]))
         else:
             found = _iterate(among(graph.matrix, nodes), count, tolerance)
