@@ -188,7 +188,8 @@ def aggregate_then(
         return out if transform is None else transform(out)
     if isinstance(weight, Tensor):
         check_edge_weight(weight, graph)
-    rows = _pool_sources(x if weight is None or weight == 1 else x * weight, graph, reduce)
+    rows, graphs = _sources_read(x if weight is None or weight == 1 else x * weight, graph, reduce)
+    rows = reduce(rows, graphs) if callable(reduce) else pool(rows, graphs, parse_reduce(reduce))
     if transform is None:
         return broadcast(rows, graph._targets)
     if isinstance(transform, torch.nn.Module) and not is_linear_map(transform):
@@ -196,8 +197,8 @@ def aggregate_then(
     return broadcast(transform(rows), graph._targets)
 
 
-def _pool_sources(x: Tensor, pairs: Complete, reduce: Reduce) -> Tensor:
-    """Returns a row for each graph. The sources of a graph without targets have no effect."""
+def _sources_read(x: Tensor, pairs: Complete, reduce: Reduce) -> tuple[Tensor, Segments]:
+    """Returns the rows to pool, and their graphs. Those of a graph without targets do nothing."""
     sources = pairs._sources
     if pairs.is_bipartite and (torch.compiler.is_compiling() or _has_unread_sources(pairs)):
         is_read = (pairs._targets.counts() > 0)[sources.segment_of]
@@ -206,7 +207,7 @@ def _pool_sources(x: Tensor, pairs: Complete, reduce: Reduce) -> Tensor:
             x, sources = x[is_read], group_unchecked(sources.segment_of[is_read], sources.size)
         else:
             x = x.where(per_row(is_read, x), 0)
-    return reduce(x, sources) if callable(reduce) else pool(x, sources, parse_reduce(reduce))
+    return x, sources
 
 
 def _has_unread_sources(pairs: Complete) -> bool:
