@@ -58,7 +58,7 @@ def cases(generator: torch.Generator) -> Iterator[KernelCase]:
     yield _attention_case("gat", "sorted", large)
     yield _attention_case("dot", "large graphs", large)  # In 16 bits, by flash.
     large = _between([max(SORT_FROM.values()) + 100, 9], [max(SORT_FROM.values()), 5])
-    yield _attention_case("gat", "sorted, two sets", large)
+    yield _attention_case("gat", "two sets, sorted", large)
     yield KernelCase("sorting and self loops", [partial(_normalised, sparse.edge_index)], [x])
 
 
