@@ -1,5 +1,9 @@
 """Reads what PyG's layers keep private. Nothing here imports PyG."""
 
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
@@ -50,6 +54,22 @@ def is_generated_member(name: str, member: Any) -> bool:
     if name == "inspector" or name.startswith(("_orig_", "_jinja_")):
         return True
     return callable(member) and is_generated_module(getattr(member, "__module__", None) or "")
+
+
+@contextmanager
+def forgetting_sequentials() -> Iterator[None]:
+    """Lets a block build PyG's `Sequential` from a seed that other blocks use too.
+
+    PyG keeps each one's `forward` in a module whose name it draws from `random`. A later one that
+    drew the same name would silently run the earlier one's layers.
+    """
+    before = set(sys.modules)
+    try:
+        yield
+    finally:
+        for name in set(sys.modules) - before:
+            if re.search(r"_[0-9a-f]{6}$", name) and hasattr(sys.modules[name], "forward"):
+                del sys.modules[name]
 
 
 def is_named_for(layer_name: str, edge_type: tuple[Any, ...]) -> bool:
