@@ -1,5 +1,8 @@
 """Small graphs and a small model for `ox.compare`."""
 
+import gzip
+import json
+
 import torch
 from torch.nn import Embedding, Linear, Module, ModuleList, ReLU, Sequential
 from torch_geometric.data import Data
@@ -60,3 +63,15 @@ def runs_of(result):
         name: [{key: run[key] for key in run if key != "seconds"} for run in row["runs"]]
         for name, row in rows_of(result).items()
     }
+
+
+def write_peptides(folder, labels=2):
+    folder.mkdir(parents=True, exist_ok=True)
+    with gzip.open(folder / "graphs.jsonl.gz", "wt") as file:
+        for number, graph in enumerate(paths()):
+            bonds = [[atom, 1 + atom % 2, atom + 1] for atom in range(graph.num_nodes - 1)]
+            classes = [number >> label % 2 & 1 for label in range(labels)]
+            print(json.dumps({"atoms": graph.x.tolist(), "graph": bonds, "labels": classes}), file=file)
+    parts = {"train": [*range(12)], "val": [12, 13, 14, 15], "test": [16, 17, 18, 19]}
+    (folder / "splits.json").write_text(json.dumps(parts))
+    return folder

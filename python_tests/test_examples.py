@@ -3,6 +3,7 @@ import runpy
 
 import pytest
 
+from compare_support import write_peptides
 from run_support import write_tables
 from support import ROOT, real_data, run_python
 
@@ -29,6 +30,14 @@ def test_train_forces_learns_them(capsys):
     first, *_, last = percentages(capsys.readouterr().out)
     assert first > 90
     assert last < 35
+
+
+def test_compare_peptides_prints_each_seed(tmp_path, capsys):
+    folder, out = write_peptides(tmp_path / "data", labels=10), tmp_path / "out"
+    main = runpy.run_path(str(EXAMPLES / "compare_peptides.py"))["main"]
+    main([str(folder), "--out", str(out), "--seeds", "2", "--epochs", "1"])
+    found = re.findall(r"^(\S+) [\d.]+ [\d.]+$", capsys.readouterr().out, re.MULTILINE)
+    assert found == ["plain", "fa", "virtual-node"]
 
 
 @pytest.fixture

@@ -6,6 +6,7 @@ import networkx as nx
 import pytest
 import torch
 import torch_geometric.nn as pyg
+from torch_geometric.utils import to_dense_adj
 
 from oversquash_ext._data.tu.dataset import read_dataset
 from oversquash_ext._tools.compare.config import GIN_DEFAULTS, NAMES, CompareConfig
@@ -111,6 +112,19 @@ def test_each_variant_is_pygs_gin_on_the_graph_that_it_stands_for(data, variant)
         h = h + pyg.GINConv(mlp.forward)(h, complete_edges(graph_of) if is_fa else edges)
     expected = model.classify(pyg.global_mean_pool(model.norm(h[:nodes]), graph_of))
     torch.testing.assert_close(model(batch), expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("variant", ["fa-mean", "fa-beside", "fa-all", "fa-beside-all"])
+def test_the_weighed_forms_of_fa_against_dense_matrices(data, variant):
+    inputs = prepare(variant, read_dataset(data, 0).graphs, CompareConfig(), CPU)
+    batch, model = inputs.batch(torch.tensor([9, 2])), Network(variant, Shape(4, 6, 2, 2), True)
+    graph_of, h = batch.graphs.pairs.batch, model.embed(batch.graphs.x)
+    edges, same = to_dense_adj(batch.graphs.edges.edge_index)[0], graph_of[:, None] == graph_of
+    pairs = same / same.sum(1)
+    pairs = edges + pairs.fill_diagonal_(0) if "beside" in variant else pairs
+    for mlp, matrix in zip(model.layers, [pairs if "all" in variant else edges, pairs], strict=True):
+        h = h + mlp(h + matrix @ h)
+    torch.testing.assert_close(model(batch), model.classify(model.norm(h)), atol=1e-4, rtol=1e-4)
 
 
 def parameters(variant, shape):

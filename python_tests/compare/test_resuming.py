@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 import torch
 from torch.optim.lr_scheduler import StepLR
+from torch_geometric.nn import SAGEConv
 
 import oversquash_ext as ox
 from oversquash_ext._tools.compare.fingerprint import fingerprint
@@ -111,6 +112,12 @@ def test_a_fingerprint_follows_code_and_not_its_layout(notebook):
     edits = [("= 2", "= 3"), ("SCALE *", "SCALE +"), ("tanh", "relu"), ("0.1", "0.2")]
     edits += [("Conv(),", "Conv('max'),"), ("self.drop(self", "(self")]
     assert len({first, *(of(NOTEBOOK.replace(*edit)) for edit in edits)}) == len(edits) + 1
+
+
+def test_a_fingerprint_ignores_weights_that_are_not_yet_set():
+    first, second = SAGEConv(-1, 4), SAGEConv(-1, 4)
+    first.lin_l.bias.data.fill_(1)
+    assert fingerprint(first) == fingerprint(second) != fingerprint(SAGEConv(-1, 5))
 
 
 def test_a_worker_trains_lambdas_and_notebook_classes_alike(notebook, monkeypatch, set_threads):

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 from torch_geometric.data import Batch
-from torch_geometric.nn import GCNConv, global_mean_pool
+from torch_geometric.nn import GCNConv, Sequential, global_mean_pool
 from torch_geometric.transforms import VirtualNode
 
 import oversquash_ext as ox
@@ -83,6 +83,29 @@ def test_seeds_are_paired_even_with_lazy_weights_and_dropout():
     assert rows_of(result)[same.name]["verdict"] == "no clear difference"
     page = result._repr_html_()
     assert ("<td>&lt;b&gt;$a/b$</td>" in page, "image/png;base64,iVBOR" in page) == (True, True)
+
+
+def test_two_of_pygs_sequentials_built_from_one_seed_run_their_own_layers():
+    class Stack(torch.nn.Module):
+        def __init__(self, layers):
+            super().__init__()
+            convs = [(GCNConv(2, 2), "x, edge_index -> x") for _ in range(layers)]
+            self.atoms, self.convs = torch.nn.Embedding(8, 2), Sequential("x, edge_index", convs)
+
+        def forward(self, batch):
+            return global_mean_pool(self.convs(self.atoms(batch.x), batch.edge_index), batch.batch)
+
+    runs = runs_of(compared(lambda: Stack(1), variants=[ox.Variant("deeper", make_model=lambda: Stack(2))]))
+    assert runs["deeper"] != runs["plain"]
+
+
+def test_fa_takes_the_last_call_of_tied_weights():
+    apart = Net()
+    apart.convs[1].load_state_dict(apart.convs[0].state_dict())
+    tied = copy.deepcopy(apart)
+    tied.convs[1] = tied.convs[0]
+    expected = ox.fully_adjacent(apart, "convs.1")(BATCH)
+    torch.testing.assert_close(changed_model("fa", tied, BATCH.clone)(BATCH), expected)
 
 
 def test_nodes_that_a_transform_adds_are_not_scored():

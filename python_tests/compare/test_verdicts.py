@@ -30,13 +30,13 @@ def rows_for(scores, design, metric="accuracy", resampled=None):
 def test_against_scipy(metric, clear):
     plain, gaining = [0.5, 0.7, 0.6, 0.4], [0.6, 0.81, 0.7, 0.49]
     scores = [plain, gaining, [0.3, 0.5, 0.41, 0.2], [0.55, 0.68, 0.62, 0.41], plain]
-    rows = rows_for(scores, Design(1000, 0), metric)
+    rows = rows_for(scores, Design(1000, 1000, 0), metric)
     assert [row["verdict"] for row in rows] == [None, *clear, *["no clear difference"] * 2]
     low, high = stats.ttest_rel(gaining, plain).confidence_interval(1 - 0.05 / 4)
     assert rows[1]["half_interval"] == pytest.approx((high - low) / 2)
 
 
-def share_with_a_clear_verdict(tested, seeds, variants, has_folds, gain=0.0, trials=200):
+def share_with_a_clear_verdict(tested, seeds, variants, has_folds, gain=0.0, trials=200, draws=30):
     """On one split, a variant is right about mostly the same graphs with every seed."""
     random, clear = np.random.default_rng(0), 0
     for _ in range(trials):
@@ -46,8 +46,8 @@ def share_with_a_clear_verdict(tested, seeds, variants, has_folds, gain=0.0, tri
         resampled = None
         if not has_folds:
             right = np.where(random.random(shape) < 0.1, right, right[:, :1])
-            resampled = right[..., random.integers(tested, size=(30, tested))].mean(3)
-        rows = rows_for(right.mean(2), Design(tested, has_folds / 9), resampled=resampled)
+            resampled = right[..., random.integers(tested, size=(draws, tested))].mean(3)
+        rows = rows_for(right.mean(2), Design(tested, tested, has_folds / 9), resampled=resampled)
         clear += any(row["verdict"] in ("better", "worse") for row in rows)
     return clear / trials
 
@@ -58,7 +58,12 @@ def share_with_a_clear_verdict(tested, seeds, variants, has_folds, gain=0.0, tri
     ids=["ties", "folds", "one split"],
 )
 def test_luck_is_seldom_a_verdict(tested, seeds, variants, has_folds):
-    assert share_with_a_clear_verdict(tested, seeds, variants, has_folds) <= 0.05
+    most = stats.binom.ppf(0.95, 200, 0.05) / 200  # Of 200 trials, at a true rate of 5%.
+    assert share_with_a_clear_verdict(tested, seeds, variants, has_folds) <= most
+
+
+def test_on_one_split_the_seeds_alone_would_mistake_luck_for_a_verdict():
+    assert share_with_a_clear_verdict(60, 10, 2, False, trials=20, draws=0) > 0.3
 
 
 @pytest.mark.parametrize("has_folds", [True, False])

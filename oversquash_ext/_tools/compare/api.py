@@ -23,6 +23,7 @@ from oversquash_ext._tools.compare.result import Comparison, with_status
 from oversquash_ext._tools.compare.run import CompareRun
 from oversquash_ext._tools.compare.scoring import Recipe
 from oversquash_ext._tools.compare.variants import Variant, by_name
+from oversquash_ext.training._display import say
 from oversquash_ext.training._run import execute
 from oversquash_ext.training._task import PRECISIONS, Settings
 
@@ -48,7 +49,7 @@ def compare(
     precision: str = "float32",
     seed: int = 0,
     out: str | Path | None = None,
-    device: str | torch.device = "cpu",
+    device: str | torch.device | None = None,
     workers: int = 1,
     dask: str | None = None,
     quiet: bool = False,
@@ -81,11 +82,12 @@ def compare(
         seed: from which all else is drawn.
         out: a folder for checkpoints and results, from which the same call resumes. Without it,
             nothing is kept.
+        device: by default, where `make_model` puts the weights.
         workers: how many local processes train side by side.
         dask: the address of a Dask scheduler, whose workers all see `out`.
         quiet: show no progress.
     """
-    with _as_value_error(), _leaving_no_trace(), ExitStack() as held:
+    with _as_value_error(), _leaving_no_trace(device), ExitStack() as held:
         chosen = by_name(MODEL_DEFAULTS if variants is None else variants)
         check_choice("precision", precision, PRECISIONS)
         check_range("patience", 1 if patience is None else patience, 1)
@@ -108,11 +110,13 @@ def compare(
             ),
             Goal(loss, metric, higher_is_better),
             Recipe(optimizer, scheduler, patience),
-            str(parse_device(str(device))),
+            None if device is None else str(parse_device(str(device))),
             is_stored=out is not None,
         )
         folder = held.enter_context(tempfile.TemporaryDirectory()) if out is None else out
-        settings = Settings(str(device), quiet=quiet)
+        settings = Settings(study.device, quiet=quiet)
+        if out is None:
+            say("nothing is kept; with out=, a run that is cut short can resume", settings)
         report = execute(
             CompareRun(study, workers, dask), Path(os.path.expanduser(folder)), settings
         )
@@ -136,10 +140,11 @@ def _as_value_error() -> Iterator[None]:
 
 
 @contextmanager
-def _leaving_no_trace() -> Iterator[None]:
+def _leaving_no_trace(device: object) -> Iterator[None]:
     """Puts back every global generator, and trains even within `no_grad`."""
     states = random.getstate(), np.random.get_state()
-    cards = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    has_cards = torch.cuda.is_initialized() or str(device).startswith("cuda")
+    cards = range(torch.cuda.device_count() if has_cards else 0)
     try:
         with torch.random.fork_rng(cards), torch.inference_mode(False), torch.enable_grad():
             yield

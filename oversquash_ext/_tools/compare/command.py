@@ -8,7 +8,6 @@ from oversquash_ext._common.devices import parse_device
 from oversquash_ext._common.errors import UserError
 from oversquash_ext._common.files import write_files
 from oversquash_ext._common.output import as_png
-from oversquash_ext._data.tu.dataset import read_dataset
 from oversquash_ext._data.tu.download import locate
 from oversquash_ext._tools.compare import text
 from oversquash_ext._tools.compare.config import (
@@ -32,6 +31,7 @@ from oversquash_ext._tools.compare.user_code import UserCode
 from oversquash_ext._tools.compare.variants import by_name
 from oversquash_ext.training import _command as training
 from oversquash_ext.training import _ranks as ranks
+from oversquash_ext.training import _tu_data as tu_data
 
 _OPTIONS = {
     "seeds": "paired runs of each variant, each on the next fold",
@@ -49,7 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--data", required=True, metavar="FOLDER", help="a TU, OGB or molecule set, or a TU name")
     add("--split", metavar="NAME", help="a folder in an OGB set's split/, if it has several")
     add("--direction", choices=("directed", "undirected"), help="of an OGB set that leaves it open")
-    add("--split-copies", action="store_true", help="let copies of a graph lie in different parts")
+    tu_data.add_arguments(parser)
     add("--model", metavar="FILE:FUNCTION", help="builds your PyG model; default: our GIN")
     add("--loss", metavar="FILE:FUNCTION", help="default: by the labels")
     add("--metric", help=f"FILE:FUNCTION, or one of {', '.join(METRICS)}; default: by the labels")
@@ -89,11 +89,11 @@ def _study(options: argparse.Namespace) -> Study:
             raise UserError("--layers and --width size our GIN, so leave them out with --model")
         make_model = code.function("--model", options.model)
         models = Models(make_model, by_name(config.variants), options.variants is None)
-    path = locate(options.data)
+    path = locate(options.data, options.download)
     is_tu = not (ogb.raw_folder(path) or molecule_set.graphs_file(path))
     reading = {"direction": options.direction, "split": options.split}
     if is_tu and options.model is None and goal == Goal() and not any(reading.values()):
-        return TuStudy(config, read_dataset(path, config.seed))
+        return TuStudy(config, tu_data.open_dataset(options, config.seed)[1])
     found = read_graph_set(path, **reading)
     if found.y is None:
         raise UserError(f"{path} has no labels of graphs or nodes to train on")

@@ -5,10 +5,13 @@ numbers and random ids.
 """
 
 import copyreg
+import dis
 import hashlib
+import importlib.util
 import sys
 import sysconfig
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -17,6 +20,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
+from torch.utils.hooks import RemovableHandle
 
 from oversquash_ext._compat.pyg import is_generated_member, is_generated_module
 
@@ -79,6 +83,11 @@ def _parts(value: Any) -> list[Any]:
             return _of_class(value)
         case ModuleType():
             return _library_name(value.__name__, "")
+        case RemovableHandle():  # Its id counts all hooks ever made.
+            return []
+        case torch.fx.GraphModule():  # Its graph holds addresses, and says no more than its code.
+            own = [*value.named_parameters(recurse=False), *value.named_buffers(recurse=False)]
+            return [value.code, *value.named_children(), *own]
         case torch.nn.Module():
             return [type(value), *_of_module(value)]
         case set() | frozenset():
@@ -106,13 +115,14 @@ def _of_function(function: FunctionType) -> list[Any]:
         return [*_library_name(home.get("__name__"), code.co_qualname), *held]
     names = sorted(set(_names_in(code)))
     used = {name: home[name] for name in names if name in home and not name.startswith("__")}
+    imported = list(map(_source_of, _imports_in(code)))
     members, modules = [], [own for own in (*used.values(), *held) if isinstance(own, ModuleType)]
     for module in modules:
         if not is_installed(module.__name__):
             found = [vars(module)[name] for name in names if name in vars(module)]
             modules += [own for own in found if isinstance(own, ModuleType) and own not in modules]
             members += found
-    return [code, function.__defaults__, function.__kwdefaults__, held, used, members]
+    return [code, function.__defaults__, function.__kwdefaults__, held, used, members, imported]
 
 
 def _content(cell: Any) -> Any:
@@ -129,6 +139,20 @@ def _names_in(code: CodeType) -> Iterator[str]:
             yield from _names_in(inner)
 
 
+def _imports_in(code: CodeType) -> list[str]:
+    return [step.argval for step in dis.get_instructions(code) if step.opname == "IMPORT_NAME"]
+
+
+def _source_of(module: str) -> bytes | None:
+    """The text of a module of the user's that a function imports only when it runs."""
+    if module.partition(".")[0] in (*_OURS, *sys.stdlib_module_names):
+        return None
+    with suppress(ImportError, ValueError, OSError):
+        spec = importlib.util.find_spec(module)
+        return Path(spec.origin).read_bytes() if spec and spec.origin else None
+    return None
+
+
 def _of_class(kind: type) -> list[Any]:
     if is_installed(kind.__module__):
         return _library_name(kind.__module__, kind.__qualname__)
@@ -141,8 +165,12 @@ def _of_class(kind: type) -> list[Any]:
 
 
 def _of_module(module: torch.nn.Module) -> Iterator[Any]:
+    weights = dict(module.named_parameters(recurse=False))
+    is_unset = any(map(is_lazy, weights.values()))  # Its bias then holds what memory held before.
     for name, value in vars(module).items():
-        if "hook" in name and isinstance(value, Mapping):  # Their keys count all hooks ever made.
+        if is_unset and isinstance(value, dict) and value.keys() >= weights.keys():
+            yield [(key, is_lazy(own) or repr(own.shape)) for key, own in weights.items()]
+        elif "hook" in name and isinstance(value, Mapping):  # Their keys count all hooks ever made.
             if value:
                 yield from (name, list(value.values()))
         elif not is_generated_member(name, value):

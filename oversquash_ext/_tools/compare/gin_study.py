@@ -97,8 +97,7 @@ class TuStudy(_GinStudy):
 
     def __init__(self, config: CompareConfig, data: Dataset) -> None:
         super().__init__(config, data.graphs, data.classes, data.summary())
-        groups = copy_groups(data.graphs.edges, data.graphs.sizes, data.graphs.x)
-        self.splits, self.assumptions = Splits(data.folds, False, groups), data.assumptions
+        self.splits, self.assumptions = Splits(data.folds, False, data.groups), data.assumptions
 
     def task(self, variant: str, number: int) -> Task:
         shape, inputs = self.shapes[variant], self.inputs[variant]
@@ -113,8 +112,8 @@ class GraphSetStudy(_GinStudy):
     ) -> None:
         assert found.y is not None
         y, notes = found.y if found.y.is_floating_point() else found.y.squeeze(1), [*found.notes]
-        has_classes = y.dim() == 1
-        outputs = int(y.max()) + 1 if has_classes else y.size(1)
+        has_classes = y.dim() == 1 and goal.metric not in ("mae", "rmse")
+        outputs = int(y.max()) + 1 if has_classes else y[0].numel()
         identity = {"loss": fingerprint(goal.loss), "metric": fingerprint(goal[1:])}
         objective = choose_objective(goal, y, torch.Size([outputs]), notes)
         targets = Targets(y, found.sizes if found.labels_nodes else None, objective.is_known)

@@ -20,6 +20,7 @@ from tqdm import tqdm
 from oversquash_ext._common import Record
 from oversquash_ext._common.errors import UserError
 from oversquash_ext._common.seeds import derive_seed
+from oversquash_ext._compat.pyg import forgetting_sequentials
 from oversquash_ext._tools.compare.config import BASE, REWIRINGS, CompareConfig, label_of
 from oversquash_ext._tools.compare.fingerprint import fingerprint
 from oversquash_ext._tools.compare.objective import Goal, choose_objective
@@ -60,19 +61,21 @@ class ModelStudy(Study):
         examples: Examples,
         goal: Goal,
         recipe: Recipe,
-        device: str,
+        device: str | None,
         is_stored: bool,
     ) -> None:
-        self.config, self.models, self.device = config, models, device
+        self.config, self.models = config, models
         self.assumptions = list(examples.notes)
         # Before any of the user's functions runs, and changes what it holds.
         identity = self._identity(goal, recipe) if is_stored else {}
+        model = _checked_sample(models.make_model)
+        self.device = device or str(next(model.parameters()).device)
         seed_everything(derive_seed(config.seed, "data"))
         graphs, given = listed(examples.graphs, examples.splits)
         self.graphs = Graphs(graphs)
         self._lists: dict[str, list[Any]] = {}
         self._costs: dict[str, Record] = {}
-        self.scoring = self._scoring(given, examples.split_copies, goal, recipe)
+        self.scoring = self._scoring(model, given, examples.split_copies, goal, recipe)
         self.metric, self.splits = self.scoring.objective.metric, self.scoring.splits
         data = {"name": examples.name, "graphs": len(graphs), "folds": len(self.splits.folds)}
         data["labels"] = "nodes" if self.scoring.targets.labels_nodes else "graphs"
@@ -95,31 +98,11 @@ class ModelStudy(Study):
         }
         # A model shows more than its maker does, which may read a file or a checkpoint.
         makers = [self.models.make_model, *(one.make_model for one in own if one.make_model)]
-        return found | {"model": fingerprint([self._fresh(make, seed=0) for make in makers])}
+        return found | {"model": fingerprint(list(map(_sample, makers)))}
 
-    def _fresh(self, make_model: Callable[[], Module], seed: int | None = None) -> Module:
-        if seed is not None:
-            seed_everything(seed)
-        if isinstance(make_model, Module) or not callable(make_model):
-            raise UserError("make_model must be a function that builds a model, such as its class")
-        if not isinstance(model := make_model(), Module):
-            raise UserError(f"make_model() must return a torch.nn.Module, not {model!r:.60}")
-        return model
-
-    def _check_fresh(self, make_model: Callable[[], Module]) -> Module:
-        model, other = self._fresh(make_model, seed=0), self._fresh(make_model, seed=0)
-        if {id(own) for own in model.parameters() if own.requires_grad} & {
-            id(own) for own in other.parameters()
-        }:
-            raise UserError(
-                "make_model() returns the same weights each time, so one run would train on from "
-                "another. Build a new model in it, or return copy.deepcopy(model)."
-            )
-        return model
-
-    def _scoring(self, given: Any, split_copies: bool, goal: Goal, recipe: Recipe) -> Scoring:
+    def _scoring(self, model: Module, given: Any, split_copies: bool, goal: Goal, recipe: Recipe) -> Scoring:
         graphs, notes = self.graphs, self.assumptions
-        labels_nodes, row, read = self._look_at_model()
+        labels_nodes, row, read = self._look_at(model.to(self.device).eval())
         y = graphs.labels(labels_nodes)
         objective = choose_objective(goal, y, row, notes)
         targets = Targets(y, graphs.sizes if labels_nodes else None, objective.is_known)
@@ -133,11 +116,10 @@ class ModelStudy(Study):
         splits = make_splits(given, of_nodes, groups, targets, objective, self.config.seed, notes)
         return Scoring(self.config, targets, objective, splits, recipe)
 
-    def _look_at_model(self) -> tuple[bool, torch.Size, set[str]]:
+    def _look_at(self, model: Module) -> tuple[bool, torch.Size, set[str]]:
         """Whether its rows are nodes, the shape of a row, and the attributes that it reads."""
         sizes = self.graphs.sizes
         chosen = sizes.argsort(descending=True)[:2]
-        model = self._check_fresh(self.models.make_model).to(self.device).eval()
         batch = PygFeed(self.graphs.graphs, self.device).batch(chosen)
         try:
             with torch.no_grad(), Reading(batch) as reading:
@@ -179,7 +161,7 @@ class ModelStudy(Study):
     def _try_out(self, name: str) -> None:
         """Takes a step on a batch with the largest graph."""
         if (variant := self.models.variants[name]) is not None and variant.make_model:
-            self._check_fresh(variant.make_model)
+            _checked_sample(variant.make_model)
         train = self.scoring.parts(0)[0].graphs
         order = self.graphs.sizes[train].argsort(descending=True)
         chosen = train[order[:: -(-len(train) // self.config.batch_size)]]
@@ -245,7 +227,7 @@ class ModelStudy(Study):
 
     def _model(self, name: str, feed: PygFeed, example: Tensor) -> Module:
         seed, variant = torch.initial_seed(), self.models.variants[name]
-        model = self._fresh((variant and variant.make_model) or self.models.make_model)
+        model = _built((variant and variant.make_model) or self.models.make_model)
         if variant is None:
             model = changed_model(name, model.to(self.device), partial(feed.batch, example))
         elif variant.change_model is not None:
@@ -270,6 +252,37 @@ class ModelStudy(Study):
             }
             for name, runs in variant_runs.items()
         }
+
+
+def _built(make_model: Callable[[], Module]) -> Module:
+    if isinstance(make_model, Module) or not callable(make_model):
+        raise UserError("make_model must be a function that builds a model, such as its class")
+    try:
+        model = make_model()
+    except Exception as error:  # The user's code may raise anything.
+        raise UserError(f"make_model() failed: {type(error).__name__}: {error}") from error
+    if not isinstance(model, Module):
+        raise UserError(f"make_model() must return a torch.nn.Module, not {model!r:.60}")
+    return model
+
+
+def _sample(make_model: Callable[[], Module]) -> Module:
+    """The same model each time, which is looked at and never trained."""
+    seed_everything(derive_seed("sample"))
+    with forgetting_sequentials():
+        return _built(make_model)
+
+
+def _checked_sample(make_model: Callable[[], Module]) -> Module:
+    model, other = _sample(make_model), _sample(make_model)
+    if not (trained := {own for own in model.parameters() if own.requires_grad}):
+        raise UserError("the model has no weights to train")
+    if trained & set(other.parameters()):
+        raise UserError(
+            "make_model() returns the same weights each time, so one run would train on from "
+            "another. Build a new model in it, or return copy.deepcopy(model)."
+        )
+    return model
 
 
 def _unchanged(graph: Any) -> Any:

@@ -66,10 +66,14 @@ def choose_objective(goal: Goal, y: Tensor, row: torch.Size, notes: list[str]) -
         raise UserError("y must have finite labels, and NaN only where one is missing")
     kind, is_known = kind_of(y, row.numel()), ~y.isnan().reshape(len(y), -1).all(1)
     is_named = not callable(goal.metric)
-    if kind == CLASSES and (goal.loss is None or is_named):
-        _check_classes(y[is_known], row)
-    if kind == CLASSES and len(y[y >= 0].unique()) > 1:
+    if kind == CLASSES and _has_classes(y[is_known], row):
         is_known &= y.flatten() >= 0
+    elif kind == CLASSES and (goal.loss is None or is_named):
+        raise UserError(
+            f"the classes run from {int(y[is_known].min())} to {int(y[is_known].max())}, and the "
+            f"model gives {list(row)} logits. Number two or more classes from 0, and give a logit "
+            "for each."
+        )
     if missing := int((~is_known).sum()):
         notes.append(f"left out {missing:,} graphs or nodes whose label is NaN, or a class below 0")
     if kind is None and (goal.loss is None or is_named):
@@ -82,7 +86,10 @@ def choose_objective(goal: Goal, y: Tensor, row: torch.Size, notes: list[str]) -
         loss, name, _ = _DEFAULTS[kind]
         notes.append(f"the task is {kind}, so the loss is {name}")
     if kind is not None and metric is None:
-        metric = _DEFAULTS[kind][2]
+        is_two = kind == CLASSES and row[0] == 2
+        # Where one of two classes is rare, accuracy hardly tells models apart.
+        is_skewed = is_two and not 0.1 <= y[is_known].double().mean() <= 0.9
+        metric = "roc_auc" if is_skewed else _DEFAULTS[kind][2]
     assert loss is not None
     assert metric is not None
     if goal.loss is not None and kind in (LABELS, NUMBERS):
@@ -90,12 +97,11 @@ def choose_objective(goal: Goal, y: Tensor, row: torch.Size, notes: list[str]) -
     return Objective(kind, loss, _metric(metric, goal.higher_is_better, kind, row), is_known)
 
 
-def _check_classes(y: Tensor, row: torch.Size) -> None:
-    if len(row) != 1 or y.max() >= row[0] or len(y[y >= 0].unique()) < 2:
-        raise UserError(
-            f"the classes run from {int(y.min())} to {int(y.max())}, and the model gives "
-            f"{list(row)} logits. Number two or more classes from 0, and give a logit for each."
-        )
+def _has_classes(y: Tensor, row: torch.Size) -> bool:
+    """Whether each has a logit, but for one number below 0 that stands for no label."""
+    values = y.unique()
+    fits = len(row) == 1 and values[-1] < row[0]
+    return bool(fits and (values < 0).sum() <= 1 < (values >= 0).sum())
 
 
 def _metric(

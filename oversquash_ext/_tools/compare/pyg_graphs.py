@@ -40,7 +40,8 @@ def listed(graphs: Any, splits: Any) -> tuple[list[Any], Any]:
         every = [graph for part in parts for graph in part]
         return every, torch.arange(len(every)).split(list(map(len, parts)))
     if splits is None and hasattr(graphs, "get_idx_split"):
-        if len(graphs) != graphs.len() or list(graphs.indices()) != list(range(len(graphs))):
+        is_set = isinstance(graphs, data.Dataset)
+        if is_set and list(graphs.indices()) != list(range(graphs.len())):
             raise UserError(
                 "the data set was shuffled or cut, so its get_idx_split() no longer fits. Pass it "
                 "whole, give splits=, or pass list(graphs) to have folds drawn."
@@ -219,10 +220,10 @@ class PygFeed:
         if batch is None or versions != _versions(batch):
             batch = pyg_data().Batch.from_data_list([self.graphs[number] for number in numbers])
             if not (recurs or is_only):
-                return self._moved(batch)
-            batch = self._moved(batch) if is_only else batch
+                return batch.to(self.device)
+            batch = batch.to(self.device) if is_only else batch
             self._kept[numbers] = batch, _versions(batch)
-        return self._moved(copy.copy(batch))
+        return copy.copy(batch).to(self.device)
 
     def outputs(self, model: Module, graphs: Tensor, recurs: bool = False) -> Tensor:
         out = model(self.batch(graphs, recurs))
@@ -245,9 +246,6 @@ class PygFeed:
         if out.shape[:1] != (sum(grown),):
             raise UserError(f"the model gives {list(out.shape)} for {sum(grown)} nodes")
         return torch.cat([own[:size] for own, size in zip(out.split(grown), sizes, strict=True)])
-
-    def _moved(self, batch: Any) -> Any:
-        return batch if self.device == "cpu" else batch.to(self.device)
 
 
 def _versions(batch: Any) -> list[int]:

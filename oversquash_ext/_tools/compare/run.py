@@ -67,14 +67,13 @@ class CompareRun:
             "runs": shapes.Each(shapes.LIST, {key: _SCORE}),
             "half_interval": shapes.OrNull(shapes.AMOUNT),
             "verdict": shapes.OrNull(shapes.TEXT),
+            f"{key}_without_repeats": shapes.IfPresent(_SCORE),
             "parameters": shapes.COUNT,
             **dict.fromkeys(study.measured, shapes.AMOUNT),
         }
         wanted = {"variants": shapes.Each(shapes.LIST, figures | row)}
         shapes.check_shape(folder / RESULT, result, wanted)
         for own in result["variants"]:
-            extra = {f"{key}_without_repeats": _SCORE}
-            shapes.check_shape(folder / RESULT, dict.fromkeys(extra) | own, extra)
             if own["verdict"] == "within noise":  # As release 0.1.0 stored it.
                 own["verdict"] = verdicts.UNCLEAR
         return result | _direction(study)

@@ -16,6 +16,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from oversquash_ext._common import Record
 from oversquash_ext._common.errors import UserError
 from oversquash_ext._common.seeds import derive_seed, seeded_generator
+from oversquash_ext._compat.pyg import forgetting_sequentials
 from oversquash_ext._tools.compare.config import CompareConfig
 from oversquash_ext._tools.compare.metrics import METRICS
 from oversquash_ext._tools.compare.objective import Objective
@@ -66,7 +67,9 @@ class Scoring:
 
 
 def seed_everything(seed: int) -> None:
-    torch.manual_seed(seed)
+    torch.default_generator.manual_seed(seed)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed_all(seed)
     _seed_the_others(seed)
 
 
@@ -88,7 +91,8 @@ class ScoredTask(BestEpochTask):
         # The variant is no part of the seed, so all share their batches and what weights they can.
         self.seed = derive_seed(config.seed, number)
         seed_everything(derive_seed(self.seed, "weights"))
-        self.model = make_model()
+        with forgetting_sequentials():
+            self.model = make_model()
         weights = list(self.model.parameters())
         if recipe.optimizer is not None:
             self.optimizer = recipe.optimizer(weights)

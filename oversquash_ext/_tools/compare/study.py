@@ -38,4 +38,5 @@ class Study(ABC):
 
     def design(self) -> Design:
         train, validation, test = map(len, self.splits.fold(0))
-        return Design(self.tested(), test / (train + validation) if self.splits.folds[1:] else 0)
+        overlap = test / (train + validation) if self.splits.folds[1:] else 0
+        return Design(self.tested(), test, overlap)

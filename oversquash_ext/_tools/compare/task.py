@@ -46,9 +46,13 @@ class CompareTask(FoldTask):
     def outcome(self, running: dict[str, float]) -> Record:
         if (best := self.memory["best"]) is None:
             return {}
-        return {
+        found = {
             "best_epoch": best["period"],
             "train_accuracy": best["train_accuracy"],
             "validation_accuracy": best["validation_accuracy"],
             "test_accuracy": self.test_best(),
         }
+        if self.repeats is not None:
+            new = self.fold.test[~torch.isin(self.fold.test, self.repeats)]
+            found["test_accuracy_without_repeats"] = self.test_best(new) if len(new) else None
+        return found

@@ -11,6 +11,7 @@ from torch.nn import Module
 from oversquash_ext._common.errors import UserError
 from oversquash_ext._convert.api import fully_adjacent
 from oversquash_ext._convert.find_layers import find_graph_layers, last_layers
+from oversquash_ext._convert.steps.layouts import LayerSteps
 from oversquash_ext._tools.compare.config import (
     BASE,
     FA_FORMS,
@@ -70,16 +71,22 @@ def changed_model(name: str, model: Module, example: Callable[[], Any]) -> Modul
     """Applies a built-in variant. `example` makes a batch for a dry run."""
     if name != "virtual-node" and name not in FA_FORMS:
         return model
-    _check_homogeneous(batch := example())
+    runs = layer_runs(model, example())
     if name == "virtual-node":
-        return WithVirtualNode(model, layer_runs(model, example()), batch.num_nodes)
-    form, runs = FA_FORMS[name], Counter(run.name for run in layer_runs(model, example()))
-    layers = (
-        list(runs) if form.is_everywhere else last_layers(model, find_graph_layers(model), batch)
-    )
+        _check_homogeneous(batch := example())
+        return WithVirtualNode(model, runs, batch.num_nodes)
+    form, calls, steps = FA_FORMS[name], Counter(run.name for run in runs), None
+    if form.is_everywhere:
+        names = list(calls)
+    else:
+        names = last_layers(model, layers := find_graph_layers(model), example())
+        counts = (calls[own] * (LayerSteps(layers[own]).known_count(layers[own]) or 1) for own in names)
+        steps = -1 if max(counts) > 1 else None  # Tied weights, or a layer such as APPNP.
     return fully_adjacent(
         model,
-        layers,
+        names,
+        steps=steps,
+        example=None if steps is None else example(),
         keep_edges=form.keeps_edges,
         self_pairs=not form.keeps_edges,
         edge_weight="mean" if form.is_mean else None,

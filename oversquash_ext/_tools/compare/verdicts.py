@@ -16,7 +16,8 @@ LEAST_SEEDS = 3
 class Design(NamedTuple):
     """How the seeds were tested."""
 
-    tested: int  # The graphs or nodes in a test part.
+    tested: int  # The labels in a test part.
+    members: int  # The graphs or nodes that were dealt to it.
     overlap: float  # Tested over untested ones, if the seeds have several folds. Otherwise 0.
 
 
@@ -67,9 +68,11 @@ def _judge(
     deviation = max(statistics.stdev(differences), grain / 2)
     # Each source of noise, as a standard error with its degrees of freedom. Folds share training
     # graphs, hence the term of Nadeau & Bengio (2003).
-    errors = [(deviation * math.sqrt(1 / count + design.overlap), count - 1)]
+    errors: list[tuple[float, float]] = [(deviation * math.sqrt(1 / count + design.overlap), count - 1)]
     if len(resampled := _resampled_means(runs, base)) > 1:
-        errors.append((statistics.stdev(resampled), len(resampled) - 1))
+        freedom = max(design.members - 1, 1)  # The bootstrap of few members is too narrow.
+        error = statistics.stdev(resampled) * math.sqrt(1 + 1 / freedom)
+        errors.append((error, 1 / (1 / freedom + 1 / (len(resampled) - 1))))
     level = 1 - 0.025 / comparisons  # Bonferroni's.
     half = math.hypot(*(error * float(stdtrit(freedom, level)) for error, freedom in errors))
     is_better = (mean > 0) == metric.higher_is_better
