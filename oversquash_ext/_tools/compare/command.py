@@ -6,8 +6,8 @@ from pathlib import Path
 from oversquash_ext._common import Record
 from oversquash_ext._common.devices import parse_device
 from oversquash_ext._common.errors import UserError
-from oversquash_ext._common.files import write_files
-from oversquash_ext._common.output import as_png
+from oversquash_ext._common.files import check_writable, write_files
+from oversquash_ext._common.output import as_png, progress
 from oversquash_ext._data.tu.download import locate
 from oversquash_ext._tools.compare import text
 from oversquash_ext._tools.compare.config import (
@@ -71,9 +71,19 @@ def run(options: argparse.Namespace) -> Record:
     comparison = CompareRun(_study(options), options.workers, options.dask)
     report, files = training.run_once(comparison, options), []
     if report["variants"] and ranks.is_first():
-        image = as_png(plot(report))
-        files = write_files(Path(report["folder"]), {"compare.png": image}, report["config"])
+        files = _write_plot(report)
     return with_status(report | {"files": files})
+
+
+def _write_plot(report: Record) -> list[str]:
+    """A plot that may not be replaced, such as an earlier release's, must not cost the result."""
+    folder = Path(report["folder"])
+    try:
+        check_writable(folder, ["compare.png"], report["config"])
+    except UserError as error:
+        progress(f"drew no plot: {error}")
+        return []
+    return write_files(folder, {"compare.png": as_png(plot(report))}, report["config"])
 
 
 def _study(options: argparse.Namespace) -> Study:
