@@ -2,20 +2,19 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from oversquash_ext._compat.tracing import assume, record
+from oversquash_ext._compat.tracing import record
 from oversquash_ext._convert import two_batches
 from oversquash_ext._convert.arguments import (
-    EDGE_ARGUMENTS,
     Call,
-    as_edge_index,
     is_edge_index,
     lists_edges,
 )
 from oversquash_ext._convert.batches import NEEDS_BATCH
+from oversquash_ext._convert.call import Bound
 from oversquash_ext._convert.context import ModelContext
+from oversquash_ext._convert.node_count import find_nodes
 from oversquash_ext._convert.on_pairs import FullyAdjacentForward
 from oversquash_ext._convert.padded.in_model import find_padded_pairs
 from oversquash_ext._convert.padded.runner import OnMatrix, takes_matrix
@@ -23,6 +22,7 @@ from oversquash_ext._convert.pair_arguments import Pairs
 from oversquash_ext._convert.pair_values import PairValues
 from oversquash_ext._convert.pass_graphs import graph_of_each_node
 from oversquash_ext._convert.passes import ForwardPass
+from oversquash_ext._convert.plans import CallSpec, Plan, Route, Unsupported
 from oversquash_ext._convert.replays import Replay
 from oversquash_ext._convert.steps.choice import PlacementError
 from oversquash_ext._convert.steps.runner import StepRunner
@@ -30,7 +30,10 @@ from oversquash_ext._convert.steps.totals import running_count
 from oversquash_ext._layers.layer import is_reversed
 from oversquash_ext._library import refuse_jit_trace
 from oversquash_ext.graph import Complete, EdgesAndPairs
-from oversquash_ext.graph._checks import check_dense, check_same_device
+from oversquash_ext.graph._checks import check_same_device
+
+_ON_EDGES = CallSpec(edges=True)
+_NO_STEP_ON_PAIRS = Unsupported("none of this call's steps is fully adjacent")
 
 
 class FullyAdjacentInModel(FullyAdjacentForward):
@@ -51,20 +54,42 @@ class FullyAdjacentInModel(FullyAdjacentForward):
         super().__init__(layer, values, label, self_pairs=self_pairs, keep_edges=keep_edges)
         self.name, self.steps = steps.name, steps
 
-    def run_call(self, layer: Any, call: Call, graph: Any = None) -> Any:
+    def bind(self, layer: Any, call: Call, graph: Any) -> Bound:
+        """Finds the pairs, unless `graph` gives them."""
+        if graph is not None:
+            return super().bind(layer, call, graph)
         refuse_jit_trace()
-        if (totals := running_count()) is not None and self.steps.chosen is not None:
-            totals[self.name] += self.steps.count(self, layer, call)
-            return self.memory.run_emptied(layer, call, Call.run)
         edges_name = self.signature.edges_in(call)
-        _, _, _, pairs, is_chosen = self._place(layer, call, edges_name)
+        if (totals := running_count()) is not None:
+            if self.steps.chosen is not None:
+                totals[self.name] += self.steps.count(self, layer, call)
+            return Bound(call, _ON_EDGES, None, {}, None, (False,))
+        _, _, _, pairs, on_pairs = self._place(layer, call, edges_name)
         if pairs is None:
-            return self.steps.run_on_edges(layer, call)
+            return Bound(call, _ON_EDGES, None, {}, None, (False,))
         if pairs.typed is not None:
             call = call.changed({edges_name: pairs.typed})
-        if all(is_chosen):
-            return super().run_call(layer, call, pairs)
-        return self.steps.run_on_both(self, layer, self.bind(layer, call, pairs), is_chosen)
+        bound = super().bind(layer, call, pairs)
+        return bound if all(on_pairs) else Bound(*bound[:-1], on_pairs)
+
+    def plan(self, layer: Any, bound: Bound) -> Plan | Unsupported:
+        if not any(bound.on_pairs):
+            return _NO_STEP_ON_PAIRS
+        plan = super().plan(layer, bound)
+        return plan if all(bound.on_pairs) else self.steps.plan_on_both(layer, bound, plan)
+
+    def run_own_forward(self, layer: Any, bound: Bound, why: Unsupported) -> tuple[Any, Route]:
+        if all(bound.on_pairs):
+            return super().run_own_forward(layer, bound, why)
+        if any(bound.on_pairs):
+            return self.steps.run_on_both(self, layer, bound)
+        if running_count() is not None:
+            return self.memory.run_emptied(layer, bound.call, Call.run), why
+        return self.steps.run_on_edges(layer, bound.call), why
+
+    def noted(self, layer: Any, plan: Plan | Unsupported, out: Any) -> Any:
+        is_on_edges = isinstance(plan, Unsupported) and plan.reason == _NO_STEP_ON_PAIRS.reason
+        return out if is_on_edges else super().noted(layer, plan, out)
 
     def _place(self, layer: Any, call: Call, edges_name: str) -> Replay:
         """Finds which steps of this call are fully adjacent, and the pairs if any is."""
@@ -161,7 +186,7 @@ class FullyAdjacentInModel(FullyAdjacentForward):
         graphs = running.graphs
         edges: Any = given.get(edges_name)
         expected = None if batch is None else graph_of_each_node(batch).size(0)
-        x, nodes = self._find_nodes(layer, given, edges_name, expected)
+        x, nodes = find_nodes(layer, self.name, given, edges_name, expected)
         if batch is not None and x is not None:
             check_same_device(x, "x", batch.device, "batch")
 
@@ -187,34 +212,6 @@ class FullyAdjacentInModel(FullyAdjacentForward):
             return pairs
         return EdgesAndPairs(real, pairs, pair_type=self.values.edge_type)
 
-    def _find_nodes(
-        self, layer: Any, given: dict[str, Any], edges_name: str, expected: int | None
-    ) -> tuple[Tensor | None, int]:
-        """Returns an argument with a row for each node, if there is one, and their number."""
-        options = _row_counts(layer, given, edges_name)
-        if expected is not None and torch.compiler.is_compiling() and len(options) == 1:
-            assume(options[0][1] == expected)
-            return options[0]
-        if expected is not None:
-            fitting = [option for option in options if option[1] == expected]
-            if options and not fitting:
-                raise ValueError(
-                    f"'{self.name}' got {options[0][1]} nodes, but the model's batch has "
-                    f"{expected}. If the model pools or samples nodes on the way, call "
-                    "oversquash_ext.nn.FullyAdjacent(conv)(x, batch) there with the current batch."
-                )
-            return fitting[0] if fitting else (None, expected)  # Some layers need no features.
-        if any(count != options[0][1] for _, count in options):
-            options = _fitting_the_edges(options, as_edge_index(given.get(edges_name)))
-        if not options or any(
-            own is not options[0][0] and n != options[0][1] for own, n in options
-        ):
-            raise ValueError(
-                f"The arguments of '{self.name}' do not show how many nodes there are. Name its "
-                "node features x, or pass batch=... to the model."
-            )
-        return options[0]
-
 
 class DenseInModel(FullyAdjacentInModel, OnMatrix):
     """The same, for a layer that takes an adjacency matrix."""
@@ -226,39 +223,3 @@ class DenseInModel(FullyAdjacentInModel, OnMatrix):
 
 def runner_class(layer: Any) -> type[FullyAdjacentInModel]:
     return DenseInModel if takes_matrix(layer) else FullyAdjacentInModel
-
-
-def _row_counts(layer: Any, given: dict[str, Any], edges_name: str) -> list[tuple[Tensor, int]]:
-    """Lists each tensor that may hold the nodes, with their number: for each dimension that may."""
-    given = {
-        name: own[0] if isinstance(own, (tuple, list)) and len(own) == 2 else own
-        for name, own in given.items()
-    }
-    x = given.get("x")
-    if isinstance(x, Tensor) and x.dim() > 0:
-        check_dense(x, "x")
-        found = [x]
-    else:
-        others = [
-            value for name, value in given.items() if name not in (edges_name, *EDGE_ARGUMENTS)
-        ]
-        found = [value for value in others if isinstance(value, Tensor) and value.dim() > 0]
-    node_dim = getattr(layer, "node_dim", 0)
-    is_pygs = type(layer).__module__.startswith("torch_geometric.")
-    options = []
-    for own in found:
-        dim = node_dim % own.dim() if -own.dim() <= node_dim < own.dim() else 0
-        # A user's layer may reshape its input before it propagates.
-        options += [(own, own.size(dim)), *[(own, own.size(0))] * (dim != 0 and not is_pygs)]
-    return options
-
-
-def _fitting_the_edges(
-    options: list[tuple[Tensor, int]], edge_index: Tensor | None
-) -> list[tuple[Tensor, int]]:
-    """Drops the counts that cannot be that of the nodes: 1, and those too small for the edges."""
-    options = [option for option in options if option[1] != 1]
-    if edge_index is None or edge_index.size(1) == 0 or all(n == options[0][1] for _, n in options):
-        return options
-    highest = int(edge_index.max())
-    return [option for option in options if option[1] > highest]
