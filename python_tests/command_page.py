@@ -15,7 +15,7 @@ GUIDES = {
     "demo": "fully-adjacent.md#the-demo",
     "doctor": "install.md",
     "diagnose": "diagnose.md",
-    "compare": "remedies.md#oversquash-compare",
+    "compare": "compare.md#the-command",
     "tree": "tree.md",
     "tu": "tu.md",
     "qm9": "qm9.md",
