@@ -71,7 +71,10 @@ def write_peptides(folder, labels=2):
         for number, graph in enumerate(paths()):
             bonds = [[atom, 1 + atom % 2, atom + 1] for atom in range(graph.num_nodes - 1)]
             classes = [number >> label % 2 & 1 for label in range(labels)]
-            print(json.dumps({"atoms": graph.x.tolist(), "graph": bonds, "labels": classes}), file=file)
+            print(
+                json.dumps({"atoms": graph.x.tolist(), "graph": bonds, "labels": classes}),
+                file=file,
+            )
     parts = {"train": [*range(12)], "val": [12, 13, 14, 15], "test": [16, 17, 18, 19]}
     (folder / "splits.json").write_text(json.dumps(parts))
     return folder

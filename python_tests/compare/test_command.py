@@ -78,7 +78,10 @@ def test_an_edited_model_or_metric_gets_a_folder_of_its_own(tmp_path):
 @pytest.mark.parametrize("labels", ["node", "several"])
 def test_our_gin_reads_other_sets_without_pyg(tmp_path, monkeypatch, labels):
     if labels == "node":
-        graphs, parts = paths(1, lambda number, graph: torch.arange(6) % 3), torch.arange(6).split(2)
+        graphs, parts = (
+            paths(1, lambda number, graph: torch.arange(6) % 3),
+            torch.arange(6).split(2),
+        )
         data = write_ogb(tmp_path / "set", graphs, labels, parts)
     else:
         data = write_peptides(tmp_path / "set")

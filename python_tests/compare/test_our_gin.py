@@ -122,7 +122,9 @@ def test_the_weighed_forms_of_fa_against_dense_matrices(data, variant):
     edges, same = to_dense_adj(batch.graphs.edges.edge_index)[0], graph_of[:, None] == graph_of
     pairs = same / same.sum(1)
     pairs = edges + pairs.fill_diagonal_(0) if "beside" in variant else pairs
-    for mlp, matrix in zip(model.layers, [pairs if "all" in variant else edges, pairs], strict=True):
+    for mlp, matrix in zip(
+        model.layers, [pairs if "all" in variant else edges, pairs], strict=True
+    ):
         h = h + mlp(h + matrix @ h)
     torch.testing.assert_close(model(batch), model.classify(model.norm(h)), atol=1e-4, rtol=1e-4)
 

@@ -95,7 +95,9 @@ def test_two_of_pygs_sequentials_built_from_one_seed_run_their_own_layers():
         def forward(self, batch):
             return global_mean_pool(self.convs(self.atoms(batch.x), batch.edge_index), batch.batch)
 
-    runs = runs_of(compared(lambda: Stack(1), variants=[ox.Variant("deeper", make_model=lambda: Stack(2))]))
+    runs = runs_of(
+        compared(lambda: Stack(1), variants=[ox.Variant("deeper", make_model=lambda: Stack(2))])
+    )
     assert runs["deeper"] != runs["plain"]
 
 

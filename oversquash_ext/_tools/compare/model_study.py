@@ -77,7 +77,11 @@ class ModelStudy(Study):
         self._costs: dict[str, Record] = {}
         self.scoring = self._scoring(model, given, examples.split_copies, goal, recipe)
         self.metric, self.splits = self.scoring.objective.metric, self.scoring.splits
-        data = {"name": examples.name, "graphs": len(graphs), "folds": len(self.splits.folds)}
+        data: Record = {
+            "name": examples.name,
+            "graphs": len(graphs),
+            "folds": len(self.splits.folds),
+        }
         data["labels"] = "nodes" if self.scoring.targets.labels_nodes else "graphs"
         if is_stored:
             data["sha256"] = fingerprint(self.graphs.attributes)
@@ -100,7 +104,9 @@ class ModelStudy(Study):
         makers = [self.models.make_model, *(one.make_model for one in own if one.make_model)]
         return found | {"model": fingerprint(list(map(_sample, makers)))}
 
-    def _scoring(self, model: Module, given: Any, split_copies: bool, goal: Goal, recipe: Recipe) -> Scoring:
+    def _scoring(
+        self, model: Module, given: Any, split_copies: bool, goal: Goal, recipe: Recipe
+    ) -> Scoring:
         graphs, notes = self.graphs, self.assumptions
         labels_nodes, row, read = self._look_at(model.to(self.device).eval())
         y = graphs.labels(labels_nodes)

@@ -80,7 +80,9 @@ def changed_model(name: str, model: Module, example: Callable[[], Any]) -> Modul
         names = list(calls)
     else:
         names = last_layers(model, layers := find_graph_layers(model), example())
-        counts = (calls[own] * (LayerSteps(layers[own]).known_count(layers[own]) or 1) for own in names)
+        counts = (
+            calls[own] * (LayerSteps(layers[own]).known_count(layers[own]) or 1) for own in names
+        )
         steps = -1 if max(counts) > 1 else None  # Tied weights, or a layer such as APPNP.
     return fully_adjacent(
         model,

@@ -68,7 +68,9 @@ def _judge(
     deviation = max(statistics.stdev(differences), grain / 2)
     # Each source of noise, as a standard error with its degrees of freedom. Folds share training
     # graphs, hence the term of Nadeau & Bengio (2003).
-    errors: list[tuple[float, float]] = [(deviation * math.sqrt(1 / count + design.overlap), count - 1)]
+    errors: list[tuple[float, float]] = [
+        (deviation * math.sqrt(1 / count + design.overlap), count - 1)
+    ]
     if len(resampled := _resampled_means(runs, base)) > 1:
         freedom = max(design.members - 1, 1)  # The bootstrap of few members is too narrow.
         error = statistics.stdev(resampled) * math.sqrt(1 + 1 / freedom)

@@ -40,7 +40,7 @@ class WithVirtualNode(Module):
         self.pairs = Complete(batch.batch, batch.num_graphs)
         return self.model(batch)
 
-    def _add(self, mlp: Sequential, layer: Module, arguments: Any, output: Any) -> Any:
+    def _add(self, mlp: Any, layer: Module, arguments: Any, output: Any) -> Any:
         h = nodes_in(output)
         if h is None or h.shape != (len(self.pairs.batch), mlp[0].in_features):
             return output
