@@ -6,7 +6,6 @@ from contextlib import ExitStack
 from types import ModuleType
 from typing import Any
 
-import cloudpickle
 import torch
 
 from oversquash_ext._common.errors import UserError
@@ -16,6 +15,8 @@ from oversquash_ext._tools.compare.fingerprint import is_installed
 
 class Parcel:
     def __init__(self, value: object) -> None:
+        import cloudpickle  # Every command loads this module, and few have workers.
+
         self.absent = [name for name in list(sys.modules) if _is_only_here(name)]
         with ExitStack() as undo:
             for name in set(self.absent) - cloudpickle.list_registry_pickle_by_value():
