@@ -19,7 +19,7 @@ from oversquash_ext._convert.pair_arguments import Pairs
 from oversquash_ext._convert.pair_values import PairValues
 from oversquash_ext._convert.patch import has_own_forward
 from oversquash_ext._convert.plans import Unsupported
-from oversquash_ext._convert.two_sets import Batch, graph_of_ends, is_between, names_of_ends
+from oversquash_ext._convert.two_sets import Batch, graph_of_ends, is_between
 from oversquash_ext._layers.layer import (
     Features,
     as_graph,
@@ -48,7 +48,8 @@ class FullyAdjacent(torch.nn.Module):
     The layer itself is not changed. Its hooks run, and see all pairs as its edges.
 
     Args:
-        conv: a PyG layer, one from `oversquash_ext.nn`, or any module that takes `(x, edge_index)`.
+        conv: a PyG layer, one from `oversquash_ext.nn`, or any module that takes `(x, edge_index)`
+            or `(x, adj)`.
         self_pairs: whether each node is its own neighbour. A `Complete` brings its own setting.
             Between two sets of nodes it must be True.
         single_graph: take [N, d] input without a `batch` to be one graph.
@@ -76,8 +77,7 @@ class FullyAdjacent(torch.nn.Module):
         label = f"The fully-adjacent {type(conv).__name__}"
         kind = OnMatrix if takes_matrix(conv) else FullyAdjacentForward
         self._runner = kind(conv, values, label, self_pairs=self_pairs)
-        self._ends = names_of_ends(self._runner.signature)
-        _check_arguments(conv, self._runner, self._ends)
+        _check_arguments(conv, self._runner)
         self.self_pairs = self_pairs
         self.single_graph = single_graph
         self.training = conv.training
@@ -114,7 +114,7 @@ class FullyAdjacent(torch.nn.Module):
         mask: Tensor | None = None,
         size: tuple[int, int] | None = None,
     ) -> Tensor:
-        """Takes [N, d] with `batch`, or padded [B, N, d] with an optional bool `mask` [B, N].
+        """Takes [N, d] with `batch`, or padded [..., N, d] with an optional 0/1 `mask` [..., N].
 
         The result has the same layout. Padding is never read, and gets zero output and gradient.
 
@@ -133,7 +133,8 @@ class FullyAdjacent(torch.nn.Module):
         if size is not None or isinstance(batch, (tuple, list)) or is_between(batch):
             raise ValueError("between two sets of nodes, x must be (x_source, x_target)")
         check_dense(x, "x")
-        if x.dim() <= 2:
+        is_one_padded = x.dim() == 2 and mask is not None and mask.shape[:1] == x.shape[:1]
+        if x.dim() <= 2 and not (is_one_padded and batch is None):
             return self._within(x, self._graph(x, batch, mask))
         if batch is not None:
             raise ValueError("padded [B, N, d] input takes `mask=`, by keyword, and no batch")
@@ -143,7 +144,7 @@ class FullyAdjacent(torch.nn.Module):
         self, x: Tensor, graph: Complete | EdgesAndPairs, padding: Padding | None = None
     ) -> Any:
         signature = self._runner.signature
-        arguments = dict.fromkeys(self._ends or [signature.nodes or "x"], x)
+        arguments = dict.fromkeys(self._runner.ends or [signature.nodes or "x"], x)
         if "batch" in signature.names:
             arguments["batch"] = pairs_of(graph).batch
         return self._run(arguments, graph, padding)
@@ -157,7 +158,7 @@ class FullyAdjacent(torch.nn.Module):
         order = slice(None, None, -1 if is_reversed(self.conv) else 1)
         graph = graph_of_ends(x, batch, size, self.self_pairs, order)
         pairs = pairs_of(graph)
-        arguments = dict(zip(self._ends, x, strict=False)) or {signature.nodes or "x": x}
+        arguments = dict(zip(self._runner.ends, x, strict=False)) or {signature.nodes or "x": x}
         if "batch" in signature.names:
             arguments["batch"] = (pairs.source_batch, pairs.target_batch)[order]
         if x[0] is None or x[1] is None:
@@ -240,11 +241,15 @@ def _call_with_hooks(call: Call, conv: torch.nn.Module) -> Any:
     return conv(*args, **kwargs)
 
 
-def _check_arguments(
-    conv: torch.nn.Module, runner: FullyAdjacentForward, ends: tuple[str, ...]
-) -> None:
+def _check_arguments(conv: torch.nn.Module, runner: FullyAdjacentForward) -> None:
     signature = runner.signature
-    supplied = (*(ends or [signature.nodes]), signature.edges, "batch", *EDGE_ARGUMENTS)
+    supplied = (
+        *(runner.ends or [signature.nodes]),
+        signature.edges,
+        signature.mask,
+        "batch",
+        *EDGE_ARGUMENTS,
+    )
     if missing := [name for name in signature.required if name not in supplied]:
         raise TypeError(
             f"{type(conv).__name__} also needs {', '.join(missing)}, which FullyAdjacent does not "
