@@ -15,7 +15,7 @@ from oversquash_ext._layers.listening import announce
 from oversquash_ext._layers.neighbours import Graph, graph_sizes
 from oversquash_ext.graph import Complete, EdgesAndPairs
 from oversquash_ext.ops._attend import attend_with_lse, merge_attention
-from oversquash_ext.ops._checks import check_finite, count_targets
+from oversquash_ext.ops._checks import check_finite
 
 
 class GATConv(shared.AttentionLayer):
@@ -104,7 +104,7 @@ def gat(
         value, src_score = value_and_scores(value, layer.att_src)
         if target is None:
             dst_score = src_score.new_zeros(
-                count_targets(graph.pairs if isinstance(graph, EdgesAndPairs) else graph),
+                (graph.pairs if isinstance(graph, EdgesAndPairs) else graph).num_targets,
                 layer.heads,
             )
         else:

@@ -14,7 +14,7 @@ from oversquash_ext._compat.tracing import assume
 from oversquash_ext._layers.neighbours import Graph, pairs_of
 from oversquash_ext.graph import Adjacency, Complete, EdgesAndPairs
 from oversquash_ext.graph._checks import check_dense
-from oversquash_ext.ops._checks import check_features, count_targets, parse_reduce
+from oversquash_ext.ops._checks import check_features, parse_reduce
 
 # Node features, or those of (sources, targets).
 Features = Tensor | tuple[Tensor, Tensor | None]
@@ -98,7 +98,7 @@ def as_bipartite(
     nodes = graph.pairs if isinstance(graph, EdgesAndPairs) else graph
     check_features(source, nodes)
     if target is not None:
-        targets = count_targets(nodes)
+        targets = nodes.num_targets
         if torch.compiler.is_compiling():
             assume(target.size(0) == targets)
         elif target.size(0) != targets:

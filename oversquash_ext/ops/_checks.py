@@ -25,10 +25,6 @@ def check_floats(x: Tensor, name: str) -> None:
         raise TypeError(f"{name} must be float32, float64, float16 or bfloat16, not {x.dtype}")
 
 
-def count_targets(graph: Adjacency | Complete) -> int:
-    return graph.num_targets
-
-
 def check_features(x: Tensor, graph: Adjacency | Complete, name: str = "x") -> None:
     if not isinstance(graph, (Adjacency, Complete)):
         raise TypeError(
