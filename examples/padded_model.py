@@ -24,21 +24,14 @@ class DenseLayer(torch.nn.Module):
 
 
 class Model(torch.nn.Module):
-    def __init__(self, fully_adjacent: bool) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.fully_adjacent = fully_adjacent
-        self.first = DenseLayer(COLOURS)
-        self.last = (
-            ox.nn.FullyAdjacent(ox.nn.SAGEConv(WIDTH, WIDTH, aggr="max"))
-            if fully_adjacent
-            else DenseLayer(WIDTH)
-        )
+        self.first, self.last = DenseLayer(COLOURS), DenseLayer(WIDTH)
         self.classify = torch.nn.Linear(WIDTH, COLOURS)
 
     def forward(self, x: Tensor, adjacency: Tensor, mask: Tensor) -> Tensor:
         x = self.first(x, adjacency).relu()
-        x = self.last(x, mask=mask) if self.fully_adjacent else self.last(x, adjacency)
-        return self.classify(x.relu())
+        return self.classify(self.last(x, adjacency).relu()) * mask.unsqueeze(-1)
 
 
 def paths(count: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -55,7 +48,7 @@ def paths(count: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
 def train(fully_adjacent: bool) -> float:
     """Returns the accuracy on new paths."""
     torch.manual_seed(0)
-    model = Model(fully_adjacent)
+    model = ox.fully_adjacent(Model()) if fully_adjacent else Model()
     optimizer = torch.optim.Adam(model.parameters(), lr=1e-2)
     for _ in range(100):
         x, adjacency, mask, labels = paths(32)
