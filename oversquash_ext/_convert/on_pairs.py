@@ -9,7 +9,7 @@ from torch import Tensor
 
 from oversquash_ext._compat.tracing import may_break_graph
 from oversquash_ext._convert.adapters.aggregations import refuse_unweighable
-from oversquash_ext._convert.adapters.common import REVERSED
+from oversquash_ext._convert.adapters.common import REVERSED, shares_one_row
 from oversquash_ext._convert.arguments import Call
 from oversquash_ext._convert.call import (
     NOT_FLOATS,
@@ -18,6 +18,7 @@ from oversquash_ext._convert.call import (
     LayerRunner,
     is_features,
 )
+from oversquash_ext._convert.inspection.watch import watched
 from oversquash_ext._convert.lazy_call import TRACED, also, can_be_lazy, route_of, run_lazily
 from oversquash_ext._convert.lazy_edges.forms import leaves_of
 from oversquash_ext._convert.lazy_edges.scope import Scope
@@ -26,6 +27,7 @@ from oversquash_ext._convert.pair_values import PairValues
 from oversquash_ext._convert.planner import static_plans
 from oversquash_ext._convert.plans import CallSpec, Plan, Route, Unsupported
 from oversquash_ext._convert.state.memory import Forward, GraphMemory
+from oversquash_ext._convert.two_sets import names_of_ends
 from oversquash_ext._layers.layer import is_reversed, keep_in_backward
 from oversquash_ext._layers.relations import pair_relation
 from oversquash_ext._layers.row_maps import qualified_name
@@ -35,6 +37,8 @@ from oversquash_ext.graph._checks import holds_for_certain
 
 def _obstacle_between_ends(layer: Any, bound: Bound, plan: Plan) -> Unsupported | None:
     """Says why a fast form cannot take the sources apart from the targets."""
+    if not plan.takes_bipartite and isinstance(bound.x, tuple):
+        raise TypeError(f"{type(layer).__name__} takes one set of nodes, and no tuple x")
     if not plan.takes_bipartite:
         return Unsupported("it got bipartite input")
     if is_reversed(layer):
@@ -46,12 +50,12 @@ def _obstacle_between_ends(layer: Any, bound: Bound, plan: Plan) -> Unsupported 
         return NOT_FLOATS
     if torch.compiler.is_compiling():  # It may not know the sizes, which the formula checks.
         return None
-    rows = source.size(-2), None if target is None else target.size(-2)
+    sources, stated = source.size(-2), size or (None, None)
     # As in PyG, a number of targets that nothing shows is that of the sources.
-    stated = rows[0], rows[1] if rows[1] is not None else (size or rows)[1]
-    found = stated[0], rows[0] if stated[1] is None else stated[1]
-    fits = size is None or all(own in (None, count) for own, count in zip(size, found, strict=True))
-    return None if fits and found == (pairs.num_sources, pairs.num_targets) else OTHER_ARGUMENTS
+    targets = target.size(-2) if target is not None else sources if stated[1] is None else stated[1]
+    counts = zip((sources, targets), stated, (pairs.num_sources, pairs.num_targets), strict=True)
+    fits = all(found == count and given in (None, count) for found, given, count in counts)
+    return None if fits else OTHER_ARGUMENTS
 
 
 class FullyAdjacentForward(LayerRunner):
@@ -74,7 +78,7 @@ class FullyAdjacentForward(LayerRunner):
             raise TypeError(
                 f"{qualified_name(type(layer))} has no fully-adjacent form: it takes no edge_index."
             )
-        self.values, self.label = values, label
+        self.values, self.label, self.ends = values, label, names_of_ends(self.signature)
         self.self_pairs, self.keep_edges = self_pairs, keep_edges
         self.arguments = PairArguments(self.signature, values, label)
         self.memory = GraphMemory(layer, label)
@@ -123,6 +127,9 @@ class FullyAdjacentForward(LayerRunner):
         if isinstance(plan, Unsupported):
             return plan
         if bound.spec.two_sets or isinstance(bound.x, tuple):
+            has_no_root = isinstance(bound.x, tuple) and bound.x[-1] is None
+            if has_no_root and shares_one_row(bound.spec) and not bound.spec.pairs_weigh_mean:
+                plan = plan._replace(makes_nodes_equal=True)
             return _obstacle_between_ends(layer, bound, plan) or plan
         if not is_features(bound.x):
             return NOT_FLOATS
@@ -196,7 +203,8 @@ class FullyAdjacentForward(LayerRunner):
     ) -> tuple[Any, Route]:
         """Runs `forward` on a call with edges, and hides what the layer remembers of any graph."""
         run = forward if scope is None else partial(run_lazily, scope, forward)
-        nodes = torch.sym_min(pairs.complete.num_sources, pairs.complete.num_targets)
+        run = watched(self, layer, run, is_own_code=True)
+        nodes = min(pairs.complete.num_sources, pairs.complete.num_targets)
         out = self.memory.run(layer, call, self.signature.edges_in(call), nodes, run)
         route = also(why, TRACED) if scope is None else route_of(scope, why)
         if scope is not None:
