@@ -202,7 +202,15 @@ def changed_through_a_view(x, a):
     return a @ x + transposed @ x
 
 
+def changed_after_a_copy(x, a):
+    a = a * x[..., :1]
+    copied = a.mT.contiguous()
+    a[0].mul_(3)
+    return a @ x + copied @ x
+
+
 REAL = {
+    "copy": changed_after_a_copy,
     "softmax": lambda x, a: (a * x[..., :1]).softmax(-1) @ x,
     "complement": lambda x, a: (1 - a) @ x,
     "corner": lambda x, a: (a * x[..., :1])[:, :2, 1:] @ x[:, 1:],

@@ -143,7 +143,7 @@ def _masks(batches: BatchContext) -> list[Candidate]:
 
 def _matrices(batches: BatchContext) -> list[Tensor]:
     """Lists the model's arguments that may be adjacency matrices."""
-    values = [
+    values: list[Any] = [
         getattr(own, "adj", None) if is_data(own) else own
         for name, own in batches.arguments.items()
         if name not in ("x", *MASK_NAMES)

@@ -63,6 +63,10 @@ def lazy_view(
         real = real.to_dense()  # A sparse tensor has few views.
         return view(real if before is None else before(real))
 
+    if before is not None:  # `reshape` and `contiguous` copy what is not contiguous.
+        whole = torch.empty(base.storage_of.shape, device="meta")
+        if as_view(whole).untyped_storage() is not whole.untyped_storage():
+            return lazy_matrix(base.scope, matrix, shape, base.dtype)
     return _linked(LazyTensor.of(base.scope, base.storage_of, matrix, shape, base.dtype, as_view))
 
 

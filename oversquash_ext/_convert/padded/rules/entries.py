@@ -34,7 +34,9 @@ def on_tables(scope: Scope, func: Any, *args: Any, **kwargs: Any) -> LazyTensor:
     out = func(*map(numbers, args), **{name: numbers(own) for name, own in kwargs.items()})
     if not isinstance(out, Tensor) or out.shape != (4,):
         raise NoRule
-    table = Table(*out.tolist(), first.real, first.blocks, any(own.is_of_pairs for own in tables))  # type: ignore[misc]
+    table = Table(*out.tolist())
+    table.real, table.blocks = first.real, first.blocks
+    table.is_of_pairs = any(own.is_of_pairs for own in tables)
     return lazy_matrix(scope, table, broadcast(*(own.shape for own in found)), out.dtype)
 
 

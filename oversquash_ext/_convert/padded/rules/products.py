@@ -39,8 +39,8 @@ def product(scope: Scope, func: Any, left: Any, right: Any) -> Tensor:
     if left.dtype != right.dtype and not torch.is_autocast_enabled(scope.device.type):
         raise NoRule
     if is_lazy(left) and is_lazy(right):
-        matrix = Product(matrix_of(left), matrix_of(right))
-        return lazy_matrix(scope, matrix, broadcast(left.shape, right.shape), dtype)
+        both = Product(matrix_of(left), matrix_of(right))
+        return lazy_matrix(scope, both, broadcast(left.shape, right.shape), dtype)
     lazy, y = (left, right) if is_lazy(left) else (right, left)
     matrix = matrix_of(lazy) if lazy is left else matrix_of(lazy).transposed()
     if y.dim() == 1:
@@ -97,7 +97,7 @@ def einsum(scope: Scope, func: Any, equation: Any, *operands: Any) -> Tensor:
         raise NoRule
     inputs, output = _subscripts(equation, operands)
     mine = inputs.pop([is_lazy(own) for own in operands].index(True))
-    *leading, row, column = mine
+    *leading, row, column = list(mine)
     matrix = matrix_of(lazy[0])
     if output == mine:
         for letters, factor in zip(inputs, others, strict=True):
