@@ -124,7 +124,7 @@ class BatchContext:
         passed_on: dict[str, Any],
         block: Block | None,
     ) -> None:
-        self.rules, self.passed_on, self.is_call = rules, passed_on, bool(arguments)
+        self.rules, self.passed_on, self.is_call = rules, passed_on, len(arguments) > 0
         self.edges_seen: list[Any] = []
         self._read(arguments)
         if block is not None:
