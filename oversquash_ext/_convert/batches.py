@@ -148,7 +148,8 @@ class BatchContext:
             for own in find(arguments, "batch")
             if not (_is_of_two_sets(own.value) or isinstance(own.value, Mapping))
         ]
-        self.has_any = bool(self.batches or self.by_type or self.of_two_sets is not None)
+        has_several = len(self.by_type or ()) > 0 or self.of_two_sets is not None
+        self.has_any = len(self.batches) > 0 or has_several
 
     def check_input(self) -> None:
         """Refuses a call of the model that no layer could serve."""
