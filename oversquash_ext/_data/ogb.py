@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import deque
 from pathlib import Path
 
 import numpy as np
@@ -163,17 +164,21 @@ def _numbers(path: Path, blank_rows: int = 0) -> np.ndarray:
 
     with opened_text(path) as file:
         try:
-            table = pd.read_csv(file, header=None, low_memory=False)
+            table = pd.read_csv(file, header=None, skipinitialspace=True, low_memory=False)
             if len(table) < blank_rows and table.shape[1] == 1:
                 file.seek(0)
                 table = pd.read_csv(file, names=[0], skip_blank_lines=False)
+            elif table.iloc[-1].isna().iloc[-1]:  # pandas fills a short row up with NaN.
+                file.seek(0)
+                if deque(filter(str.strip, file), 1)[0].count(",") < table.shape[1] - 1:
+                    raise UserError(f"{path} is cut short: its last row is shorter than the first")
         except pd.errors.EmptyDataError:
             return np.empty((0, 1), np.int64)
         except pd.errors.ParserError as error:
             raise UserError(f"{path} is not a table: {str(error).strip()}") from error
     if (values := table.to_numpy()).dtype.kind not in "ibf":
         raise UserError(
-            f"{path} must hold only numbers between commas, with no header. Labels that are "
-            "text, as those of ogbg-code2, are not read"
+            f"{path} must hold only numbers between commas, with no header"
+            + ". Labels that are text, as those of ogbg-code2, are not read" * bool(blank_rows)
         )
     return values

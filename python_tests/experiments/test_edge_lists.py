@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 from oversquash_ext._common.errors import UserError
 from oversquash_ext._data import text as text_module
+from oversquash_ext._data.edge_table import cells, layout
 from oversquash_ext._tools.diagnose.source import read_source
 
 from graph_file_support import arcs, both_ways, read
@@ -230,12 +231,14 @@ def test_what_was_read_and_assumed_is_said(tmp_path):
         (rows("n{u},n{v}") + "Total,78\n", "'Total', may be a footer"),
         ("Nodes,33\n" + rows("{u},{v}"), "'Nodes' stands among numbers"),
         ('node,friends\n1,"2,3"\n2,"1,3"\n3,"1,2"\n', "lists of neighbours"),
-        ("a: b\nb: c\n", "stray marks"),
+        ("ant: bee\nbee: ant\nbee: cat\n", "stray marks"),
         ("source target\nAnn Lee Bob Ray\nBob Ray Cy Lee\n", "names 2 columns"),
         ("id,club,age\n1,A,30\n2,A,31\n3,B,30\n4,B,35\n", "table of nodes"),
         ("a,b,sim\n1,2,0\n1,3,0\n2,3,1\n", "'sim' holds zeros"),
         ("0.1 0.2\n0.3 0.4\n0.5 0.6\n0.7 0.8\n", "measurements"),
         ("from,to\n1,2\n2,NA\n3,NA\n", "'NA' stands among numbers"),
+        ("from,to\n1,2\n#REF!,2\n", "'#REF!' stands among numbers"),
+        ("1 1e+05\n100000 2\n", "wrote as a float"),
         ("Id,Label\n1,Ann\n2,Bob\n", "table of nodes"),
         ("drug,target,source\naspirin,COX1,DrugBank\n", "where the row comes from"),
         ("a,b,x;y\nb,c,x;z\n", "--separator"),
@@ -253,6 +256,16 @@ def test_what_was_read_and_assumed_is_said(tmp_path):
 def test_refusals(tmp_path, content, message):
     with pytest.raises(UserError, match=message):
         read(tmp_path, content, "edges.gz" if content[:2] == b"\x1f\x8b" else "edges.txt")
+
+
+def test_each_chunk_is_checked_and_may_have_only_short_rows(tmp_path, monkeypatch):
+    monkeypatch.setattr(layout, "_SAMPLED_LINES", 4)
+    monkeypatch.setattr(cells, "_CHUNK_CELLS", 16)
+    for place in range(4, 20):
+        with pytest.raises(UserError, match=f"line {place + 1} .*found 3"):
+            read(tmp_path, "1,2\n" * place + "1,2,3\n" + "1,2\n" * 3)
+    assert read(tmp_path, "u,v,weight,note\n" + "1,2\n" * 20).num_nodes == 2
+    assert read(tmp_path, "1 2 3\n" + "1 2\n" * 20 + "1 2 3 4\n", columns=(1, 2)).num_nodes == 2
 
 
 def test_the_limit_holds_for_unpacked_text(tmp_path, monkeypatch):

@@ -97,7 +97,7 @@ def test_a_matrix_that_is_not_square_has_two_sides(tmp_path):
         ("g.col", "p edge 3 1\ne 1 4\n", {}, "node 4, but declares 1 to 3"),
         ("g.graph", "3 2\n2\n1 3\n", {}, "cut short"),
         ("g.net", "*Vertices 2\n*Matrix\n0 1\n1 0\n", {}, r"\*matrix"),
-        ("g.csv", "0,1,1\n1,0,0\n", {"format": "adjacency"}, "cut short, or needs --bipartite"),
+        ("g.csv", "0,1,1\n1,0,0\n", {"format": "adjacency"}, "cut short.*--bipartite"),
         ("g.txt", "digraph G {\na -> b\n}\n", {}, "DOT"),
         ("g.txt", "[[1, 2], [2, 3]]", {}, "JSON or Python"),
         ("g.txt", "0 2\n1 {}\n2 {}\n", {}, "multiline"),

@@ -84,7 +84,8 @@ def test_the_direction_of_an_unknown_ogb_set(tmp_path):
     [
         (MUTUAL, "--direction"),
         ({"raw/edge": "0,1\n1,2\n"}, "edge.csv.gz has 2 rows.*cut short"),
-        ({"raw/edge": "0,1\n1,2\n1"}, "2 whole numbers"),
+        ({"raw/edge": "0,1\n1,2\n1,0.5"}, "2 whole numbers"),
+        ({"raw/graph-label": "1,\n,\n0"}, "its last row is shorter"),
         ({"raw/edge": "0,1\n1,2\n4,5\n"}, "row 3: the edge names a node"),
         ({"raw/edge": "u,v\n0,1\n1,2\n1,0\n"}, "no header"),
         ({"raw/num-node-list": "3\n1\n2000000000\n"}, "must count 1 to"),

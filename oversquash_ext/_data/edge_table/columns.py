@@ -7,7 +7,7 @@ from typing import NamedTuple, NoReturn
 from oversquash_ext._common.errors import UserError
 from oversquash_ext._data.edge_table import words
 from oversquash_ext._data.edge_table.layout import Layout, is_counter
-from oversquash_ext._data.edge_table.lines import NUMBER, Lines
+from oversquash_ext._data.edge_table.lines import NUMBER, Lines, value_of
 from oversquash_ext._data.read_options import ReadOptions
 
 _COMPARED = 30  # Columns.
@@ -58,7 +58,7 @@ def _may_weigh(layout: Layout, place: int, own: set[str]) -> bool:
     if own and own <= _WEIGHT_LIKE:
         return True
     cells = layout.column(place)
-    zeros = sum(NUMBER.fullmatch(cell) is not None and not _value(cell) for cell in cells)
+    zeros = sum(NUMBER.fullmatch(cell) is not None and not value_of(cell) for cell in cells)
     is_known = own & (words.ATTRIBUTE | words.ROW_NUMBER)
     return layout.width == 3 and not is_known and len(cells) > zeros > max(len(cells) / 5, 1)
 
@@ -191,7 +191,7 @@ class _Ends:
                 )
         names = sources | targets
         are_distinct = len(names) == 2 * len(self.layout.rows) > 6
-        if are_distinct and all(NUMBER.fullmatch(name) and _value(name) % 1 for name in names):
+        if are_distinct and all(NUMBER.fullmatch(name) and value_of(name) % 1 for name in names):
             self._refuse("no value occurs twice or is whole, so these seem to be measurements")
 
     def _check_not_a_matrix(self) -> None:
@@ -210,11 +210,11 @@ class _Ends:
             self._refuse("this looks like a [2, E] array; save its transpose, an edge on each line")
         if is_named or not (is_numeric or is_labelled):
             return
-        firsts = {_value(cell) for row in entries for cell in row[:2]}
+        firsts = {value_of(cell) for row in entries for cell in row[:2]}
         is_binary = firsts <= {0, 1} and len(rows) > 2 and width - start > 2
         is_square = len(rows) == width - start > 2 and all(len(row.cells) == width for row in rows)
         has_no_loops = is_square and not any(
-            _value(row.cells[start + place]) for place, row in enumerate(rows)
+            value_of(row.cells[start + place]) for place, row in enumerate(rows)
         )
         is_wide = width - start > 4 and (is_square or (is_bare and width + 1 >= len(rows) > 2))
         if is_labelled or is_binary or has_no_loops or is_wide:
@@ -236,7 +236,3 @@ class _Ends:
             f"{self.lines.path}: {cause}. To read it as edges, name the source and the target "
             f"with --columns, among {names}{', ...' * (self.layout.width > 12)}"
         )
-
-
-def _value(cell: str) -> float:
-    return float(cell.replace(",", ".")) if NUMBER.fullmatch(cell) else 0

@@ -14,6 +14,7 @@ from oversquash_ext._data.edge_table.nodes import Nodes
 from oversquash_ext._data.read_options import ReadOptions
 
 _FOOTER = re.compile(r"(grand )?total:?|(source|note)s?: .*", re.IGNORECASE)
+_EXPONENT = re.compile(r"(?<![^\0])\d(?:\.\d+)?[eE]\+\d\d?(?![^\0])")
 _FEW_NAMES, _MANY_NAMES = 4, 10
 
 
@@ -49,7 +50,7 @@ def _count(nodes: Nodes, node: int) -> int:
 
 
 def _check_comments(lines: Lines, layout: Layout) -> None:
-    above = "".join(lines.blocks[:1]).split("\n", layout.header_line)[: layout.header_line]
+    above = lines.blocks[0].split("\n", layout.header_line)[: layout.header_line]
     titles = set(map(str.lstrip, above))
     for comment in lines.comments:
         is_name = re.match(r"[#%/]+[^\s#%/]", comment) and comment not in titles
@@ -76,6 +77,7 @@ def _check_names(lines: Lines, nodes: Nodes, options: ReadOptions) -> None:
         )
     if options.columns is not None:
         return
+    _check_exponents(lines, every)
     last = nodes.ends[0][-1]
     if _FOOTER.fullmatch(nodes.names[last]) and _count(nodes, last) == 1:
         raise UserError(
@@ -94,6 +96,18 @@ def _check_names(lines: Lines, nodes: Nodes, options: ReadOptions) -> None:
                 f"{lines.path}: {nodes.names[node][:40]!r} stands among numbers, and may be a "
                 "missing value, a title or a total. Remove its row, or pass --columns to keep it "
                 "as a node"
+            )
+
+
+def _check_exponents(lines: Lines, every: str) -> None:
+    """R writes 100000 as 1e+05 in a column of floats, and Excel rounds a long id so."""
+    found = _EXPONENT.findall(every) if "+" in every else []
+    names = set(every.split("\0")) if found else set()
+    for name in found:
+        if f"{float(name):.0f}" in names or re.search(r"E\+1[1-9]", name):
+            raise UserError(
+                f"{lines.path}: {name[:40]!r} seems to be an id that a program wrote as a float. "
+                "Save the ids in full, or pass --columns to keep it as a node of its own"
             )
 
 

@@ -7,7 +7,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from oversquash_ext._common.errors import UserError
-from oversquash_ext._data.edge_table.lines import MISSING, NUMBER, SPACE, Lines, Row
+from oversquash_ext._data.edge_table.lines import NUMBER, SPACE, Lines, Row, is_number
 from oversquash_ext._data.edge_table.separator import settle_separator
 from oversquash_ext._data.edge_table.words import SURE, is_usual, named_ends
 from oversquash_ext._data.read_options import ReadOptions
@@ -76,10 +76,6 @@ def _usual_width(rows: list[Row]) -> int:
     return Counter(len(row.cells) for row in rows).most_common(1)[0][0]
 
 
-def _is_number(cell: str) -> bool:
-    return not cell or cell in MISSING or NUMBER.fullmatch(cell) is not None
-
-
 def _shape(name: str) -> str:
     """The same for n7 and n12, and for a and b. Empty for a word, whose shape says nothing."""
     if len(name) == 1 and not name.isdigit():
@@ -100,7 +96,7 @@ class _Top:
         self.numeric = [
             place
             for place, cells in enumerate(columns)
-            if all(map(_is_number, cells)) and any(map(NUMBER.fullmatch, cells))
+            if all(map(is_number, cells)) and any(map(NUMBER.fullmatch, cells))
         ]
         self.last_row_of = {cell: place for place, row in enumerate(rows) for cell in row.cells}
 
@@ -158,7 +154,7 @@ class _Top:
 
     def _has_numbers(self, row: Row) -> bool:
         cells = [cell for place, cell in enumerate(row.cells) if place in self.numeric]
-        return any(map(NUMBER.fullmatch, cells)) and all(map(_is_number, cells))
+        return any(map(NUMBER.fullmatch, cells)) and all(map(is_number, cells))
 
     def _is_edge(self, place: int) -> bool:
         row = self.rows[place]
@@ -194,7 +190,7 @@ class _Top:
 
     def _check_titles(self, titles: list[Row], has_header: bool) -> None:
         for row in titles:
-            is_count = not has_header and all(map(_is_number, row.cells))
+            is_count = not has_header and all(map(is_number, row.cells))
             is_title = has_header and len(titles) < 6 and 0 in self.numeric
             if is_count or (row.filled == self.width == len(row.cells) and not is_title):
                 self.lines.fail(
@@ -227,10 +223,10 @@ def _names(
                 "hold nodes or row names. Pass --columns 1 2 or --columns 2 3",
             )
     if not options.columns and not all(
-        _is_number(c) for row in body for c in row.cells[len(names) :]
+        is_number(c) for row in body for c in row.cells[len(names) :]
     ):
         lines.fail(
-            next(row for row in body if not all(map(_is_number, row.cells[len(names) :]))),
+            next(row for row in body if not all(map(is_number, row.cells[len(names) :]))),
             f"the header names {len(names)} columns, and this row has more. Quote names that hold "
             "the separator, or pass --columns",
         )

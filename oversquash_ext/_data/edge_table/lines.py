@@ -13,22 +13,11 @@ from oversquash_ext._common.errors import UserError
 SPACE = " "  # As a separator, any run of spaces and tabs.
 MAX_LINE_LENGTH = 100_000
 NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
-MISSING = {
-    "NA",
-    "N/A",
-    "n/a",
-    "#N/A",
-    "NaN",
-    "nan",
-    "NULL",
-    "null",
-    "None",
-    "<NA>",
-    "\\N",
-    "-",
-    "?",
-}
-_QUOTED_OR_COMMENT = re.compile(r'(?<![^\s,;|])("[^"]*")|^[ \t]*((?:#|%|//).*)', re.MULTILINE)
+_SHEET_ERRORS = "#N/A #REF! #VALUE! #DIV/0! #NAME? #NUM!"
+MISSING = {*f"NA N/A n/a NaN nan NULL null None <NA> \\N - ? {_SHEET_ERRORS}".split()}
+_MARK = rf"(?!{'|'.join(map(re.escape, _SHEET_ERRORS.split()))})(?:#|%|//)"
+_MARKED_LINE = re.compile(rf"\n[ \t]*{_MARK}")
+_QUOTED_OR_COMMENT = re.compile(rf'(?<![^\s,;|])("[^"]*")|^[ \t]*({_MARK}.*)', re.MULTILINE)
 # "Room #3" is a name, but nothing after two bare numbers is.
 _AFTER_NUMBERS = re.compile(r"^([ \t]*\d+[ \t,;][-+\d \t,;.e]*\d) +#.*", re.MULTILINE)
 _QUOTED_OR_REMARK = re.compile(r'("[^"\n]*")|[ \t]#(?:[ \t].*)?$', re.MULTILINE)
@@ -69,9 +58,7 @@ class Lines:
             if len(block) - block.rfind("\n", 0, -1) > MAX_LINE_LENGTH:
                 self._fail_as_long()
             if self.has_comments and ("#" in block or "%" in block or "/" in block):
-                block = _AFTER_NUMBERS.sub(r"\1", _QUOTED_OR_COMMENT.sub(self._comment, block))
-                if self.separator == SPACE:
-                    block = _QUOTED_OR_REMARK.sub(r"\1", block)
+                block = self._without_comments(block)
             if self.has_tuples:
                 block = _TUPLE.sub(r"\1", block)
             if "{" in block:
@@ -114,6 +101,16 @@ class Lines:
             "on each line. For another layout, pass --format"
         )
 
+    def _without_comments(self, block: str) -> str:
+        # Each search is far faster than the substitution that it guards.
+        if _MARKED_LINE.search(f"\n{block}"):
+            block = _QUOTED_OR_COMMENT.sub(self._comment, block)
+        if "#" in block and (" #" in block or "\t#" in block):
+            block = _AFTER_NUMBERS.sub(r"\1", block)
+            if self.separator == SPACE:
+                block = _QUOTED_OR_REMARK.sub(r"\1", block)
+        return block
+
     def _comment(self, found: re.Match[str]) -> str:
         if found[2]:
             self.comments[found[2]] = None
@@ -128,6 +125,15 @@ class Lines:
             )
         self.has_dicts = True
         return "0" if _ZERO_IN_DICT.search(found[0]) else "1"
+
+
+def is_number(cell: str) -> bool:
+    """Whether it may stand in a column of numbers."""
+    return not cell or cell in MISSING or NUMBER.fullmatch(cell) is not None
+
+
+def value_of(cell: str) -> float:
+    return float(cell.replace(",", ".")) if NUMBER.fullmatch(cell) else 0
 
 
 def split(texts: Iterable[str], separator: str, skipped: int = 0) -> Iterator[Row]:

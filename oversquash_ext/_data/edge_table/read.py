@@ -18,7 +18,7 @@ from oversquash_ext._data.read_options import ReadOptions
 
 
 def read_table(path: Path, blocks: list[str], options: ReadOptions, notes: list[str]) -> Listed:
-    is_plain = options.format == "table" or options.comments is False or not blocks
+    is_plain = options.format == "table" or options.comments is False
     declared = Declared() if is_plain else read_declared(path, blocks[0])
     lines = Lines(path, blocks, has_comments=options.comments is not False)
     is_ragged = options.columns is not None

@@ -1,6 +1,5 @@
 """Finds what separates a table's cells."""
 
-import csv
 import re
 
 from oversquash_ext._common.errors import UserError
@@ -40,7 +39,7 @@ def settle_separator(lines: Lines, sample: list[str], given: str | None) -> None
         mark, lines.has_any_separator = SPACE, any(re.search("[,;]", text) for text in numbers)
     for other in ",;":
         is_tied = other != mark and mark != SPACE and counts.get(other) == counts[mark]
-        ends = (" ".join(row.cells[:2]) for row in split(later, mark))
+        ends = (" ".join(row.cells[:2]) for text in later for row in split([text], mark))
         if is_tied and all(re.search(rf"{other}\S", text) for text in ends):
             raise UserError(
                 f"{lines.path}: both {mark!r} and {other!r} may separate the cells. Say which "
@@ -51,11 +50,7 @@ def settle_separator(lines: Lines, sample: list[str], given: str | None) -> None
 
 def _count(texts: list[str], mark: str) -> int:
     """How many lines the mark cuts into two or more cells."""
-    try:
-        rows = (row for text in texts if mark in text for row in split([text], mark))
-        return sum(row.filled > 1 for row in rows)
-    except csv.Error:
-        return 0
+    return sum(row.filled > 1 for text in texts if mark in text for row in split([text], mark))
 
 
 def _is_mixed(numbers: list[str], mark: str) -> bool:

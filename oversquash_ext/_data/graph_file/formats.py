@@ -68,8 +68,9 @@ def read_graph_file(path: Path, options: ReadOptions, notes: list[str]) -> Liste
         for suffixes, cause in _UNREAD_SUFFIXES.items():
             if "." in path.name and suffix_of(path) in suffixes.split():
                 raise UserError(f"{path} is {cause}")
-    blocks = read_blocks(path)
-    name = options.format or _format_of(path, "".join(blocks[:1])[: 2**14], options)
+    if not any(map(str.strip, blocks := read_blocks(path))):
+        raise UserError(f"{path} is empty, and so holds no edges")
+    name = options.format or _format_of(path, blocks[0][: 2**14], options)
     if name == "table":
         from oversquash_ext._data.edge_table.read import read_table  # pandas is slow to import.
 

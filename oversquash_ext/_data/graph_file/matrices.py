@@ -11,7 +11,7 @@ import scipy.io
 import scipy.sparse
 
 from oversquash_ext._common.errors import UserError
-from oversquash_ext._data.edge_table.lines import MISSING, NUMBER, Lines
+from oversquash_ext._data.edge_table.lines import Lines, is_number, value_of
 from oversquash_ext._data.edge_table.separator import settle_separator
 from oversquash_ext._data.listed import Listed, check_nodes, check_whole
 from oversquash_ext._data.read_options import ReadOptions
@@ -64,18 +64,20 @@ def read_adjacency(path: Path, text: str, options: ReadOptions, notes: list[str]
     rows = [row for row in lines.rows(options.skip or 0) if row.filled]
     if len(rows) < 2:
         raise UserError(f"{path} has fewer than two rows")
+    if not any(row.cells[-1] for row in rows):  # Each line ends with the separator.
+        rows = [row._replace(cells=row.cells[:-1]) for row in rows]
     first, width = rows[0].cells, len(rows[-1].cells)
     has_corner = len(first) == width - 1 or (not first[0] and all(r.cells[0] for r in rows[1:]))
     has_header = options.header
     if has_header is None:
-        has_header = has_corner or not all(map(_is_entry, first[1:])) or len(rows) == width + 1
+        has_header = has_corner or not all(map(is_number, first[1:])) or len(rows) == width + 1
     body = rows[has_header:]
-    has_labels = (has_header and has_corner) or not all(_is_entry(row.cells[0]) for row in body)
-    has_labels |= has_header and width == len(body) + 1 and not _is_entry(first[0])
+    has_labels = (has_header and has_corner) or not all(is_number(row.cells[0]) for row in body)
+    has_labels |= has_header and width == len(body) + 1 and not is_number(first[0])
     for row in body:
-        if len(row.cells) != width or not all(map(_is_entry, row.cells[has_labels:])):
-            lines.fail(row, f"expected a row of the matrix, with {width - has_labels} numbers")
-    matrix = np.array([[_is_edge(cell) for cell in row.cells[has_labels:]] for row in body])
+        if len(row.cells) != width or not all(map(is_number, row.cells[has_labels:])):
+            lines.fail(row, f"expected {width - has_labels} numbers. Below a title, pass --skip")
+    matrix = np.array([[value_of(cell) != 0 for cell in row.cells[has_labels:]] for row in body])
     above: Sequence[Any] = first[-matrix.shape[1] :] if has_header else range(matrix.shape[1])
     left: Sequence[Any] = [row.cells[0] for row in body] if has_labels else range(len(body))
     is_square = len(left) == len(above)
@@ -84,19 +86,11 @@ def read_adjacency(path: Path, text: str, options: ReadOptions, notes: list[str]
     elif options.bipartite is None and (not is_square or (has_header and has_labels)):
         raise UserError(
             f"{path} has {len(left):,} rows that are not the nodes of its {len(above):,} columns. "
-            "It is cut short, or needs --bipartite"
+            "It is cut short, its names differ, or it needs --bipartite"
         )
     sides = [left if has_labels or options.bipartite else above, above]
     is_bipartite = options.bipartite or not is_square
     return _of_matrix("an adjacency matrix", scipy.sparse.coo_array(matrix), sides, is_bipartite)
-
-
-def _is_entry(cell: str) -> bool:
-    return not cell or cell in MISSING or NUMBER.fullmatch(cell) is not None
-
-
-def _is_edge(cell: str) -> bool:
-    return NUMBER.fullmatch(cell) is not None and float(cell.replace(",", ".")) != 0
 
 
 def _of_matrix(
