@@ -3,6 +3,7 @@
 import io
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import islice
 from typing import Any, NamedTuple, NoReturn
 
@@ -150,7 +151,7 @@ class _Body:
         text = next(filter(str.strip, reversed(self.lines.blocks))).rstrip("\n ")
         text = text.rpartition("\n")[2]
         if text.count('"') % 2 == 0:  # Otherwise it ends a cell of several lines.
-            tail = Lines(**vars(self.lines) | {"blocks": [text]})
+            tail = replace(self.lines, blocks=[text])
             if (row := next(tail.rows(), None)) and 0 < row.filled <= len(
                 row.cells
             ) < self.layout.width:

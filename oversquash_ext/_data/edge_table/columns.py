@@ -143,9 +143,9 @@ class _Ends:
         """Takes the first two, unless the third may as well hold nodes."""
         if len(places) < 2:
             self.lines.fail(self.layout.rows[0], "expected two nodes")
-        first, second, third = (*places, None)[:3]
-        if third is None:
-            return first, second
+        if len(places) == 2:
+            return places[0], places[1]
+        first, second, third = places[:3]
         is_padded = len({row.filled for row in self.layout.rows}) > 2
         if is_padded and all(self._overlap(second, place) for place in places[2:4]):
             self._refuse("each row may list a node's neighbours (--format adjlist)")

@@ -131,7 +131,7 @@ def _check_sides(lines: Lines, layout: Layout, columns: Columns, nodes: Nodes) -
     """Users and films are each numbered from 1, so user 7 is not film 7."""
     header = layout.header or []
     left, right = ({*words.words_of(header[place])} & words.KINDS for place in columns[:2])
-    if left and right and not left & right and np.isin(*map(np.unique, nodes.ends)).any():
+    if left and right and not left & right and np.isin(nodes.ends[0], nodes.ends[1]).any():
         raise UserError(
             f"{lines.path}: the columns {title(layout, columns.source)} and "
             f"{title(layout, columns.target)} share ids, but seem to hold different kinds of "

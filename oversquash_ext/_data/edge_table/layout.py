@@ -243,7 +243,7 @@ def _commented_header(lines: Lines, width: int, options: ReadOptions) -> list[st
     """SNAP, STRING and BioGRID name their columns in a comment."""
     for comment in list(islice(lines.comments, _MOST_TITLES)):
         names = lines.cells(comment.lstrip("#%/").lstrip(" "))
-        is_asked = options.header or {*(options.columns or [None])} <= {*names}
+        is_asked = options.header or (options.columns and {*options.columns} <= {*names})
         if len(names) == width and (is_asked or _are_column_names(names)):
             del lines.comments[comment]
             return names
