@@ -79,6 +79,29 @@ def test_an_interrupted_comparison_trains_only_what_is_left(tmp_path):
     assert runs_of(resumed) == runs_of(compared(**options))
 
 
+def test_what_the_functions_log_does_not_make_another_run(tmp_path):
+    log = []
+
+    class Logging(Net):
+        def forward(self, batch):
+            log.append("forward")
+            return super().forward(batch)
+
+    def metric(out, y):
+        log.append("metric")
+        if log.count("metric") == 2:
+            raise KeyboardInterrupt
+        return out.sum()
+
+    options = {"make_model": Logging, "metric": metric, "epochs": 3, "out": tmp_path}
+    with pytest.raises(KeyboardInterrupt):
+        compared(**options)
+    assert compared(**options).to_dict() == compared(**options).to_dict()
+    log.append("by hand")
+    with pytest.raises(ValueError, match="a different run"):
+        compared(**options)
+
+
 def test_a_folder_serves_no_other_comparison(tmp_path):
     def metric_of(power):
         return lambda out, y: out.abs().pow(power).mean()

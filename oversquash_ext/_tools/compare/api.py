@@ -17,6 +17,7 @@ from torch.nn import Module
 from oversquash_ext._common.devices import parse_device
 from oversquash_ext._common.errors import UserError, check_choice, check_range
 from oversquash_ext._tools.compare.config import MODEL_DEFAULTS, CompareConfig
+from oversquash_ext._tools.compare.fingerprint import lasting_fingerprints
 from oversquash_ext._tools.compare.model_study import Examples, Models, ModelStudy
 from oversquash_ext._tools.compare.objective import Goal
 from oversquash_ext._tools.compare.result import Comparison, with_status
@@ -111,7 +112,7 @@ def compare(
             Goal(loss, metric, higher_is_better),
             Recipe(optimizer, scheduler, patience),
             None if device is None else str(parse_device(str(device))),
-            is_stored=out is not None,
+            None if out is None else held.enter_context(lasting_fingerprints()),
         )
         folder = held.enter_context(tempfile.TemporaryDirectory()) if out is None else out
         settings = Settings(study.device, quiet=quiet)

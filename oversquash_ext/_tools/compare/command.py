@@ -17,6 +17,7 @@ from oversquash_ext._tools.compare.config import (
     NAMES,
     CompareConfig,
 )
+from oversquash_ext._tools.compare.fingerprint import fingerprint
 from oversquash_ext._tools.compare.gin_study import GraphSetStudy, TuStudy
 from oversquash_ext._tools.compare.metrics import METRICS
 from oversquash_ext._tools.compare.model_study import Examples, Models, ModelStudy
@@ -112,7 +113,7 @@ def _study(options: argparse.Namespace) -> Study:
     graphs = from_graph_set(found)
     examples = Examples(found.name, graphs, found.splits, options.split_copies, found.notes)
     device = str(parse_device(options.device))
-    return ModelStudy(config, models, examples, goal, Recipe(), device, is_stored=True)
+    return ModelStudy(config, models, examples, goal, Recipe(), device, fingerprint)
 
 
 def _goal(options: argparse.Namespace, code: UserCode) -> Goal:

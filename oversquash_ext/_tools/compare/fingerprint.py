@@ -10,8 +10,8 @@ import hashlib
 import importlib.util
 import sys
 import sysconfig
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -27,6 +27,7 @@ from oversquash_ext._compat.pyg import is_generated_member, is_generated_module
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, type(...))
 _OURS = ("torch", "torch_geometric", "numpy", "oversquash_ext")
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("purelib", "platlib")})
+_BEFORE_RUNS: dict[str, str] = {}
 
 
 def fingerprint(value: object) -> str:
@@ -45,6 +46,22 @@ def fingerprint(value: object) -> str:
             seen[id(value)] = len(seen), value
             waiting += _parts(value)
     return digest.hexdigest()
+
+
+@contextmanager
+def lasting_fingerprints() -> Iterator[Callable[[object], str]]:
+    """Gives a `fingerprint` that stays when a value changes within the block, as a log does."""
+    taken: list[tuple[object, str]] = []
+
+    def take(value: object) -> str:
+        found = fingerprint(value)
+        taken.append((value, first := _BEFORE_RUNS.get(found, found)))
+        return first
+
+    try:
+        yield take
+    finally:
+        _BEFORE_RUNS.update({fingerprint(value): first for value, first in taken})
 
 
 def is_installed(module_name: str | None) -> bool:

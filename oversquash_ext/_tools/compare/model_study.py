@@ -62,12 +62,12 @@ class ModelStudy(Study):
         goal: Goal,
         recipe: Recipe,
         device: str | None,
-        is_stored: bool,
+        identify: Callable[[object], str] | None,  # None if the run is not stored.
     ) -> None:
         self.config, self.models = config, models
         self.assumptions = list(examples.notes)
         # Before any of the user's functions runs, and changes what it holds.
-        identity = self._identity(goal, recipe) if is_stored else {}
+        identity = self._identity(goal, recipe, identify) if identify else {}
         model = _checked_sample(models.make_model)
         self.device = device or str(next(model.parameters()).device)
         seed_everything(derive_seed(config.seed, "data"))
@@ -83,7 +83,7 @@ class ModelStudy(Study):
             "folds": len(self.splits.folds),
         }
         data["labels"] = "nodes" if self.scoring.targets.labels_nodes else "graphs"
-        if is_stored:
+        if identify:
             data["sha256"] = fingerprint(self.graphs.attributes)
             identity["splits"] = fingerprint(tuple(self.splits))
         self.distinctions = [*identity.values(), data.get("sha256", "")]
@@ -92,17 +92,17 @@ class ModelStudy(Study):
         }
         self.record = {"data": data} | options | {"variants": list(config.variants)} | identity
 
-    def _identity(self, goal: Goal, recipe: Recipe) -> Record:
+    def _identity(self, goal: Goal, recipe: Recipe, identify: Callable[[object], str]) -> Record:
         own = [variant for variant in self.models.variants.values() if variant is not None]
         found = {
-            "loss": fingerprint(goal.loss),
-            "metric": fingerprint(goal[1:]),
-            "optimizer": fingerprint(tuple(recipe)),
-            "own_variants": fingerprint([(one.change_model, one.transform) for one in own]),
+            "loss": identify(goal.loss),
+            "metric": identify(goal[1:]),
+            "optimizer": identify(tuple(recipe)),
+            "own_variants": identify([(one.change_model, one.transform) for one in own]),
         }
         # A model shows more than its maker does, which may read a file or a checkpoint.
         makers = [self.models.make_model, *(one.make_model for one in own if one.make_model)]
-        return found | {"model": fingerprint(list(map(_sample, makers)))}
+        return found | {"model": identify(list(map(_sample, makers)))}
 
     def _scoring(
         self, model: Module, given: Any, split_copies: bool, goal: Goal, recipe: Recipe
