@@ -43,6 +43,39 @@ def test_the_forms_of_fa_against_dense_matrices(name):
     torch.testing.assert_close(changed_model(name, model, BATCH.clone)(BATCH), expected)
 
 
+class Inline(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.atoms = torch.nn.Embedding(8, 2)
+
+    def forward(self, batch):
+        h, (source, target) = self.atoms(batch.x), batch.edge_index
+        for _ in range(2):
+            h = h + torch.zeros_like(h).index_add(0, target, h[source].tanh())
+        return h
+
+
+@pytest.mark.parametrize("name", FA_FORMS)
+def test_fa_in_a_model_without_layer_modules(name):
+    model, same = Inline().double(), (BATCH.batch[:, None] == BATCH.batch).double()
+    edges = torch.zeros_like(same).index_put_(tuple(BATCH.edge_index), same.new_ones(()))
+    pairs = same if name == "fa" else same / same.sum(1, keepdim=True)
+    pairs = edges + pairs.fill_diagonal_(0) if "beside" in name else pairs
+    h = model.atoms(BATCH.x)
+    for matrix in (pairs if name.endswith("all") else edges, pairs):
+        h = h + matrix @ h.tanh()
+    torch.testing.assert_close(changed_model(name, model, BATCH.clone)(BATCH), h)
+
+
+def test_a_model_without_layer_modules_gets_its_virtual_node_in_the_data():
+    graphs = paths(10, lambda number, graph: graph.x % 2)
+    own = ox.Variant("own", transform=VirtualNode())
+    result = compared(Inline, graphs, variants=["virtual-node", "fa", own])
+    runs = runs_of(result)
+    assert runs["plain"] != runs["virtual-node"] == runs["own"] != runs["fa"]
+    assert "one more node" in str(result)
+
+
 def test_the_virtual_node_starts_silent_and_then_joins_each_graph_alone():
     plain = Net(pools=False)
     model = changed_model("virtual-node", copy.deepcopy(plain), BATCH.clone)

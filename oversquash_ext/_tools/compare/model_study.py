@@ -30,7 +30,12 @@ from oversquash_ext._tools.compare.splits import make_splits
 from oversquash_ext._tools.compare.study import Study
 from oversquash_ext._tools.compare.targets import Targets
 from oversquash_ext._tools.compare.tracing import Reading
-from oversquash_ext._tools.compare.variants import Variant, changed_model, rewiring_of
+from oversquash_ext._tools.compare.variants import (
+    Variant,
+    changed_model,
+    rewiring_of,
+    virtual_node_in_data,
+)
 from oversquash_ext.training._display import bar_options, say
 from oversquash_ext.training._task import Settings
 
@@ -162,6 +167,11 @@ class ModelStudy(Study):
         has_features = {"edge_attr", "edge_type"} & self.graphs.attributes[0].keys()
         if has_features and set(names) & set(REWIRINGS):
             self.assumptions.append("the edges that a rewiring adds have the features and type 0")
+        if "virtual-node" in names and self.models.variants["virtual-node"] is not None:
+            self.assumptions.append(
+                "the virtual node is one more node in each graph, with features of 0, since no "
+                "layer of the model returns a row for each node"
+            )
         return names
 
     def _try_out(self, name: str) -> None:
@@ -171,6 +181,10 @@ class ModelStudy(Study):
         train = self.scoring.parts(0)[0].graphs
         order = self.graphs.sizes[train].argsort(descending=True)
         chosen = train[order[:: -(-len(train) // self.config.batch_size)]]
+        if name == "virtual-node":
+            batch = PygFeed(self.graphs.graphs, self.device).batch(chosen[:2])
+            model = _sample(self.models.make_model).to(self.device)
+            self.models.variants[name] = virtual_node_in_data(model, batch)
         transform = self._transform_of(name)
         few = {number: transform(self.graphs.graphs[number]) for number in chosen.tolist()}
         task = self._task(name, 0, few, chosen)

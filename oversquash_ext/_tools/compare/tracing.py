@@ -8,7 +8,6 @@ from torch import Tensor
 from torch.nn import Module
 from torch.overrides import TorchFunctionMode
 
-from oversquash_ext._common.errors import UserError
 from oversquash_ext._compat.tensors import tree_leaves
 from oversquash_ext._convert.copying import trial_copy
 from oversquash_ext._convert.find_layers import find_graph_layers, without_scorers
@@ -38,8 +37,6 @@ def layer_runs(model: Module, batch: Any) -> list[Run]:
             layer.register_forward_hook(partial(note, name))
     with torch.no_grad():
         trial(batch)
-    if not runs:
-        raise UserError("the model runs no module that takes an edge_index and reduces over it")
     return runs
 
 

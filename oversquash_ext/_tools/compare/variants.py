@@ -6,6 +6,7 @@ from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from typing import Any
 
+from torch import Tensor
 from torch.nn import Module
 
 from oversquash_ext._common.errors import UserError
@@ -71,11 +72,20 @@ def changed_model(name: str, model: Module, example: Callable[[], Any]) -> Modul
     """Applies a built-in variant. `example` makes a batch for a dry run."""
     if name != "virtual-node" and name not in FA_FORMS:
         return model
-    runs = layer_runs(model, example())
     if name == "virtual-node":
-        _check_homogeneous(batch := example())
-        return WithVirtualNode(model, runs, batch.num_nodes)
-    form, calls, steps = FA_FORMS[name], Counter(run.name for run in runs), None
+        return WithVirtualNode(model, _served(model, example()))
+    if "" in find_graph_layers(model):  # It passes messages in its own forward.
+        model = _Holder(model)
+    calls, is_inline = (
+        Counter(run.name for run in layer_runs(model, example())),
+        isinstance(model, _Holder),
+    )
+    if not calls:
+        raise UserError(
+            "the model runs no module that takes an edge_index and reduces over it. Put its last "
+            "step of message passing in such a module"
+        )
+    form, steps = FA_FORMS[name], None
     if form.is_everywhere:
         names = list(calls)
     else:
@@ -83,7 +93,7 @@ def changed_model(name: str, model: Module, example: Callable[[], Any]) -> Modul
         counts = (
             calls[own] * (LayerSteps(layers[own]).known_count(layers[own]) or 1) for own in names
         )
-        steps = -1 if max(counts) > 1 else None  # Tied weights, or a layer such as APPNP.
+        steps = -1 if is_inline or max(counts) > 1 else None  # Tied weights, or such as APPNP.
     return fully_adjacent(
         model,
         names,
@@ -93,6 +103,38 @@ def changed_model(name: str, model: Module, example: Callable[[], Any]) -> Modul
         self_pairs=not form.keeps_edges,
         edge_weight="mean" if form.is_mean else None,
     )
+
+
+class _Holder(Module):
+    """Makes a whole model a layer that has a name."""
+
+    def __init__(self, model: Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, batch: Any) -> Any:
+        return self.model(batch)
+
+
+def _served(model: Module, batch: Any) -> dict[str, Tensor]:
+    """The layers after which a virtual node can act, and what they return."""
+    _check_homogeneous(batch)
+    runs = layer_runs(model, batch)
+    return {
+        run.name: run.nodes
+        for run in runs[:-1] or runs
+        if run.nodes is not None and len(run.nodes) == batch.num_nodes
+    }
+
+
+def virtual_node_in_data(model: Module, batch: Any) -> Variant | None:
+    """One more node in each graph, for a model with no layer after which a virtual one can act."""
+    from torch_geometric.transforms import VirtualNode
+
+    def joined(graph: Any) -> Any:
+        return _rewired(VirtualNode(), graph).update({"y": graph.y})
+
+    return None if _served(model, batch) else Variant("virtual-node", transform=joined)
 
 
 def rewiring_of(name: str, graphs: Graphs, config: CompareConfig) -> Callable[[Any], Any] | None:

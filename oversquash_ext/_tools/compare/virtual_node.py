@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import LayerNorm, Linear, Module, ModuleList, ReLU, Sequential
 
-from oversquash_ext._common.errors import UserError
-from oversquash_ext._tools.compare.tracing import Run, nodes_in
+from oversquash_ext._tools.compare.tracing import nodes_in
 from oversquash_ext.graph import Complete
 from oversquash_ext.ops._pool import broadcast, pool
 
@@ -22,15 +21,8 @@ class WithVirtualNode(Module):
     Each MLP starts at zero, so the model starts as the plain one.
     """
 
-    def __init__(self, model: Module, runs: list[Run], nodes: int) -> None:
+    def __init__(self, model: Module, served: dict[str, Tensor]) -> None:
         super().__init__()
-        served = {
-            run.name: run.nodes
-            for run in runs[:-1] or runs
-            if run.nodes is not None and len(run.nodes) == nodes
-        }
-        if not served:
-            raise UserError("no graph layer but the last returns a row of floats for each node")
         self.model, self.mlps = model, ModuleList(map(_mlp, served.values()))
         for name, mlp in zip(served, self.mlps, strict=True):
             model.get_submodule(name).register_forward_hook(partial(self._add, mlp))
