@@ -229,3 +229,15 @@ def test_heterogeneous_graphs():
     report = compared(Readers, graph, variants=None).to_dict()
     assert [row["variant"] for row in report["variants"]] == ["plain"]
     assert "fosr cannot apply: the graphs are heterogeneous" in report["assumptions"]
+
+
+def test_seeds_may_be_listed_and_a_model_that_fixes_its_own_is_noted():
+    def seeded():
+        torch.manual_seed(12345)
+        return Net()
+
+    listed, counted = compared(seeded, seeds=[0, 1]), compared(seeds=2)
+    assert listed.to_dict()["seeds"] == 2
+    assert ["same weights" in str(own) for own in (listed, counted)] == [True, False]
+    with pytest.raises(ValueError, match="seeds=2, and seed="):
+        compared(seeds=[41, 42])

@@ -168,7 +168,7 @@ def one_way(graph):
         ("magic", None, "Choose from plain, fa"),
         ("gps", None, r"ox.Variant\('gps', make_model"),
         (ox.Variant("fa"), None, "is taken"),
-        ("fosr", [*paths(19), one_way(paths(20)[19])], "fosr cannot apply.*symmetrize"),
+        ("fosr", [*paths(19), one_way(paths(20)[19])], "fosr cannot apply.*ToUndirected"),
         (ox.Variant("v", transform=lambda own: own.update({"y": 1 - own.y})), None, "the labels"),
         (ox.Variant("v", make_model=lambda: Net(pools=False)), None, "v cannot apply"),
     ],

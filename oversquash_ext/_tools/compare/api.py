@@ -37,7 +37,7 @@ def compare(
     metric: str | Callable[[Tensor, Tensor], float | Tensor] | None = None,
     higher_is_better: bool | None = None,
     variants: Sequence[str | Variant] | None = None,
-    seeds: int = 10,
+    seeds: int | Sequence[int] = 10,
     epochs: int = 100,
     splits: Any = None,
     split_copies: bool = False,
@@ -70,7 +70,7 @@ def compare(
             "roc_auc", "mae" and "rmse". By default it suits the labels.
         higher_is_better: of a metric that is a function; by default True.
         variants: what to try beside the plain model: names, and `Variant`s of your own.
-        seeds: how many paired runs of each variant. Each takes the next fold.
+        seeds: how many paired runs of each variant. Each takes the next fold. `range(n)` means n.
         splits: a dict or tuple of training, validation and test numbers or masks, or a list of
             such folds. By default the data's own, or else ten drawn folds.
         split_copies: let copies of a graph lie in different parts of a split.
@@ -94,7 +94,7 @@ def compare(
         check_range("patience", 1 if patience is None else patience, 1)
         if dask is not None and out is None:
             raise UserError("dask needs out=, a folder that all its workers see")
-        counts = {"seeds": seeds, "epochs": epochs, "batch_size": batch_size}
+        counts = {"seeds": _count(seeds), "epochs": epochs, "batch_size": batch_size}
         counts |= {"added_edges": added_edges, "seed": seed}
         config = CompareConfig(
             variants=tuple(chosen),
@@ -123,6 +123,14 @@ def compare(
         )
     report |= {"files": [], "folder": None if out is None else report["folder"]}
     return Comparison(with_status(report))
+
+
+def _count(seeds: int | Sequence[int]) -> int:
+    if not isinstance(seeds, Sequence):
+        return seeds
+    if list(seeds) != list(range(len(seeds))):
+        raise UserError(f"seeds are numbered from 0: pass seeds={len(seeds)}, and seed= for others")
+    return len(seeds)
 
 
 def _whole(name: str, value: Any) -> Any:

@@ -64,7 +64,8 @@ def prepare(
             )
             new_edges = packed.to(device)
     except ValueError as error:
+        cause = str(error).replace("symmetrize=True", "--direction undirected")
         raise UserError(
-            f"{NAMES[variant]} cannot run on this data: {error} Leave it out with --variants."
+            f"{NAMES[variant]} cannot run on this data: {cause} Leave it out with --variants."
         ) from error
     return Inputs(graphs.to(device), new_edges, time.perf_counter() - start)

@@ -39,6 +39,7 @@ from oversquash_ext._tools.compare.variants import (
 from oversquash_ext.training._display import bar_options, say
 from oversquash_ext.training._task import Settings
 
+_BOTH_WAYS = "Pass the graphs through PyG's ToUndirected, or give --direction undirected,"
 _WAY_OUT = "Leave it out of the variants, or make an ox.Variant that suits your model."
 
 
@@ -74,6 +75,11 @@ class ModelStudy(Study):
         # Before any of the user's functions runs, and changes what it holds.
         identity = self._identity(goal, recipe, identify) if identify else {}
         model = _checked_sample(models.make_model)
+        if torch.initial_seed() != derive_seed("sample"):
+            self.assumptions.append(
+                "make_model() seeds torch itself, so all seeds start from the same weights, and "
+                "the verdict holds for those alone"
+            )
         self.device = device or str(next(model.parameters()).device)
         seed_everything(derive_seed(config.seed, "data"))
         graphs, given = listed(examples.graphs, examples.splits)
@@ -317,4 +323,5 @@ def _blamed_on(name: str) -> Iterator[None]:
         cause = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
         if name == BASE:
             raise UserError(f"a trial step of the plain model failed: {cause}") from error
+        cause = cause.replace("Pass symmetrize=True", _BOTH_WAYS) if name in REWIRINGS else cause
         raise UserError(f"{name} cannot apply: {cause.rstrip('.')}. {_WAY_OUT}") from error

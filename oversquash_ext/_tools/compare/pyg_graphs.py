@@ -55,8 +55,8 @@ def listed(graphs: Any, splits: Any) -> tuple[list[Any], Any]:
     is_graph = [isinstance(own, data.Data | data.HeteroData) for own in every]
     if not every or not all(is_graph) or any(isinstance(own, data.Batch) for own in every):
         raise UserError(
-            "graphs must be a PyG data set, a list of Data or one Data, and not a loader, a path "
-            "or an empty list"
+            "graphs must be a PyG data set, a list of Data, one Data, or a dict of the data sets "
+            "train, val and test, and not a loader, a path or an empty list"
         )
     return every, splits
 
