@@ -78,6 +78,7 @@ def test_numbers_as_people_save_them(tmp_path, text):
         ("size,Unnamed: 0,u,v,key\n", "{w},{i},{u},{v},0"),
         ("source\ttarget\tlabel\tweight\n", "{u}\t{v}\t\t1"),
         ("subject,predicate,object\n", "{u},likes,{v}"),
+        ("h,r,t\n", "{u},{w},{v}"),
         ("Source,Target,Type,Id,Label,Start,End\n", "{u},{v},Undirected,{i},,0,{w}"),
         ("start_time,end_time,start_station,end_station\n", "{w},{i},{u},{v}"),
         ("date,who,whom,hours\n", "2020-01-0{w},{u},{v},{w}.5"),
@@ -142,6 +143,7 @@ def test_late_long_names_that_differ_at_their_end(tmp_path, length):
         (rows("{u} {v} {w}") + "0 33 0\n", "--weight 3", {"weight": 3}),
         ("u,v,label\n" + rows("{u},{v},1") + "0,33,0\n", "zeros", {"weight": "label"}),
         (rows("{u} {v}") + "1 0\n", "both directions and 77 in one", {"direction": "undirected"}),
+        ("u,v,flow\n" + rows("{u},{v},2") + "0,33,0\n", "zeros", {"weight": "flow"}),
         ("user,film\n" + rows("{u},{v}"), "--bipartite", {"bipartite": False}),
     ],
 )
@@ -159,6 +161,7 @@ def test_a_doubt_is_refused_and_its_flag_settles_it(tmp_path, text, cause, optio
         ("source target\ntarget sink\n", "header"),
         ("source,target\n#a,b\nb,c\n", "comments"),
         ("%a b\nb c\n", "comments"),
+        ("colour,source,target\n#ff0000,1,2\nred,2,3\n", "comments"),
     ],
 )
 def test_a_line_that_may_be_an_edge(tmp_path, text, flag):
@@ -302,3 +305,9 @@ def test_what_the_csv_module_writes_is_read_back(tmp_path, monkeypatch):
 def test_any_text_gives_named_nodes_or_a_clear_error(tmp_path, text):
     with contextlib.suppress(UserError):
         assert all(first and second for first, second in arcs(read(tmp_path, text)))
+
+
+def test_a_header_above_nothing_but_hashtags(tmp_path):
+    with pytest.raises(UserError, match="--no-comments"):
+        read(tmp_path, text := "source,target\n#a,#b\n")
+    assert arcs(read(tmp_path, text, comments=False)) == both_ways([("#a", "#b")])

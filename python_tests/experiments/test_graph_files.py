@@ -52,6 +52,7 @@ def test_what_a_library_writes_is_read_back(tmp_path, suffix, directed):
     [
         ("g.mtx", "%MatrixMarket matrix coordinate pattern symmetric \n4 4 2\n1 2\n2 3", {}),
         ("g.mtx", f"{BANNER} real general\n% a\n\n4 4 4\n1 2 1\n2 1 1\n2 3 1\n3 2 1 \n", {}),
+        ("g.mtx", f"{BANNER} integer symmetric\n4 4 2\n2 1 0.5\n3 2 0,5\n", {}),
         ("g.col", "c a note\np edge 4 2\ne 1 2\ne 3 2\n", {}),
         ("g.gr", "p tw 4 2\n1 2\n3 2\n", {}),
         ("g.graph", "% a note\n4 2\n2\n1 3\n2\n\n", {}),

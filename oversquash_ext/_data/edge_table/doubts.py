@@ -22,7 +22,10 @@ def check(
     lines: Lines, layout: Layout, columns: Columns, cells: Cells, nodes: Nodes, options: ReadOptions
 ) -> None:
     is_text = nodes.names.dtype == object
-    if is_text and options.comments is None and not all(map(NUMBER.fullmatch, nodes.names)):
+    may_start_with_text = 0 not in columns[:2] or (
+        is_text and not all(map(NUMBER.fullmatch, nodes.names))
+    )
+    if options.comments is None and may_start_with_text:
         _check_comments(lines, layout)
     if is_text:
         _check_names(lines, nodes, options)
@@ -58,7 +61,7 @@ def _check_comments(lines: Lines, layout: Layout) -> None:
         if found == layout.width or (2 <= found < layout.width and layout.header):
             raise UserError(
                 f"{lines.path}: the line {comment[:40]!r} may be a comment, or an edge whose first "
-                f"name begins with {comment[0]}. Pass --comments or --no-comments"
+                f"cell begins with {comment[0]}. Pass --comments or --no-comments"
             )
 
 

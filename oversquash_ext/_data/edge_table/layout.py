@@ -34,15 +34,17 @@ def find_layout(lines: Lines, options: ReadOptions, notes: list[str]) -> Layout:
     if sample:
         settle_separator(lines, sample, options.separator)
         rows = [row for row in islice(lines.rows(skip), len(sample)) if not _is_blank(row)]
+    hint = ". If its names begin with #, % or //, pass --no-comments" * bool(lines.comments)
     if not rows:
-        hint = ". If its names begin with #, % or //, pass --no-comments" * bool(lines.comments)
         raise UserError(f"{lines.path} holds no edges{hint}")
     if all(row.filled < 2 for row in rows):
         lines.fail(rows[0], "expected two nodes. If another mark parts them, pass --separator")
     top = _Top(lines, rows, options)
     start, has_header, may_be_header = top.find()
     if start == len(rows):
-        raise UserError(f"{lines.path} holds a header, but no edges. If not, pass --no-header")
+        raise UserError(
+            f"{lines.path} holds a header, but no edges{hint or '. If not, pass --no-header'}"
+        )
     if titles := rows[: start - has_header]:
         notes.append(f"the text down to line {titles[-1].line} is a title")
     body, header = rows[start:], rows[start - 1] if has_header else None

@@ -18,7 +18,7 @@ _ENDS = [
         ("pre", "post"),
     ],
     [("1", "2"), ("a", "b"), ("u", "v"), ("i", "j"), ("row", "col column"), ("ego", "alter")],
-    [("start", "end")],
+    [("start", "end"), ("s", "o"), ("h", "t")],
 ]
 SURE = 2  # The ranks below this are.
 _RANKS = {
@@ -36,7 +36,10 @@ def _set(text: str) -> frozenset[str]:
 _NODE = _set("node nodes vertex id name index idx")
 ROW_NUMBER = _set("id index idx unnamed row no key")
 WEIGHT = _set("weight weights w wt count freq frequency strength value")
-MAYBE_WEIGHT = _set("label score connected edge link exists adjacent y data n")
+MAYBE_WEIGHT = (
+    _set("label score connected edge link exists adjacent y data n flow amount volume intensity")
+    | _set("similarity correlation probability confidence gewicht peso poids")
+)  # fmt: skip
 ATTRIBUTE = (
     WEIGHT
     | _set("time timestamp date year type kind class category label score rating sign relation")

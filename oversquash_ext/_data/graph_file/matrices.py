@@ -39,7 +39,9 @@ def read_matrix_market(path: Path, text: str, options: ReadOptions, notes: list[
     least = int(size[3]) if size[3] else rows * (columns - 1) // 2
     check_whole(path, text.count("\n", size.end()), least, "entries")
     # Network Repository starts with one %, and some programs with blank lines, which SciPy refuses.
-    content = f"%%MatrixMarket {' '.join(kinds)}\n" + text[size.start(1) :]
+    # It also stops at the first mark in a value, and so would take 0,5 for 0, or 0.5 as an integer.
+    banner_words = " ".join(kinds).replace("integer", "real").replace("unsigned-", "")
+    content = f"%%MatrixMarket {banner_words}\n" + text[size.start(1) :].replace(",", ".")
     try:
         matrix = scipy.sparse.coo_array(scipy.io.mmread(io.BytesIO(content.encode())))
     except (ValueError, OverflowError) as error:
