@@ -113,3 +113,13 @@ def test_refusals(tmp_path):
         (["net.py:Columns", "--variants", "deeper"], "builds another model"),
     ]:
         assert message in refuse(*flags, *arguments)
+
+
+@pytest.mark.parametrize(
+    ("labels", "metric"),
+    [([0, 1, 2, torch.nan], "accuracy"), ([-7, 3, 5, 0], "mae"), ([0, 1, 2, 29_000], "mae")],
+)
+def test_our_gin_tells_classes_from_whole_measurements(tmp_path, labels, metric):
+    graphs = paths(label=lambda number, graph: torch.tensor(labels)[[number % 4]])
+    data = write_ogb(tmp_path / "set", graphs, "graph", torch.arange(20).split([12, 4, 4]))
+    assert succeed("compare", "--data", data, *BRIEFLY)["metric"] == metric

@@ -241,3 +241,14 @@ def test_seeds_may_be_listed_and_a_model_that_fixes_its_own_is_noted():
     assert ["same weights" in str(own) for own in (listed, counted)] == [True, False]
     with pytest.raises(ValueError, match="seeds=2, and seed="):
         compared(seeds=[41, 42])
+
+
+def test_a_measurement_of_minus_one_is_no_missing_class():
+    graphs, seen = paths(label=lambda number, graph: torch.tensor([number % 3 - 1.0])), set()
+
+    def likelihood(out, y):
+        seen.update(y.tolist())
+        return torch.nn.functional.gaussian_nll_loss(out[:, 0], y, out[:, 1].exp())
+
+    compared(graphs=graphs, loss=likelihood, metric=likelihood, higher_is_better=False)
+    assert seen == {-1, 0, 1}

@@ -31,6 +31,7 @@ from oversquash_ext.training._display import say
 from oversquash_ext.training._task import PRECISIONS, Settings, Task
 
 _TURNS = 9
+_FEW_CLASSES = 1000  # A small set may lack most of that many.
 
 
 class _GinStudy(Study):
@@ -112,8 +113,7 @@ class GraphSetStudy(_GinStudy):
     ) -> None:
         assert found.y is not None
         y, notes = found.y if found.y.is_floating_point() else found.y.squeeze(1), [*found.notes]
-        has_classes = y.dim() == 1 and goal.metric not in ("mae", "rmse")
-        outputs = int(y.max()) + 1 if has_classes else y[0].numel()
+        outputs = _classes(y, goal) or y[0].numel()
         identity = {"loss": fingerprint(goal.loss), "metric": fingerprint(goal[1:])}
         objective = choose_objective(goal, y, torch.Size([outputs]), notes)
         targets = Targets(y, found.sizes if found.labels_nodes else None, objective.is_known)
@@ -151,6 +151,19 @@ class GraphSetStudy(_GinStudy):
         task = ScoredTask(self.scoring, make_model, inputs, number)
         task.label = f"seed {number}, {NAMES[variant]}"
         return task
+
+
+def _classes(y: torch.Tensor, goal: Goal) -> int:
+    """How many classes the labels number, or 0 if they are of another kind."""
+    values = y[~y.isnan()].unique()
+    if y[0].numel() > 1 or goal.metric in ("mae", "rmse") or not len(values) or (values % 1).any():
+        return 0
+    # One missing label makes floats of a column of classes.
+    is_counted = not y.is_floating_point() or (
+        values[-1] > 1 and (y.isnan().any() or goal.metric == "accuracy")
+    )
+    is_numbered = values[0] >= -1 and values[-1] < max(_FEW_CLASSES, 2 * len(values))
+    return int(values[-1]) + 1 if is_counted and is_numbered and (values >= 0).sum() > 1 else 0
 
 
 def _features(found: GraphSet, notes: list[str]) -> torch.Tensor:

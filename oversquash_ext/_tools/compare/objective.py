@@ -66,7 +66,9 @@ def choose_objective(goal: Goal, y: Tensor, row: torch.Size, notes: list[str]) -
         raise UserError("y must have finite labels, and NaN only where one is missing")
     kind, is_known = kind_of(y, row.numel()), ~y.isnan().reshape(len(y), -1).all(1)
     is_named = not callable(goal.metric)
-    if kind == CLASSES and _has_classes(y[is_known], row):
+    # With the user's loss and metric, whole floats may be measurements, and then -1 is one too.
+    may_measure = y.is_floating_point() and goal.loss is not None and not is_named
+    if kind == CLASSES and not may_measure and _has_classes(y[is_known], row):
         is_known &= y.flatten() >= 0
     elif kind == CLASSES and (goal.loss is None or is_named):
         raise UserError(
