@@ -133,3 +133,8 @@ def test_only_long_work_shows_progress(monkeypatch, capsys):
 def test_refusals(graphs, options, error, message):
     with pytest.raises(error, match=message):
         ox.diagnose(graphs, **options)
+
+
+def test_a_lone_atom_among_the_graphs():
+    atom = Data(edge_index=torch.tensor([]), num_nodes=1)
+    assert ox.diagnose([nx.path_graph(3), atom]).to_dict()["isolated_nodes"] == 1

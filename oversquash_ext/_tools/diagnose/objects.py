@@ -115,6 +115,8 @@ def _from_pyg(data: Any, weight: Any, where: str) -> _Part:
         raise TypeError(f"{where} is heterogeneous. Pass its to_homogeneous()")
     if (edge_index := getattr(data, "edge_index", None)) is None:
         raise ValueError(f"{where} has no edge_index. Leave out a transform such as ToSparseTensor")
+    if isinstance(edge_index, Tensor) and edge_index.numel() == 0:  # As torch.tensor([]) is.
+        edge_index = torch.zeros(2, 0, dtype=torch.int64)
     edges = checked_pairs(edge_index, f"{where}.edge_index", data.num_nodes)
     weights = None if weight == "none" else getattr(data, weight or "edge_weight", None)
     is_zero = None
