@@ -397,3 +397,33 @@ def test_a_model_that_pads_its_own_batch():
 def test_attention_by_a_mask_does_not_mix_the_graphs_of_a_batch():
     with pytest.raises(ValueError, match="padded"):
         ox.nn.FullyAdjacent(dense_layers.MoleculeAttention())(torch.ones(7, 5), BATCH)
+
+
+class Summing(nn.Module):
+    def forward(self, x, adj):
+        return (adj[..., None] * x[:, None]).sum(2)
+
+
+class Greatest(nn.Module):
+    def forward(self, x, adj):
+        return x[:, None].where(adj.unsqueeze(-1) > 0, -9).amax(2)
+
+
+class Degrees(nn.Module):
+    def forward(self, x, adj):
+        return x + adj.sum(-1).unsqueeze(-1)
+
+
+@pytest.mark.filterwarnings("ignore:.*lists every pair")
+@pytest.mark.parametrize("kind", [Summing, Greatest])
+def test_a_last_layer_that_broadcasts_its_matrix_is_found(kind):
+    class Stack(nn.ModuleList):
+        def forward(self, x, adj):
+            for layer in self:
+                x = layer(x, adj)
+            return x
+
+    x, adj = torch.randn(2, 4, 3), torch.ones(2, 4, 4).tril(1).triu(-1)
+    model = Stack([kind(), kind(), Degrees()])
+    expected = model[2](model[1](model[0](x, adj), torch.ones_like(adj)), adj)
+    torch.testing.assert_close(ox.fully_adjacent(model)(x, adj), expected)

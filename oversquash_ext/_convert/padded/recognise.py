@@ -16,6 +16,7 @@ MASK_NAMES = ("mask", "node_mask", "x_mask", "masks")
 _READING_A_LIST = ("scatter", "segment", "index_add", "index_reduce", "sparse_coo", "to_dense_adj")
 _MAKING_A_LIST = {"nonzero", "indices", "_indices", "dense_to_sparse"}
 _ATTENDING = {"softmax", "scaled_dot_product_attention"}
+_REDUCTIONS = {"sum", "mean", "max", "amax"}
 _PRODUCTS = {"matmul", "mm", "bmm", "spmm", "einsum", "baddbmm", "addmm", "tensordot"}
 
 
@@ -36,17 +37,26 @@ def mask_argument(names: Sequence[str]) -> str | None:
 
 
 def mixes_nodes(layer: nn.Module) -> bool:
-    """Whether the code multiplies matrices or attends, and is no pooling or loss by its name."""
+    """Whether the code mixes rows by a matrix or attends, and is no pooling or loss by its name."""
     name = type(layer).__name__
     if _NO_LAYER.search(name) and not _LAYER.search(name):
         return False
     if names_used(layer) & (_PRODUCTS | _ATTENDING):
         return True
-    return any(
-        step.opname == "BINARY_OP" and step.argrepr == "@"
-        for code in reachable(list(type(layer).__mro__))
-        for step in dis.get_instructions(code)
+    codes = reachable(list(type(layer).__mro__))
+    steps = [step for code in codes for step in dis.get_instructions(code)]
+    if any(step.opname == "BINARY_OP" and step.argrepr == "@" for step in steps):
+        return True
+    return bool(names_used(layer) & _REDUCTIONS) and any(map(_broadcasts, steps, steps[1:]))
+
+
+def _broadcasts(step: dis.Instruction, after: dis.Instruction) -> bool:
+    """Whether these are `adj.unsqueeze` or `adj[..., None]`, which spread it over the features."""
+    is_matrix = step.opname.startswith("LOAD_FAST") and _MATRIX_NAME.fullmatch(
+        step.argrepr.rpartition(" ")[2]
     )
+    is_indexed = isinstance(after.argval, tuple) and None in after.argval
+    return bool(is_matrix) and (is_indexed or after.argval == "unsqueeze")
 
 
 def attends(layer: nn.Module) -> bool:
