@@ -181,7 +181,7 @@ SHARED = Net()
             "target size",
         ),
         ({"metric": "mae"}, "no metric for classes"),
-        ({"seeds": [0, 1]}, "a whole number"),
+        ({"seeds": 1.5}, "a whole number"),
     ],
 )
 def test_refusals(options, message, tmp_path):
