@@ -45,7 +45,7 @@ def fail_at(lines: Lines, layout: Layout, row: int, cause: str) -> NoReturn:
     lines.fail(next(islice(lines.rows(layout.skipped), row, None), layout.rows[-1]), cause)
 
 
-class _Stream(io.RawIOBase):
+class _Stream(io.IOBase):
     """Hands pandas the blocks, and watches for what it would take for the same integer."""
 
     def __init__(self, blocks: Iterator[str], watches: bool) -> None:
