@@ -94,8 +94,9 @@ def test_large_node_ids_cost_nothing(tu):
     (edges := tu / "TOY_A.txt").write_text("1, 2000000000\n")
     with allocating_less_than(MEGABYTE), pytest.raises(UserError, match="has only 156 nodes"):
         read_dataset(tu, 0)
+    read_source(edges, table := ReadOptions(format="table"))  # Imports pandas.
     with allocating_less_than(MEGABYTE):
-        assert read_source(edges, ReadOptions(format="table")).num_nodes == 2
+        assert read_source(edges, table).num_nodes == 2
 
 
 def test_one_long_text_among_numbers(tmp_path):
