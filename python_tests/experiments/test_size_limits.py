@@ -95,7 +95,7 @@ def test_large_node_ids_cost_nothing(tu):
     with allocating_less_than(MEGABYTE), pytest.raises(UserError, match="has only 156 nodes"):
         read_dataset(tu, 0)
     read_source(edges, table := ReadOptions(format="table"))  # Imports pandas.
-    with allocating_less_than(32 * MEGABYTE):  # A byte for each possible id would be 2,000.
+    with allocating_less_than(MEGABYTE):
         assert read_source(edges, table).num_nodes == 2
 
 
