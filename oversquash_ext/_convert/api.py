@@ -18,7 +18,10 @@ from oversquash_ext._convert.find_layers import (
     find_graph_layers,
     graph_layers,
     last_layers,
+    makes_several_passes,
     named_layers,
+    refuse_merged_types,
+    units_of,
     without_scorers,
 )
 from oversquash_ext._convert.in_model import FullyAdjacentInModel, runner_class
@@ -31,7 +34,8 @@ from oversquash_ext._convert.on_edges import (
 )
 from oversquash_ext._convert.pair_values import PairValues
 from oversquash_ext._convert.plans import Plan
-from oversquash_ext._convert.steps.choice import parse_steps
+from oversquash_ext._convert.steps import methods
+from oversquash_ext._convert.steps.choice import ChosenSteps, parse_steps
 from oversquash_ext._convert.steps.runner import StepRunner
 from oversquash_ext._convert.steps.totals import StepTotals
 from oversquash_ext._layers.layer import GraphLayer
@@ -88,6 +92,10 @@ def fully_adjacent(
 
     chosen_steps, others = parse_steps(steps), without_scorers(model, layers)
     others = {name: module for name, module in others.items() if name not in names}
+    is_default = layer is None and steps is None and not keep_edges
+    units = units_of(model, {name: layers[name] for name in [*others, *names]})
+    # Branches that an example has shown may run one after another.
+    are_watched = layer is None and len({units[name] for name in names}) == 1
     registered = [module for _, module in model.named_modules(remove_duplicate=False)]
 
     # All refusals come before the first change.
@@ -98,9 +106,11 @@ def fully_adjacent(
             name,
             chosen_steps,
             registrations=sum(module is layers[name] for module in registered),
-            needs_real_step=layer is None and steps is None and not (others or keep_edges),
+            needs_real_step=is_default and (not others or are_watched),
+            is_alone=not others,
         )
         try:
+            refuse_merged_types(model, name)
             if patch.has_own_forward(layers[name]):
                 raise TypeError("its forward was replaced on the instance.")
             runners[name] = runner_class(layers[name])(
@@ -122,37 +132,36 @@ def fully_adjacent(
         runner.steps.attach(layers[name], context)
         patch.apply(layers[name], runner)
     if layer is None:
-        _watch(model, context, names, others, steps is not None, example is not None)
+        is_typed = block_of_edge_types(model, names[-1]) is not None
+        is_shared = is_typed and any(own.steps.registrations > 1 for own in runners.values())
+        seeks_heads = bool(others) and example is None
+        context.last_layer = LastLayerCheck(
+            model, names, units if seeks_heads else {}, may_repeat=steps is not None or is_shared
+        )
+        for name, module in others.items() if are_watched else ():
+            context.handles += context.last_layer.watch(context, name, module)
     if layer is None or chosen_steps is not None:
-        context.check_placement(model, [] if chosen_steps is None else _parts(model, names))
-    if chosen_steps is not None and chosen_steps.counts_from_end:
-        context.totals = StepTotals()
-        if example is not None:
-            context.totals.of_call(model, *example_call(model, example))
+        context.check_placement(model)
+    if chosen_steps is not None:
+        _count_steps(model, context, names, chosen_steps, example)
     return model
 
 
-def _watch(
+def _count_steps(
     model: torch.nn.Module,
     context: ModelContext,
     names: list[str],
-    others: Layers,
-    has_steps: bool,
-    has_example: bool,
+    chosen: ChosenSteps,
+    example: Any,
 ) -> None:
-    """Makes each pass check that the layers `names` are the last."""
-    is_typed = block_of_edge_types(model, names[-1]) is not None
-    seeks_heads = bool(others) and not (has_example or is_typed)
-    context.last_layer = LastLayerCheck(model, names, has_steps=has_steps, seeks_heads=seeks_heads)
-    if len(names) == 1 or not (has_example or is_typed):  # Branches may run one after another.
-        for name, module in others.items():
-            context.handles += context.last_layer.watch(context, name, module)
-
-
-def _parts(model: torch.nn.Module, names: list[str]) -> list[torch.nn.Module]:
-    """Returns the children that hold the layers `names`, as an autoencoder's encoder does."""
-    held = {name.partition(".")[0] for name in names if "." in name}
-    return [child for name, child in model.named_children() if name in held]
+    wrapped = methods.methods_reaching(model, names)
+    context.totals = {name: StepTotals(names, name, True) for name in wrapped if name != "forward"}
+    has_several = makes_several_passes(model, names[-1])
+    if chosen.counts_from_end or has_several:
+        context.totals["forward"] = totals = StepTotals(names, "forward", has_several)
+        if example is not None:
+            totals.of_call(model, *example_call(model, example))
+    methods.apply(model, wrapped, context)
 
 
 def _unchanged_layers(model: torch.nn.Module, named: Sequence[str]) -> Layers:

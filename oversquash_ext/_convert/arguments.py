@@ -119,6 +119,13 @@ class Signature:
 
 def model_signature(model: torch.nn.Module) -> Signature:
     signature = Signature(list(inspect.signature(model.forward).parameters.values()))
+    is_pygs = str(getattr(model.forward, "__module__", "")).startswith("torch_geometric.nn.models.")
+    if (
+        is_pygs
+        and not signature.names
+        and isinstance(getattr(model, "encoder", 0), torch.nn.Module)
+    ):
+        return model_signature(model.get_submodule("encoder"))  # An autoencoder passes all on.
     if hasattr(getattr(model, "signature", None), "param_dict"):  # PyG's Sequential
         signature.positional = list(model.signature.param_dict)  # type: ignore[union-attr, arg-type]
     return signature

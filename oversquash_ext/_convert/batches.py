@@ -17,8 +17,8 @@ _EDGE_NAMES = ("edge_index", "edges", "adj_t", "adj")
 NEEDS_BATCH = (
     "The fully-adjacent layer needs the graph of each node, to keep graphs apart. Call "
     "model(..., batch=data.batch), or batch_dict=... for several node types. Or hand the model a "
-    "Batch, or run any method under `with "
-    "oversquash_ext.graphs(batch):`. If the input is always one whole graph, say so with "
+    "Batch, or run any method under `with oversquash_ext.graphs(batch):`. If the input is always "
+    "one whole graph, say so with "
     "fully_adjacent(model, single_graph=True). On a sampled mini-batch, that option joins the "
     "nodes that happen to be sampled together, so a node's prediction depends on its batch: see "
     "docs/sampled-batches.md."
@@ -136,7 +136,7 @@ class BatchContext:
 
     def _read(self, arguments: dict[str, Any]) -> None:
         self.arguments, self.by_type = arguments, _by_type(arguments)
-        self.typed_edges = [] if self.by_type is None else list(_typed_edges(arguments))
+        self.typed_edges = list(_typed_edges(arguments))
         self.of_two_sets = arguments["batch"] if _is_of_two_sets(arguments.get("batch")) else None
         if isinstance(self.of_two_sets, (tuple, list)) and len(self.of_two_sets) != 2:
             raise ValueError(
@@ -164,8 +164,6 @@ class BatchContext:
                 "and leave out num_sampled_nodes_per_hop. Or take FA from a fixed set of sources, "
                 "as in docs/sampled-batches.md."
             )
-        if self.rules.needs_batch and not (self.has_any or self.all_batches()):
-            raise ValueError(NEEDS_BATCH)
 
     def all_batches(self) -> list[Candidate]:
         return [*self.batches, *self._other_batches()]

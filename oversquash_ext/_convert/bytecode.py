@@ -1,9 +1,11 @@
 """Finds the user's code that a layer may run, without running it."""
 
+import ast
 import contextlib
 import dis
 import inspect
-from collections.abc import Iterator
+import textwrap
+from collections.abc import Iterator, Sequence
 from types import CodeType
 from typing import Any
 
@@ -26,6 +28,22 @@ def names_used(module: nn.Module) -> set[str]:
         for name in (*code.co_names, *code.co_consts)
         if isinstance(name, str) and name.isidentifier()
     }
+
+
+def names_in_method(method: Any, classes: list[type]) -> set[str]:
+    """Lists what a method mentions, and the methods of `classes` that it names in turn."""
+    codes = [*_nested(inspect.unwrap(method).__code__), *reachable(classes, [method])]
+    return {name for code in codes for name in code.co_names}
+
+
+def calls_itself(method: Any) -> bool:
+    """Whether a method is known to have `self(...)`."""
+    try:
+        tree = ast.parse(textwrap.dedent(inspect.getsource(method)))
+    except (OSError, SyntaxError):
+        return False
+    called = (node.func for node in ast.walk(tree) if isinstance(node, ast.Call))
+    return any(isinstance(own, ast.Name) and own.id == "self" for own in called)
 
 
 def may_repeat_reductions(module: nn.Module) -> bool:
@@ -58,9 +76,9 @@ def _users_code(module: nn.Module) -> Iterator[CodeType]:
     return reachable([kind for kind in kinds if is_users_code(kind.__module__)])
 
 
-def reachable(classes: list[type]) -> Iterator[CodeType]:
+def reachable(classes: list[type], entries: Sequence[Any] = ()) -> Iterator[CodeType]:
     """Yields the code of the entry points, and of the user's functions that it names in turn."""
-    waiting = [vars(kind).get(name) for kind in classes for name in _ENTRIES]
+    waiting = list(entries) or [vars(kind).get(name) for kind in classes for name in _ENTRIES]
     seen = set()
     while waiting:
         function: Any = waiting.pop()

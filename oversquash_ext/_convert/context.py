@@ -13,13 +13,14 @@ from oversquash_ext._compat.fx import keep_hooks_in_copies
 from oversquash_ext._compat.modules import pre_hooks
 from oversquash_ext._convert.arguments import model_signature
 from oversquash_ext._convert.batches import BatchContext, BatchRules, without_added
+from oversquash_ext._convert.dry_run import dry_run_of, tensors_in
 from oversquash_ext._convert.given_batch import current_block
-from oversquash_ext._convert.heads import tensors_in
 from oversquash_ext._convert.last_layer import LastLayerCheck
 from oversquash_ext._convert.pass_graphs import PassGraphs
-from oversquash_ext._convert.passes import Caller, ForwardPass, find_caller
+from oversquash_ext._convert.passes import ForwardPass, find_caller
 from oversquash_ext._convert.replays import Replay, address_of, checksum_of, find_replay
-from oversquash_ext._convert.steps.totals import StepTotals, running_count
+from oversquash_ext._convert.steps import methods
+from oversquash_ext._convert.steps.totals import StepTotals
 from oversquash_ext._layers.layer import refuse_script
 from oversquash_ext.graph._crossing import CrossingCheck
 
@@ -38,7 +39,7 @@ class ModelContext:
         self.is_accelerated = self.unpacks_graphs = self.builds_several = False
         self.rules: BatchRules | None = None  # if a layer is fully adjacent
         self.last_layer: LastLayerCheck | None = None  # if no layer was named
-        self.totals: StepTotals | None = None  # if steps count from the end
+        self.totals: dict[str, StepTotals] = {}  # for each method whose steps must be counted
         self.handles: list[RemovableHandle] = [
             model.register_forward_pre_hook(self.enter, with_kwargs=True),
             model.register_forward_hook(self.leave, always_call=True),
@@ -49,6 +50,7 @@ class ModelContext:
 
     def detach(self, model: nn.Module) -> None:
         vars(model).pop("__prepare_scriptable__", None)  # A copy of an fx module lacks it.
+        methods.undo(model)
         for handle in self.handles:
             handle.remove()
 
@@ -61,19 +63,17 @@ class ModelContext:
         # Those of passes that have no output to tag, or whose replay will lack their batch.
         self.loose_replays = deque[Replay](maxlen=_MOST_LOOSE_REPLAYS)
 
-    def check_placement(self, model: nn.Module, parts: list[nn.Module]) -> None:
-        """Makes each pass check where FA was put. A method may call one of `parts` for a pass."""
-        self.handles.append(model.register_forward_hook(self.check, prepend=True))
-        for part in parts:
-            self.handles += [
-                part.register_forward_pre_hook(self.enter_part, with_kwargs=True),
-                part.register_forward_hook(self.check),
-                part.register_forward_hook(self.leave_part, always_call=True),
-            ]
+    def check_placement(self, model: nn.Module) -> None:
+        """Makes each call check where FA was put."""
+        self.handles.append(model.register_forward_hook(self.check, prepend=True, with_kwargs=True))
 
     def enter(
         self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        if dry_run_of(model) is not None:
+            keywords = () if self.rules is None else self.rules.keywords
+            call = without_added(self.signature, self.signature.bind(args, kwargs), *keywords)
+            return call.unbind()
         graphs = PassGraphs(is_running=True, builds_several=self.builds_several)
         block = None if self.rules is None else current_block()
         self.local.running = running = ForwardPass(model, graphs, block)
@@ -89,15 +89,15 @@ class ModelContext:
             batches.check_input()
             batches.start_checks(graphs)
             running.batches = batches
-        if self.totals is not None:
-            running.count_steps(self.totals, model, *call.unbind())
+        if "forward" in self.totals:
+            running.count_steps(self.totals["forward"], model, *call.unbind())
         return call.unbind()
 
-    def check(self, module: nn.Module, args: Any, output: Any) -> None:
+    def check(self, model: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> None:
         running = self.running()
-        if running is not None and running.root is module and running.batches is not None:
-            if self.last_layer is not None and running.graphs.is_running:
-                self.last_layer.after_model(running, output)
+        if running is not None and running.batches is not None:
+            if self.last_layer is not None:
+                self.last_layer.after_model(running, model, args, kwargs)
             running.check_steps()
 
     def leave(self, model: nn.Module, args: Any, output: Any) -> None:
@@ -112,17 +112,29 @@ class ModelContext:
             self.builds_several = running.graphs.builds_several
         self.finish_checks(running.graphs)
 
-    def enter_part(self, part: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
-        if self.running() is not None or (running := self.pass_of(part)) is None:
-            return
-        if self.totals is not None and not running.runs:
-            running.count_steps(self.totals, part, args, kwargs)
-        running.root, self.local.running = part, running
-
-    def leave_part(self, part: nn.Module, args: Any, output: Any) -> None:
-        running = self.running()
-        if running is not None and running.root is part:
-            running.root = self.local.running = None
+    def run_method(
+        self, model: nn.Module, name: str, method: Any, args: Any, kwargs: dict[str, Any]
+    ) -> Any:
+        """Runs a method of the model as a pass, unless it is part of one."""
+        if self.running() is not None or dry_run_of(model) is not None:
+            return method(model, *args, **kwargs)
+        output = None
+        try:
+            if name == "forward":
+                args, kwargs = self.enter(model, args, kwargs)
+            elif not _is_replay():
+                self.local.running = running = self._outside_call(model)
+                running.root = model
+                running.count_steps(self.totals[name], model, args, kwargs)
+            output = method(model, *args, **kwargs)
+            if name == "forward":
+                self.check(model, args, kwargs, output)
+            elif (ended := self.running()) is not None:
+                ended.check_steps()
+        finally:
+            if self.running() is not None:
+                self.leave(model, args, output)
+        return output
 
     def finish_checks(self, graphs: PassGraphs) -> None:
         graphs.finish_checks()
@@ -144,34 +156,43 @@ class ModelContext:
             return running
         return running if running.backward_id == tensors.backward_pass_id() else None
 
-    def pass_of(self, part: nn.Module) -> ForwardPass | None:
-        """Returns the pass in which a part of the model runs, or None in a replay or a dry run.
+    def pass_of(self, part: nn.Module, name: str) -> ForwardPass | None:
+        """Returns the pass in which the layer `name` runs, or None in a replay or a dry run.
 
         Outside `model(...)`, that is the running call of a method, within the same `graphs` block.
+        It begins anew when the layers, having come to their last, start over.
         """
-        if running_count() is not None:
+        if dry_run_of(part) is not None:
             return None
         if (running := self.running()) is not None:
             return None if running.batches is None else running
-        block, caller, key = current_block(), Caller(None, {}), "pass"
-        if not torch.compiler.is_compiling():
-            if block is None and tensors.backward_pass_id() != -1:
-                return None
-            caller = find_caller(part, lambda owner: context_of(owner) is self)
-            key = f"oversquash_ext pass {id(self)}"
-        if key in caller.notes and caller.notes[key].block is block:
-            return caller.notes[key]
-        assert self.rules is not None
-        caller.notes[key] = running = ForwardPass(caller.model, PassGraphs(is_running=False), block)
-        running.batches = BatchContext(self.rules, {}, {}, block)
-        if self.totals is not None:
-            running.totals = self.totals.last_counted(part.training)
-        if block is not None and not torch.compiler.is_compiling():
-            earlier = block.last_checks.pop(id(self), None)
-            block.last_checks[id(self)] = running.check_steps
-            if earlier is not None:
-                earlier()
+        if _is_replay():
+            return None
+        if torch.compiler.is_compiling():
+            return self._outside_call(None)
+        caller = find_caller(part, lambda owner: context_of(owner) is self)
+        running = caller.notes.get(key := f"oversquash_ext pass {id(self)}")
+        if running is not None and running.block is current_block():
+            is_first = running.layers[:1] == [name] and not running.steps_of(name)
+            if not (running.runs and is_first):
+                return running
+        caller.notes[key] = running = self._outside_call(caller.model)
         return running
+
+    def _outside_call(self, model: nn.Module | None) -> ForwardPass:
+        assert self.rules is not None
+        running = ForwardPass(model, PassGraphs(is_running=False), current_block())
+        running.batches = BatchContext(self.rules, {}, {}, running.block)
+        return running
+
+    def batches_of(self, running: ForwardPass) -> BatchContext:
+        """A block that began within the pass comes before the pass's own batch."""
+        assert self.rules is not None
+        assert running.batches is not None
+        block = current_block()
+        return (
+            running.batches if block is running.block else BatchContext(self.rules, {}, {}, block)
+        )
 
     def graphs(self) -> PassGraphs:
         running = self.running()
@@ -199,6 +220,12 @@ class ModelContext:
         replays = tensors.tag_of_running_node(id(self)) or ([] if outer is None else outer.replays)
         found = replays or list(self.loose_replays)
         return find_replay(found, name, edges, nodes, is_same_pass=bool(replays))
+
+
+def _is_replay() -> bool:
+    """Whether the backward pass runs this code, outside any block of its own."""
+    is_backward = not torch.compiler.is_compiling() and tensors.backward_pass_id() != -1
+    return is_backward and current_block() is None
 
 
 def context_of(model: nn.Module) -> ModelContext | None:

@@ -2,8 +2,11 @@
 
 import copy
 import random
+from argparse import Namespace
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import is_dataclass
+from types import SimpleNamespace
 from typing import Any, TypeVar
 
 import numpy
@@ -51,11 +54,23 @@ def apart_from_the_program(module: nn.Module) -> Iterator[None]:
         numpy.random.set_state(of_numpy)
 
 
+def drawn_so_far() -> Any:
+    """Returns a value that changes whenever Python or NumPy draws a random number."""
+    of_numpy: Any = numpy.random.get_state()
+    return random.getstate(), of_numpy[1].tobytes(), of_numpy[2]
+
+
 def plain_settings(modules: Iterable[nn.Module], arguments: Mapping[Any, Any]) -> tuple[Any, ...]:
     """Returns the counts and switches of modules and of a call, on which its steps may depend."""
-    held = [own for module in modules for own in vars(module).values() if type(own) in (int, bool)]
-    given = [
-        (name, own if type(own) in (int, bool, str) else own is None)
-        for name, own in arguments.items()
-    ]
-    return *held, *given
+    held = [own for module in modules for name, own in vars(module).items() if name[0] != "_"]
+    given = [(name, own if type(own) is str else own is None) for name, own in arguments.items()]
+    values = [own for value in (*held, *arguments.values()) for own in _entries(value)]
+    return *given, *(own for own in values if type(own) in (int, bool))
+
+
+def _entries(value: Any) -> Iterable[Any]:
+    """Opens a configuration: a dict or a namespace."""
+    if isinstance(value, Mapping):
+        return value.values()
+    is_namespace = isinstance(value, (Namespace, SimpleNamespace)) or is_dataclass(value)
+    return getattr(value, "__dict__", {}).values() if is_namespace else [value]

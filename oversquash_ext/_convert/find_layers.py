@@ -5,13 +5,12 @@ from typing import Any
 
 import torch
 
-from oversquash_ext._compat.tensors import next_node_number
 from oversquash_ext._convert.adapters import dense
 from oversquash_ext._convert.arguments import LayerSignature, model_signature
 from oversquash_ext._convert.batches import without_added
-from oversquash_ext._convert.bytecode import may_change_in_place, names_used
-from oversquash_ext._convert.copying import apart_from_the_program, trial_copy
-from oversquash_ext._convert.heads import LayerCall, last_calls
+from oversquash_ext._convert.bytecode import names_used
+from oversquash_ext._convert.dry_run import dry_run
+from oversquash_ext._convert.heads import last_units
 from oversquash_ext._convert.on_edges import AcceleratedForward
 from oversquash_ext._convert.on_pairs import FullyAdjacentForward
 from oversquash_ext._convert.padded.recognise import mixes_nodes
@@ -29,6 +28,9 @@ _GRAPH_LAYERS = (
     *dense.ADAPTERS,
 )
 _META_LAYER = "torch_geometric.nn.models.meta.MetaLayer"
+_DIRECTED = f"{_CONV}dir_gnn_conv.DirGNNConv"
+_INFOMAX = "torch_geometric.nn.models.deep_graph_infomax.DeepGraphInfomax"
+_WITH_BASES = "torch_geometric.nn.to_hetero_with_bases_transformer.HeteroBasisConv"
 _CONTAINERS = (torch.nn.ModuleList, torch.nn.ModuleDict, torch.nn.Sequential)
 _REDUCING_WORDS = (
     "scatter",
@@ -173,21 +175,50 @@ def last_layers(model: torch.nn.Module, layers: Layers, example: Any) -> list[st
         raise ValueError(
             "The model's graph layers only score nodes for a pooling. Name one with layer=..."
         )
-    names = [next(reversed(layers))] if example is None else _last_to_run(model, layers, example)
-    if (block := block_of_edge_types(model, names[-1])) is not None:
-        kinds = (f"{block}.{kind}" for kind, _ in model.get_submodule(block).named_children())
-        within = ([name for name in layers if is_within(name, kind)] for kind in kinds)
-        names = [own[-1] for own in within if own]
-    found = []
-    for last in names:
-        around = (
-            name
-            for name, module in model.named_modules()
-            if is_within(last, name) and _is_one_of(module, f"{_CONV}dir_gnn_conv.DirGNNConv")
-        )
-        outer = next(around, last)
-        found += [name for name in layers if is_within(name, outer)]
-    return list(dict.fromkeys(found))
+    units = units_of(model, layers)
+    if example is None:
+        last = [units[next(reversed(layers))]]
+    elif (run := dry_run(model, layers, *example_call(model, example))).calls:
+        last = last_units(run, units)
+    else:
+        raise ValueError("no graph layer ran on the example. Name the layer with layer=...")
+    names = []
+    for unit in last:
+        within = [name for name in layers if units[name] == unit]
+        if block_of_edge_types(model, within[0]) is not None:  # An edge type may have several.
+            depth = unit.count(".") + 2
+            within = list({".".join(own.split(".")[:depth]): own for own in within}.values())
+        for name in within:
+            outer = _outer_of_kind(model, name, _DIRECTED)
+            outer = name if outer is None else outer
+            names += [own for own in layers if is_within(own, outer)]
+    return list(dict.fromkeys(names))
+
+
+def units_of(model: torch.nn.Module, layers: Layers) -> dict[str, str]:
+    """Names for each layer the block with which it runs as one layer, or else the layer itself."""
+    units = {}
+    for name in layers:
+        blocks = block_of_edge_types(model, name), _outer_of_kind(model, name, _DIRECTED), name
+        units[name] = next(own for own in blocks if own is not None)
+    return units
+
+
+def refuse_merged_types(model: torch.nn.Module, layer: str) -> None:
+    if _outer_of_kind(model, layer, _WITH_BASES) is not None:
+        raise TypeError("to_hetero_with_bases merges all edge types into one list. Use to_hetero.")
+
+
+def makes_several_passes(model: torch.nn.Module, layer: str) -> bool:
+    """Whether the layer's calls that do not feed each other are known to be passes of their own."""
+    is_infomax = _outer_of_kind(model, layer, _INFOMAX) is not None
+    return is_infomax or block_of_edge_types(model, layer) is not None
+
+
+def _outer_of_kind(model: torch.nn.Module, layer: str, kind: str) -> str | None:
+    parts = layer.split(".")
+    names = (".".join(parts[:count]) for count in range(len(parts)))
+    return next((name for name in names if _is_one_of(model.get_submodule(name), kind)), None)
 
 
 def block_of_edge_types(model: torch.nn.Module, layer: str) -> str | None:
@@ -212,24 +243,3 @@ def example_call(model: torch.nn.Module, example: Any) -> tuple[tuple[Any, ...],
     signature = model_signature(model)
     call = signature.bind((), dict(example))
     return without_added(signature, call, "batch", "batch_dict", "mask").unbind()
-
-
-def _last_to_run(model: torch.nn.Module, layers: Layers, example: Any) -> list[str]:
-    """Runs a copy of the model on a copy of the example, so that neither changes."""
-    calls: list[LayerCall] = []
-    with apart_from_the_program(model), torch.inference_mode(False), torch.enable_grad():
-        trial, (args, kwargs) = trial_copy((model, example_call(model, example)))
-        for name in layers:
-            layer = trial.get_submodule(name)
-            layer.register_forward_pre_hook(
-                lambda _, *inputs, name=name: calls.append(LayerCall(name, inputs)),
-                with_kwargs=True,
-            )
-            layer.register_forward_hook(lambda *_: calls[-1].finish())
-        for weight in trial.parameters():
-            weight.requires_grad = weight.is_floating_point()
-        first_node = next_node_number()
-        output = trial(*args, **kwargs)
-    if not calls:
-        raise ValueError("no graph layer ran on the example. Name the layer with layer=...")
-    return last_calls(calls, output, first_node, not may_change_in_place(model))

@@ -1,7 +1,7 @@
 """`graphs`, which gives the batch to the changed layers that run within a block."""
 
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -20,7 +20,6 @@ class Block:
 
     def __init__(self, arguments: dict[str, Any]) -> None:
         self.arguments = arguments
-        self.last_checks: dict[int, Callable[[], None]] = {}  # for each model's latest pass
         if not torch.compiler.is_compiling():
             self.backward_id = backward_pass_id()
 
@@ -47,7 +46,7 @@ def graphs(batch: Any = None, *, mask: Tensor | None = None) -> Iterator[None]:
     """Gives the batch to every fully-adjacent layer that runs inside, by whatever method.
 
     It holds for this thread or asyncio task alone, and blocks may nest. A batch that a model or a
-    layer is handed comes first.
+    layer is handed within the block comes first.
 
     Args:
         batch: the graph of each node, a `Complete` or a PyG `Batch`. For two sets of nodes, a pair
@@ -66,8 +65,6 @@ def graphs(batch: Any = None, *, mask: Tensor | None = None) -> Iterator[None]:
         if token is not None:
             _block.reset(token)
         _traceable.block = outer if token is None else _block.get()
-    for check in block.last_checks.values():
-        check()
 
 
 def _as_arguments(batch: Any, mask: Tensor | None) -> dict[str, Any]:

@@ -1,20 +1,32 @@
-"""Finds the graph layers of a pass that feed no other one, as a VGAE's two heads do."""
+"""Finds the graph layers of a pass that feed no other one, as a VGAE's two heads do.
 
-from collections.abc import Iterable, Sequence
+The layers that serve the edge types of one heterogeneous layer count as one *unit*. Any other is a
+unit of its own. `units` gives each layer's, by name.
+"""
+
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from oversquash_ext._compat import tensors
-from oversquash_ext._convert.batches import is_data
+from oversquash_ext._convert.dry_run import DryRun, tensors_in
+
+
+def last_units(run: DryRun, units: Mapping[str, str]) -> list[str]:
+    """Names the unit that ran last, after those that feed the output and no other unit."""
+    of_call = [units[call.name] for call in run.calls]
+    pairs = zip(run.calls, of_call, strict=True)
+    feeding = {of_call[own] for call, unit in pairs for own in call.fed_by if of_call[own] != unit}
+    found = [of_call[own] for own in sorted(run.used) if of_call[own] not in feeding]
+    return [*dict.fromkeys(unit for unit in found if unit != of_call[-1]), of_call[-1]]
 
 
 class LayerCall:
-    """One call of a graph layer, as autograd saw it. It begins when it is made."""
+    """One call of a graph layer in a real pass, as autograd saw it. It begins when it is made."""
 
-    def __init__(self, name: str, inputs: Any, training: bool = False) -> None:
-        self.name, self.inputs, self.training = name, tensors_in(inputs), training
+    def __init__(self, unit: str, inputs: Any, training: bool) -> None:
+        self.unit, self.inputs, self.training = unit, tensors_in(inputs), training
         self.first = self.end = 0
         self.before: list[Any] = []
         self.is_compiled = torch.compiler.is_compiling()
@@ -25,44 +37,24 @@ class LayerCall:
     def finish(self) -> None:
         self.end = tensors.next_node_number()
 
-    def made_any(self, numbers: set[int]) -> bool:
-        return not numbers.isdisjoint(range(self.first, self.end))
-
     def has_only_inputs_of(self, earlier: "LayerCall") -> bool:
         return all(any(own is other for other in earlier.inputs) for own in self.inputs)
 
 
-def last_calls(
-    calls: Sequence[LayerCall], output: Any, first_node: int, inputs_stay: bool
-) -> list[str]:
-    """Names the last of `calls`, and those that feed none of them, but do feed `output`.
+def suspected_heads(calls: Sequence[LayerCall], first_node: int, by_inputs: bool) -> list[str]:
+    """Names the units that seem to feed no other, which costs no dry run. The last is not named.
 
-    `output` is None if it is not known yet. Without autograd, a call is known not to feed the last
-    only if it has that one's inputs, and `inputs_stay` says that nothing changes those in place.
+    Where autograd cannot tell, and with `by_inputs`, those are the ones that got its very inputs.
     """
-    feeding: set[int] = set()
-    used = None
     has_history = not (torch.compiler.is_compiling() or any(own.is_compiled for own in calls))
+    numbers = set()
     if has_history:
-        feeding = tensors.node_numbers((node for own in calls for node in own.before), first_node)
-        if output is not None:
-            used = tensors.node_numbers((own.grad_fn for own in tensors_in(output)), first_node)
-
-    def is_last(call: LayerCall) -> bool:
-        if not has_history or call.end <= call.first:
-            return inputs_stay and calls[-1].has_only_inputs_of(call)
-        return not call.made_any(feeding) and (used is None or call.made_any(used))
-
-    names = [own.name for own in calls[:-1] if is_last(own)]
-    return list(dict.fromkeys([*names, calls[-1].name]))
-
-
-def tensors_in(values: Iterable[Any]) -> list[Tensor]:
-    """Lists the tensors in containers, in a Data and in the attributes of other objects."""
-    found = []
-    for leaf in tensors.tree_leaves(values):
-        is_store = is_data(leaf) or hasattr(leaf, "edge_stores")
-        held = leaf.to_dict() if is_store and hasattr(leaf, "to_dict") else leaf
-        held = getattr(held, "__dict__", held) if not isinstance(held, Tensor) else held
-        found += [value for value in tensors.tree_leaves(held) if isinstance(value, Tensor)]
-    return found
+        numbers = tensors.node_numbers((node for own in calls for node in own.before), first_node)
+    feeding, found = [calls[-1].unit], []
+    for call in calls:
+        if has_history and call.first < call.end:
+            is_feeding = not numbers.isdisjoint(range(call.first, call.end))
+            (feeding if is_feeding else found).append(call.unit)
+        elif by_inputs and calls[-1].has_only_inputs_of(call):
+            found.append(call.unit)
+    return list(dict.fromkeys([unit for unit in found if unit not in feeding]))

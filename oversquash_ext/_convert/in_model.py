@@ -7,6 +7,7 @@ from torch import Tensor
 from oversquash_ext._compat.tracing import record
 from oversquash_ext._convert import two_batches
 from oversquash_ext._convert.arguments import (
+    EDGE_ARGUMENTS,
     Call,
     is_edge_index,
     lists_edges,
@@ -14,6 +15,7 @@ from oversquash_ext._convert.arguments import (
 from oversquash_ext._convert.batches import NEEDS_BATCH
 from oversquash_ext._convert.call import Bound
 from oversquash_ext._convert.context import ModelContext
+from oversquash_ext._convert.dry_run import dry_run_of
 from oversquash_ext._convert.node_count import find_nodes
 from oversquash_ext._convert.on_pairs import FullyAdjacentForward
 from oversquash_ext._convert.padded.in_model import find_padded_pairs
@@ -26,7 +28,6 @@ from oversquash_ext._convert.plans import CallSpec, Plan, Route, Unsupported
 from oversquash_ext._convert.replays import Replay
 from oversquash_ext._convert.steps.choice import PlacementError
 from oversquash_ext._convert.steps.runner import StepRunner
-from oversquash_ext._convert.steps.totals import running_count
 from oversquash_ext._layers.layer import is_reversed
 from oversquash_ext._library import refuse_jit_trace
 from oversquash_ext.graph import Complete, EdgesAndPairs
@@ -60,9 +61,9 @@ class FullyAdjacentInModel(FullyAdjacentForward):
             return super().bind(layer, call, graph)
         refuse_jit_trace()
         edges_name = self.signature.edges_in(call)
-        if (totals := running_count()) is not None:
+        if (dry_run := dry_run_of(layer)) is not None:
             if self.steps.chosen is not None:
-                totals[self.name] += self.steps.count(self, layer, call)
+                dry_run.add_steps(layer, self.steps.count(self, layer, call))
             return Bound(call, _ON_EDGES, None, {}, None, (False,))
         _, _, _, pairs, on_pairs = self._place(layer, call, edges_name)
         if pairs is None:
@@ -83,7 +84,7 @@ class FullyAdjacentInModel(FullyAdjacentForward):
             return super().run_own_forward(layer, bound, why)
         if any(bound.on_pairs):
             return self.steps.run_on_both(self, layer, bound)
-        if running_count() is not None:
+        if dry_run_of(layer) is not None:
             return self.memory.run_emptied(layer, bound.call, Call.run), why
         return self.steps.run_on_edges(layer, bound.call), why
 
@@ -94,8 +95,9 @@ class FullyAdjacentInModel(FullyAdjacentForward):
     def _place(self, layer: Any, call: Call, edges_name: str) -> Replay:
         """Finds which steps of this call are fully adjacent, and the pairs if any is."""
         given, context = call.arguments, self.context
-        edges, nodes = given.get(edges_name), given.get(self.signature.nodes or "x")
-        if (running := context.pass_of(layer)) is None:
+        edges = given.get(edges_name)
+        nodes = [own for name, own in given.items() if name not in (edges_name, *EDGE_ARGUMENTS)]
+        if (running := context.pass_of(layer, self.name)) is None:
             return context.replayed(self.name, edges, nodes)
         if context.last_layer is not None:
             context.last_layer.before_changed(running, self.name, layer, list(given.values()))
@@ -109,8 +111,7 @@ class FullyAdjacentInModel(FullyAdjacentForward):
         return replay
 
     def _find_pairs(self, layer: Any, call: Call, edges_name: str, running: ForwardPass) -> Pairs:
-        given, batches = call.arguments, running.batches
-        assert batches is not None
+        given, batches = call.arguments, self.context.batches_of(running)
         edges: Any = given.get(edges_name)
         if self.keep_edges and not lists_edges(edges):
             raise TypeError(
@@ -154,15 +155,17 @@ class FullyAdjacentInModel(FullyAdjacentForward):
         ends: Any,
         counts: two_batches.Counts,
     ) -> Complete | EdgesAndPairs:
-        batches, edges, reverse = running.batches, given[edges_name], is_reversed(layer)
-        assert batches is not None
-        if not self.self_pairs and batches.by_type is None:
+        batches, edges = self.context.batches_of(running), given[edges_name]
+        reverse = is_reversed(layer)
+        if not (self.self_pairs or batches.by_type is not None or batches.typed_edges):
             raise ValueError(
                 f"'{self.name}' joins two sets of nodes, so self_pairs=False has no meaning. If "
                 "they are the same nodes, pass batch=(batch, batch)."
             )
         if ends is None and (batches.rules.needs_batch or batches.has_any):
             ends = two_batches.fitting_batches(batches, self.name, counts)
+        elif ends is batches.of_two_sets and isinstance(ends, (tuple, list)):
+            ends = two_batches.in_fitting_order(batches, self.name, ends, counts, edges)
         device = edges.device() if callable(edges.device) else edges.device  # torch_sparse
         pairs = two_batches.pairs_between(self.name, ends, counts, device, reverse)
         pairs._join_stream()
@@ -182,7 +185,6 @@ class FullyAdjacentInModel(FullyAdjacentForward):
         running: ForwardPass,
         batch: Tensor | Complete | None,
     ) -> Complete | EdgesAndPairs:
-        assert running.batches is not None
         graphs = running.graphs
         edges: Any = given.get(edges_name)
         expected = None if batch is None else graph_of_each_node(batch).size(0)
@@ -202,7 +204,7 @@ class FullyAdjacentInModel(FullyAdjacentForward):
             # Later layers need the edges, whose check can then share the wait for the batch.
             sizes, reverse = (nodes, nodes), is_reversed(layer)
             graphs.adjacency(edges, given.get("edge_type"), sizes, reverse, id(self))
-        if batch is not None and running.batches.rules.check_batch:
+        if batch is not None and self.context.batches_of(running).rules.check_batch:
             pairs = graphs.checked_pairs(batch, edges, self.self_pairs)
         else:
             like: Any = batch if x is None else x
@@ -217,8 +219,7 @@ class DenseInModel(FullyAdjacentInModel, OnMatrix):
     """The same, for a layer that takes an adjacency matrix."""
 
     def _find_pairs(self, layer: Any, call: Call, edges_name: str, running: ForwardPass) -> Pairs:
-        assert running.batches is not None
-        return find_padded_pairs(self, self.name, layer, call, running.batches)
+        return find_padded_pairs(self, self.name, layer, call, self.context.batches_of(running))
 
 
 def runner_class(layer: Any) -> type[FullyAdjacentInModel]:

@@ -30,9 +30,13 @@ def address_of(edges: Any) -> int:
 
 def checksum_of(nodes: Any) -> Tensor:
     """Tells apart the calls that share their edges."""
-    found = [own.detach() for own in tree_leaves(nodes) if isinstance(own, Tensor)]
-    squares = [own.double().nan_to_num(0, 0, 0).square().sum() for own in found]
-    return torch.stack(squares).sum() if squares else torch.zeros(())
+    sums = []
+    for own in tree_leaves(nodes):
+        if isinstance(own, Tensor) and own.layout == torch.strided:
+            values = own.detach().double().nan_to_num(0, 0, 0).flatten().square()
+            # Uneven weights, since the features may be normalised.
+            sums.append(values @ (2 + torch.arange(len(values), device=own.device).double().sin()))
+    return torch.stack([own.to(sums[0].device) for own in sums]).sum() if sums else torch.zeros(())
 
 
 def find_replay(

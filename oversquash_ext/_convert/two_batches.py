@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from oversquash_ext._compat.pyg import is_named_for
-from oversquash_ext._compat.tracing import assert_on_device, assume
+from oversquash_ext._compat.tracing import assert_on_device, assume, record
 from oversquash_ext._convert.arguments import EDGE_ARGUMENTS, as_edge_index, is_index
 from oversquash_ext._convert.batches import BatchContext
 from oversquash_ext.graph import Complete
@@ -60,11 +60,9 @@ def stated_batches(batches: BatchContext, name: str, edges: Any) -> Any:
         return None
     kinds = [kind for kind, own in batches.typed_edges if own is edges]
     if len({(own[0], own[-1]) for own in kinds}) != 1:
-        kinds = [kind for kind, _ in batches.typed_edges]
-        kinds = kinds or [
-            (one, None, other) for one in batches.by_type for other in batches.by_type
-        ]
-        kinds = [kind for kind in kinds if is_named_for(name, kind)]
+        kinds = [kind for kind, _ in batches.typed_edges if is_named_for(name, kind)]
+        any_relation = [(one, None, other) for one in batches.by_type for other in batches.by_type]
+        kinds = kinds or [kind for kind in any_relation if is_named_for(name, kind)]
     ends = list(dict.fromkeys([(own[0], own[-1]) for own in kinds]))
     if len(ends) != 1:
         raise ValueError(
@@ -90,10 +88,30 @@ def fitting_batches(batches: BatchContext, name: str, counts: Counts) -> tuple[T
         raise ValueError(
             f"'{name}' joins two sets of nodes, and needs the graph of each node of both. Call "
             "model(..., batch=(source_batch, target_batch)), in the order of the layer's input, or "
-            "pass batch_dict=... for several node types. If the input is always one graph, say so "
-            "with fully_adjacent(model, single_graph=True)."
+            "pass batch_dict=... for several node types. If both are the same nodes, pass "
+            "batch=(batch, batch). If the input is always one graph, say so "
+            "with fully_adjacent(model, single_graph=True); on a sample of one, a prediction then "
+            "depends on its batch."
         )
     return found[0][0], found[1][0]
+
+
+def in_fitting_order(
+    batches: BatchContext, name: str, ends: Any, counts: Counts, edges: Any
+) -> Any:
+    """A model's layers may run both ways between its two sets. The first takes them as stated."""
+    record(batches.edges_seen, edges)
+    sizes = ends[0].size(0), ends[1].size(0)
+    if edges is batches.edges_seen[0]:
+        return ends
+    if sizes[0] != sizes[1]:
+        return ends[::-1] if counts == sizes[::-1] else ends
+    if not torch.compiler.is_compiling() and ends[0].equal(ends[1]):
+        return ends
+    raise ValueError(
+        f"Both sets have {sizes[0]} nodes, so nothing shows which are the sources of '{name}'. Put "
+        "`with oversquash_ext.graphs((source_batch, target_batch)):` round each layer's call."
+    )
 
 
 def pairs_between(

@@ -59,6 +59,12 @@ def detached(model, x, edges, last):
     return model.logstd(model.mu(model.first(x, edges), edges).detach(), last)
 
 
+def through_labels(model, x, edges, last):
+    first = model.first(x, edges)
+    second = model.mu(nn.functional.one_hot(first.argmax(1), 5).double(), edges)
+    return first, second, model.logstd(second.detach(), last)
+
+
 class InPlace(Wired):
     def forward(self, x, edge_index, last_edges=None):
         x = x.clone()
@@ -89,7 +95,9 @@ def test_heads_are_seen_however_the_model_runs(how):
 
 
 @pytest.mark.parametrize("has_grad", [True, False])
-@pytest.mark.parametrize("wiring", [jumping, through_a_frozen_layer, detached, None])
+@pytest.mark.parametrize(
+    "wiring", [jumping, through_a_frozen_layer, detached, through_labels, None]
+)
 def test_a_chain_has_one_last_layer(wiring, has_grad):
     original, (x, edge_index, batch) = randomized((Wired if wiring else InPlace)(wiring)), problem()
     wanted = original(x, edge_index, complete_edges(batch))

@@ -1,7 +1,9 @@
 """FA outside `model(...)`: in other methods, under `ox.graphs`."""
 
 import asyncio
+import contextlib
 import copy
+import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -147,19 +149,108 @@ def test_the_steps_of_an_autoencoders_encoder():
         close(model.encode(x, edge_index), wanted)
 
 
-def test_steps_in_a_method_are_right_or_refused():
-    _, model = twins(Embedder(order=[0, 1, 1]), steps=-1, single_graph=True)
-    x, edge_index, batch = problem((7,))
-    with ox.graphs(batch), pytest.raises(ValueError, match="example="):
-        model.embed(x, edge_index)
-    wanted = model(x, edge_index)
-    with pytest.raises(ValueError, match=r"when its steps are over.*graphs\(batch\)"):
-        model.embed(x, edge_index)
+class Processor(nn.Module):
+    """It loops over a helper method, which calls a block."""
+
+    def __init__(self):
+        super().__init__()
+        self.block = Chain(pyg.SAGEConv(5, 5))
+
+    def step(self, x, edge_index):
+        return self.block(x.detach() + 0.1 * x, edge_index)
+
+    def embed(self, x, edge_index):
+        for _ in range(3):
+            x = self.step(x, edge_index)
+        return x
+
+    def forward(self, x, edge_index):
+        return self.embed(x, edge_index)
+
+    def two_views(self, x, edge_index):
+        return self.embed(x, edge_index) + self.embed(-x, edge_index)
+
+    def training_step(self, x, edge_index):
+        return self.forward(x, edge_index) + self(-x, edge_index)
+
+    def in_own_block(self, x, edge_index, batch):
+        with ox.graphs(batch):
+            return self.embed(x, edge_index)
+
+
+@pytest.mark.parametrize("steps", [-1, 2])
+@pytest.mark.parametrize("single_graph", [False, True])
+def test_steps_count_within_each_pass_of_any_method(steps, single_graph):
+    original, model = twins(Processor(), steps=steps, single_graph=single_graph)
+    x, edge_index, batch = problem((7,) if single_graph else (4, 3))
+
+    def wanted(x):
+        hidden = original.step(original.step(x, edge_index), edge_index)
+        return original.step(hidden, complete_edges(batch))
+
+    model = pickle.loads(pickle.dumps(model))
+    with contextlib.nullcontext() if single_graph else ox.graphs(batch):
+        for run in (model.embed, model.forward, model):
+            close(run(x, edge_index), wanted(x))
+        for run in (model.two_views, model.training_step):
+            close(run(x, edge_index), wanted(x) + wanted(-x))
+        with pytest.raises(ValueError, match="where its steps begin and end"):
+            model.block(x, edge_index)
+    close(model.in_own_block(x, edge_index, batch), wanted(x))
+    assert type(ox.restore(model)) is Processor
+
+
+def test_the_steps_of_a_compiled_method():
+    model, (x, edge_index, batch) = twins(Processor(), steps=-1)[1], problem()
     with ox.graphs(batch):
-        close([model.embed(x, edge_index), model.embed(x, edge_index)], [wanted] * 2)
-    model.order = [0, 1]
-    with pytest.raises(ValueError, match="took 1 steps"), ox.graphs(batch):
-        model.embed(x, edge_index)
+        found = [
+            torch.compile(run, backend="eager")(x, edge_index)
+            for run in (model.embed, model.forward)
+        ]
+        close(found, [model(x, edge_index)] * 2)
+
+
+def test_each_of_infomaxs_two_passes_has_its_own_last_step():
+    encoder, (x, edge_index, batch) = Processor(), problem()
+    model = pyg.DeepGraphInfomax(5, encoder, lambda z, *_: z.mean(0), lambda x, e: (-x, e)).double()
+    alone = ox.fully_adjacent(copy.deepcopy(encoder), steps=-1)
+    found = ox.fully_adjacent(model, steps=-1)(x, edge_index, batch=batch)
+    close(found[:2], [alone(own, edge_index, batch=batch) for own in (x, -x)])
+
+
+def test_a_helper_method_does_not_hide_that_the_edges_go_unread():
+    model, (x, edge_index, _) = twins(Processor(), single_graph=True)[1], problem()
+    for run in (model.forward, model.embed):
+        with pytest.raises(ValueError, match="steps=-1"):
+            run(x, edge_index)
+
+
+def test_a_method_may_run_all_layers_again():
+    class Contrastive(Embedder):
+        def two_views(self, x, edge_index):
+            return self.embed(x, edge_index) + self.embed(-x, edge_index)
+
+    (original, model), (x, edge_index, batch) = twins(Contrastive()), problem()
+    with ox.graphs(batch):
+        found = model.two_views(x, edge_index)
+    close(found, with_explicit_edges(original, batch).two_views(x, edge_index))
+
+
+def test_a_block_within_forward_comes_before_the_models_batch():
+    class Regrouped(Chain):
+        def forward(self, x, edge_index, groups):
+            with ox.graphs(groups):
+                return super().forward(x, edge_index)
+
+    (original, model), (x, edge_index, batch) = twins(Regrouped()), problem()
+    wanted = with_explicit_edges(original, merged := batch.clamp(max=1))(x, edge_index, merged)
+    close([model(x, edge_index, merged), model(x, edge_index, merged, batch=batch)], [wanted] * 2)
+
+
+def test_an_autoencoder_takes_the_batch_that_its_encoder_does_not():
+    (original, model), (x, edge_index, batch) = twins(pyg.GAE(Chain())), problem()
+    wanted = with_explicit_edges(original.encoder, batch)(x, edge_index)
+    close(model(x, edge_index, batch=batch), wanted)
 
 
 def test_learned_features_of_the_pairs_reach_a_method():

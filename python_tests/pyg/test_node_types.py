@@ -193,5 +193,67 @@ def test_a_node_type_without_a_batch_is_named():
     model, data = ox.fully_adjacent(WithHeteroConvs().double()), typed_batch()
     with pytest.raises(ValueError, match="batch of 'film'"):
         model(data.x_dict, data.edge_index_dict, batch_dict={"user": data["user"].batch})
-    with pytest.raises(ValueError, match=r"batch_dict.*sampled mini-batch.*depends on its batch"):
+    with pytest.raises(ValueError, match=r"batch_dict.*sample.*depends on its batch"):
         model(data.x_dict, data.edge_index_dict)
+
+
+class TypedHeads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.mu, self.logstd = (pyg.SAGEConv(5, 5) for _ in range(3))
+
+    def forward(self, x, edge_index):
+        x = self.first(x, edge_index).relu()
+        return self.mu(x, edge_index), self.logstd(x, edge_index)
+
+
+def test_the_heads_of_a_heterogeneous_model():
+    data = typed_batch()
+    inputs, original = (
+        (data.x_dict, data.edge_index_dict),
+        pyg.to_hetero(TypedHeads(), data.metadata()).double(),
+    )
+    with pytest.raises(ValueError, match=r"side by side.*layer=\['mu', 'logstd'\]"):
+        ox.fully_adjacent(copy.deepcopy(original))(*inputs, batch_dict=data.batch_dict)
+    named = ox.fully_adjacent(copy.deepcopy(original), ["mu", "logstd"])
+    assert ox.explain(ox.fully_adjacent(original, example=inputs)) == ox.explain(named)
+
+
+def test_a_heterogeneous_layer_that_does_not_run_last_is_refused():
+    model, data = WithHeteroConvs().double(), typed_batch()
+    first = model.first
+    del model.first
+    model.first = first
+    with pytest.raises(ValueError, match="ran after it"):
+        ox.fully_adjacent(model)(data.x_dict, data.edge_index_dict, batch_dict=data.batch_dict)
+
+
+def test_edge_types_may_share_one_layer():
+    model, data = pyg.HeteroConv(dict.fromkeys(TYPES, pyg.SAGEConv(5, 4))).double(), typed_batch()
+    pairs = {kind: between(data[kind[0]].batch, data[kind[2]].batch) for kind in TYPES}
+    wanted = model(data.x_dict, pairs)
+    with ox.graphs(data):
+        close(ox.fully_adjacent(model)(data.x_dict, data.edge_index_dict), wanted)
+
+
+def test_bases_are_refused_by_name():
+    model = pyg.to_hetero_with_bases(TwoLayers(), (["user", "film"], TYPES), 2)
+    with pytest.raises(TypeError, match="to_hetero_with_bases"):
+        ox.fully_adjacent(model)
+
+
+def test_layers_that_run_both_ways_between_two_sets():
+    class BothWays(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.there, self.back = pyg.SAGEConv(5, 5), pyg.SAGEConv(5, 5)
+
+        def forward(self, x, edge_index):
+            return self.back((self.there(x, edge_index), x[0]), edge_index.flip(0))
+
+    model, (x, edges, batches) = randomized(BothWays()), two_sets()
+    wanted = model(x, between(*batches))
+    close(ox.fully_adjacent(model, ["there", "back"])(x, edges, batch=batches), wanted)
+    batches = torch.tensor([0, 0, 1]), torch.tensor([0, 1, 1])
+    with pytest.raises(ValueError, match=r"Both sets have 3 nodes.*graphs"):
+        model((x[0][:3], x[1][:3]), torch.tensor([[0, 2], [0, 2]]), batch=batches)

@@ -254,6 +254,22 @@ def test_a_depth_that_could_not_be_foreseen_is_an_error_and_then_counted_anew(la
     )
 
 
+def test_a_counter_among_the_settings_stops_costing_dry_runs():
+    passes = []
+
+    class Counting(Tied):
+        def count(self, x, times):
+            passes.append(1)
+            self.calls = getattr(self, "calls", 0) + 1
+            return 3
+
+    model, (x, edge_index, batch) = ox.fully_adjacent(Counting().double(), steps=-1), problem()
+    for _ in range(12):
+        passes.clear()
+        model(x, edge_index, batch=batch)
+    assert passes == [1]
+
+
 def test_counting_leaves_no_trace():
     class Noisy(Tied):
         def step(self, x, edge_index):

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from oversquash_ext._compat import modules, pyg
+from oversquash_ext._compat.tensors import tree_leaves
 from oversquash_ext._convert.arguments import EDGE_ARGUMENTS, Call, as_edge_index
 from oversquash_ext._convert.copying import trial_copy
 from oversquash_ext._convert.patch import runner_of
@@ -150,9 +151,11 @@ class Trials:
         }
 
 
-def kept_out_of_copies(layer: nn.Module, *, keeps_runners: bool = False) -> dict[int, Any]:
-    """Returns the substitutes for a `trial_copy` that runs none of the user's hooks."""
-    substitutes = _uncopyable(layer) | _without_hooks(layer)
+def kept_out_of_copies(
+    layer: nn.Module, *, keeps_runners: bool = False, keeps_hooks: bool = False
+) -> dict[int, Any]:
+    """Returns the substitutes for a `trial_copy`, by default one without the user's hooks."""
+    substitutes = _uncopyable(layer) | ({} if keeps_hooks else _without_hooks(layer))
     return {key: own for key, own in substitutes.items() if own is not None or not keeps_runners}
 
 
@@ -160,9 +163,11 @@ def _uncopyable(layer: nn.Module) -> dict[int, Any]:
     """Returns, by identity, the locks, files and the like that the copies must share."""
     found, substitutes = {}, _without_hooks(layer)
     for _, owner in owners(layer):
-        for value in (getattr(owner, name) for name in modules.attribute_names(owner)):
+        held = [getattr(owner, name) for name in modules.attribute_names(owner)]
+        for value in tree_leaves(held):
             if not (
-                isinstance(value, (Tensor, dict, list)) or is_users_code(type(value).__module__)
+                isinstance(value, (Tensor, dict, list, int, float, str))
+                or is_users_code(type(value).__module__)
             ):
                 try:
                     trial_copy(value, substitutes)

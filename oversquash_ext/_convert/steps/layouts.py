@@ -133,7 +133,9 @@ def _spliced(
         routes.append(_on_pairs(runner, layer, bound, forward)[1])
 
     on_pairs = [None if step is None else is_chosen[step] for step in layout.of_reductions]
-    splice = Splice(on_pairs, bound.source.graph.device, run_on_pairs)
+    of_edges = runner.signature.edges_in(bound.call), *EDGE_ARGUMENTS
+    features = [name for name in bound.call.arguments if name not in of_edges]
+    splice = Splice(on_pairs, features, bound.source.graph.device, run_on_pairs)
     return runner.memory.run_emptied(layer, bound.call, splice.run), routes[-1]
 
 

@@ -25,8 +25,8 @@ _NO_FORM_ON_BOTH = Unsupported("it has no fast form for steps on two graphs")
 class StepRunner:
     """Serves the layer `name`. `chosen` is None for all steps.
 
-    With `needs_real_step`, nothing else reads the real edges, and the user chose neither the layer
-    nor its steps.
+    With `needs_real_step`, the user chose neither the layer nor its steps, so something must read
+    the real edges. `is_alone` says that the model has no other layer to do so.
     """
 
     def __init__(
@@ -37,13 +37,14 @@ class StepRunner:
         *,
         registrations: int,
         needs_real_step: bool,
+        is_alone: bool,
     ) -> None:
         self.name, self.chosen, self.registrations = name, chosen, registrations
         self.within = LayerSteps(layer)
-        self.needs_real_step = needs_real_step
+        self.needs_real_step, self.is_alone = needs_real_step, is_alone
         self.on_edges: AcceleratedForward | None = None
         self.latest: list[tuple[bool, ...]] = [()]  # which steps of the latest pass were FA
-        if needs_real_step:
+        if needs_real_step and is_alone:
             self._refuse_several(layer, self.within.known_count(layer) or 1)
 
     def attach(self, layer: torch.nn.Module, context: ModelContext) -> None:
@@ -71,15 +72,20 @@ class StepRunner:
         self, runner: FullyAdjacentForward, layer: Any, call: Call, running: ForwardPass
     ) -> tuple[bool, ...]:
         """Says for each step of this call whether it is fully adjacent."""
-        if self.chosen is None:
-            if self.needs_real_step:
-                self._refuse_several(layer, self.within.count_if_possible(runner, layer, call))
-            record(self.latest, (*running.steps_of(self.name), True), 0)
-            return (True,)
-        before, count = running.steps_of(self.name), self.count(runner, layer, call)
-        total = running.expect_steps(self.name, self.chosen, count, count * self.registrations)
-        is_chosen = self.chosen.among(len(before), count, total)
-        record(self.latest, before + is_chosen, 0)
+        is_chosen: tuple[bool, ...] = (True,)
+        is_first = running.root is not None and len(running.layers) == 1
+        if self.chosen is not None:
+            count = self.count(runner, layer, call)
+            likely = count * self.registrations
+            is_chosen = running.choose_steps(self.name, self.chosen, count, likely)
+        elif self.needs_real_step and (self.is_alone or is_first):
+            if running.root is None and torch.compiler.is_compiling():
+                raise PlacementError(
+                    f"In a compiled method, nothing shows whether '{self.name}' runs again, "
+                    "and so leaves the edges unread. Pass steps=..., or name it with layer=..."
+                )
+            self._refuse_several(layer, self.within.count_if_possible(runner, layer, call))
+        record(self.latest, running.steps_of(self.name) + is_chosen, 0)
         return is_chosen
 
     def run_on_edges(self, layer: Any, call: Call) -> Any:

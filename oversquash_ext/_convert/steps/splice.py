@@ -84,15 +84,17 @@ class Splice:
     def __init__(
         self,
         on_pairs: Sequence[bool | None],
+        features: Sequence[str],
         device: torch.device,
         run_on_pairs: Callable[[Forward], Any],
     ) -> None:
         self.on_pairs, self.device, self.run_on_pairs = on_pairs, device, run_on_pairs
+        self.features = features  # the arguments that both runs share
         self.results: dict[int, tuple[Any, _Random]] = {}
 
     def run(self, call: Call, layer: nn.Module) -> Any:
         start = _Random.now(self.device)
-        inputs = {name: _copied(own) for name, own in call.arguments.items() if name == "x"}
+        inputs = {name: _copied(call.arguments[name]) for name in self.features}
 
         def before(number: int) -> None:
             if self.on_pairs[number] and number not in self.results:
