@@ -5,6 +5,7 @@ import importlib
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -14,6 +15,12 @@ from torch import Tensor
 from oversquash_ext._common.errors import UserError
 
 Value = TypeVar("Value")
+
+# The ranks wait in this group for what the first does alone, such as an evaluation. The default
+# group would give up after 10 minutes with NCCL, or 30 with Gloo, as it should in a step. If the
+# first rank dies, its sockets close and the wait ends at once.
+_patient_group: "dist.ProcessGroup | None" = None
+_PATIENCE = timedelta(days=365)
 
 
 def count() -> int:
@@ -35,6 +42,7 @@ def is_launched() -> bool:
 @contextmanager
 def joined(device: torch.device) -> Iterator[torch.device]:
     """Joins the other ranks, if there are any. Yields this rank's device."""
+    global _patient_group
     if not is_launched():
         yield device
         return
@@ -47,14 +55,16 @@ def joined(device: torch.device) -> Iterator[torch.device]:
     importlib.import_module("torch.distributed.nn")
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     try:
+        _patient_group = dist.new_group(backend="gloo", timeout=_PATIENCE)
         yield device
     finally:
+        _patient_group = None
         gc.collect()  # A DistributedDataParallel in a cycle would keep it alive too.
         dist.destroy_process_group()
 
 
 def from_first(make: Callable[[], Value]) -> Value:
-    """Calls `make` on the first rank. Every rank gets its value, or its `UserError`."""
+    """Calls `make` on the first rank, however long it takes. All get its value or `UserError`."""
     if count() == 1:
         return make()
     message: list[Any] = [None]
@@ -63,7 +73,7 @@ def from_first(make: Callable[[], Value]) -> Value:
             message[0] = make()
         except UserError as error:
             message[0] = error
-    dist.broadcast_object_list(message)
+    dist.broadcast_object_list(message, src=0, group=_patient_group)
     if isinstance(message[0], UserError):
         raise message[0]
     return message[0]

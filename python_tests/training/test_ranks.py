@@ -91,6 +91,10 @@ def test_compare(root):
     assert_as_on_one_rank(root, "compare", "seed-0/virtual-node", "seed-0/fosr")
 
 
+def test_the_others_wait_for_the_first_rank_beyond_the_limit_of_a_step(root):
+    assert outcomes(root, "slow") == [0, 0]
+
+
 def test_every_rank_learns_of_a_failed_write(root):
     for status, _, err in outcomes(root, "blocked"):
         assert status == 2
