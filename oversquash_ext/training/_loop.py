@@ -14,6 +14,7 @@ from oversquash_ext._common import Record
 from oversquash_ext._common.errors import UserError
 from oversquash_ext._common.seeds import derive_seed, seeded_generator
 from oversquash_ext.training import _ranks as ranks
+from oversquash_ext.training._cores import within_share
 from oversquash_ext.training._display import Display
 from oversquash_ext.training._folder import CHECKPOINT, RunFolder, claim, versions
 from oversquash_ext.training._stepper import Stepper
@@ -159,7 +160,7 @@ class _Loop:
     def _record_start(self) -> None:
         starts, is_cuda = self.progress.starts, self.device.type == "cuda"
         # torch's own sums round differently with another number of threads.
-        if threads := self.settings.threads or (starts and starts[-1]["threads"]):
+        if threads := self.settings.threads or (starts and within_share(starts[-1]["threads"])):
             torch.set_num_threads(threads)
         start = versions() | {
             "device": torch.cuda.get_device_name(self.device) if is_cuda else "cpu",
