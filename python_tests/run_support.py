@@ -42,8 +42,8 @@ def refuse(*arguments):
 
 
 class _PicklingExecutor(ThreadPoolExecutor):
-    def __init__(self, workers, dask_address):
-        super().__init__(workers)
+    def __init__(self, *_):
+        super().__init__(1)  # Threads would share torch's random state.
 
     def submit(self, *call):
         return super().submit(*pickle.loads(pickle.dumps(call)))

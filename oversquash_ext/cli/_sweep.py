@@ -4,7 +4,6 @@ import argparse
 import copy
 import itertools
 import math
-import os
 from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
@@ -88,8 +87,6 @@ def _plan(options: argparse.Namespace, root: Path) -> list[Job]:
         own = parser.parse_args(list(itertools.chain(*flags)), copy.copy(options))
         run = module.configure(own)
         settings = replace(Settings(**training.given(own, Settings)), quiet=True)
-        if options.dask is None and options.workers > 1 and settings.threads is None:
-            settings = replace(settings, threads=max((os.cpu_count() or 1) // options.workers, 1))
         jobs[run.name] = Job(run, root / run.name, settings)
     return list(jobs.values())
 

@@ -1,9 +1,9 @@
 """Carries out many runs side by side. One run's failure does not end the others."""
 
-import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, as_completed
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -22,8 +22,6 @@ _ACCURACIES = ("train_accuracy", "test_accuracy", "seen_accuracy", "unseen_accur
 _SCORES = (*_ACCURACIES, "test_error")
 # Of each run's result.
 _KEPT = (*_SCORES, *(f"{score}_without_repeats" for score in _SCORES), "least_width", "stopped")
-# Threads of one Dask worker would share torch's random state.
-_ONE_RUN_AT_A_TIME = threading.Lock()
 
 
 class Job(NamedTuple):
@@ -45,7 +43,8 @@ def sweep(jobs: list[Job], workers: int, dask_address: str | None, quiet: bool) 
             rows[job.folder] = _row(job, "skipped", result)
         else:
             waiting.append(job)
-    with in_workers(execute, waiting, workers, dask_address, quiet) as ended:
+    shared = replace(jobs[0].settings, quiet=quiet)
+    with in_workers(execute, waiting, workers, dask_address, shared) as ended:
         for job, future in ended:
             rows[job.folder] = _collect(job, future)
     return [rows[job.folder] for job in jobs]
@@ -57,21 +56,16 @@ def in_workers(
     calls: Sequence[Call],
     workers: int,
     dask_address: str | None,
-    quiet: bool,
+    settings: Settings,
 ) -> Iterator[Iterable[tuple[Call, Future[Any]]]]:
     """Calls `work` with each tuple of arguments. Yields the calls, in the order that they end."""
     if not calls:
         yield ()
         return
-    with executor_for(workers, dask_address) as executor:
-        futures = {executor.submit(_alone, work, *call): call for call in calls}
-        done = tqdm(as_completed(futures), total=len(futures), unit="run", disable=quiet)
+    with executor_for(workers, dask_address, len(calls), settings) as executor:
+        futures = {executor.submit(work, *call): call for call in calls}
+        done = tqdm(as_completed(futures), total=len(futures), unit="run", disable=settings.quiet)
         yield ((futures[future], future) for future in done)
-
-
-def _alone(work: Callable[..., Any], *arguments: Any) -> Any:
-    with _ONE_RUN_AT_A_TIME:
-        return work(*arguments)
 
 
 def _collect(job: Job, future: Future[Record]) -> Record:

@@ -10,12 +10,14 @@ from torch.optim.lr_scheduler import StepLR
 from torch_geometric.nn import SAGEConv
 
 import oversquash_ext as ox
+from oversquash_ext._common.errors import UserError
+from oversquash_ext._tools.compare import run
 from oversquash_ext._tools.compare.fingerprint import fingerprint
 from oversquash_ext.training import _executors, _sweep
 from oversquash_ext.training._stepper import Stepper
 
 from compare_support import Net, compared, paths, runs_of
-from run_support import contents
+from run_support import contents, without_worker_processes
 
 NOTEBOOK = """
 import torch
@@ -122,10 +124,25 @@ def test_a_fingerprint_ignores_weights_that_are_not_yet_set():
 
 def test_a_worker_trains_lambdas_and_notebook_classes_alike(notebook, monkeypatch, set_threads):
     cells = notebook()
-    monkeypatch.setattr(_sweep, "executor_for", lambda *_: _executors.executor_for(1, None))
-    monkeypatch.setattr("os.cpu_count", lambda: 1)
+    monkeypatch.setattr(_sweep, "executor_for", lambda *_: _executors.LocalProcesses(1))
     set_threads(1)
     options = {"variants": ["fa"], "metric": lambda out, y: out.sum().item()}
     expected = runs_of(compared(lambda: cells.Model(), **options))
     with mock.patch.object(Stepper, "step", side_effect=AssertionError):
         assert runs_of(compared(lambda: cells.Model(), **options, workers=2)) == expected
+
+
+@without_worker_processes()
+def test_a_training_that_fails_in_a_worker_is_named_and_the_others_finish(tmp_path):
+    def fail_first(*arguments):
+        if arguments[2:4] == ("fa", 0):
+            raise UserError("its worker died")
+        return train(*arguments)
+
+    train = run._train
+    with (
+        mock.patch.object(run, "_train", fail_first),
+        pytest.raises(ValueError, match=r"seed 0, .*: its worker died"),
+    ):
+        compared(variants=["fa"], seeds=2, workers=2, out=tmp_path)
+    assert len(list(tmp_path.glob("seed-*/*/result.json"))) == 3

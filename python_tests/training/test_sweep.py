@@ -1,16 +1,10 @@
 import json
-import multiprocessing
-import os
-import signal
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 
+import psutil
 import pytest
-
-from oversquash_ext._common.errors import UserError
-from oversquash_ext.training import _executors
 
 from run_support import (
     assert_same_training,
@@ -29,25 +23,6 @@ LONG = (*FLAGS, "--max-epochs", 300, "--patience", 300, "--checkpoint-seconds", 
 
 def statuses(report):
     return [row["status"] for row in report["runs"]]
-
-
-def sweep_and_kill(out, workers, *flags):
-    """Kills the workers in the middle of a run, and checks that the sweep makes up for it."""
-    with ThreadPoolExecutor(1) as background:
-        sweep = background.submit(
-            succeed, "sweep", "tree", *LONG, "--seeds", 1, 2, "--out", out, *flags
-        )
-        while not (started := list(out.glob("*/checkpoint.pt"))):
-            assert not sweep.done(), sweep.result()
-            time.sleep(0.005)
-        for pid in workers():
-            os.kill(pid, signal.SIGKILL)
-        assert not list(out.glob("*/result.json"))
-        assert statuses(sweep.result()) == ["done", "done"]
-    folder = started[0].parent
-    seed = json.loads((folder / "run.json").read_text())["config"]["seed"]
-    succeed("tree", *LONG, "--seed", seed, "--out", out / "unbroken")
-    assert_same_training(folder, out / "unbroken")
 
 
 def test_a_grid_runs_once(tmp_path):
@@ -78,27 +53,33 @@ def test_one_failure_leaves_the_others_and_folds_add_up(tmp_path):
     }
 
 
-def test_a_local_worker_dies(tmp_path):
-    sweep_and_kill(tmp_path, lambda: [child.pid for child in multiprocessing.active_children()])
+def test_a_run_goes_on_when_its_worker_is_killed(tmp_path):
+    flags, others = (*LONG, "--seed", 1), psutil.Process().children()
+    with ThreadPoolExecutor(1) as background:
+        sweep = background.submit(succeed, "sweep", "tree", *flags, "--out", tmp_path)
+        while not (started := list(tmp_path.glob("*/checkpoint.pt"))):
+            assert not sweep.done(), sweep.result()
+            time.sleep(0.005)
+        (worker,) = set(psutil.Process().children()) - set(others)
+        worker.kill()
+        assert not list(tmp_path.glob("*/result.json"))
+        assert statuses(sweep.result()) == ["done"]
+    succeed("tree", *flags, "--out", tmp_path / "unbroken")
+    assert_same_training(started[0].parent, tmp_path / "unbroken")
 
 
-def test_a_call_that_always_kills_its_worker(monkeypatch):
-    monkeypatch.setattr(_executors, "ATTEMPTS", 1)
-    with closing(_executors.LocalProcesses(1)) as executor:
-        deadly, sound = executor.submit(os._exit, 1), executor.submit(abs, -3)
-        with pytest.raises(UserError, match="worker died"):
-            deadly.result()
-        assert sound.result() == 3
-
-
-@pytest.mark.filterwarnings("ignore:Port 8787")
-def test_a_dask_worker_dies(tmp_path):
-    from distributed import LocalCluster
-
-    loopback = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
-    with LocalCluster(n_workers=1, threads_per_worker=2, **loopback) as cluster:
-        pids = [worker.pid for worker in cluster.workers.values()]
-        sweep_and_kill(tmp_path, lambda: pids, "--dask", cluster.scheduler_address)
+def test_a_sweep_stays_within_its_allocation_even_for_a_run_that_began_with_more(
+    tmp_path, monkeypatch, set_threads
+):
+    flags = ("sweep", "tree", "--preset", "smoke", "--out", tmp_path)
+    with without_worker_processes():
+        succeed(*flags, "--seeds", 1, "--threads", 3, "--minutes", 0)
+    set_threads(8)
+    monkeypatch.setattr("os.cpu_count", lambda: 64)
+    monkeypatch.setenv("SLURM_CPUS_PER_TASK", "1")
+    rows = succeed(*flags, "--seeds", 1, 2)["runs"]
+    results = [json.loads((tmp_path / row["name"] / "result.json").read_text()) for row in rows]
+    assert [[start["threads"] for start in own["starts"]] for own in results] == [[3, 1], [1]]
 
 
 @pytest.mark.parametrize(
@@ -117,6 +98,7 @@ def test_a_dask_worker_dies(tmp_path):
 )
 def test_mistakes_show_before_any_training(tmp_path, monkeypatch, flags, message):
     monkeypatch.setitem(sys.modules, "distributed", None)
+    monkeypatch.delitem(sys.modules, "oversquash_ext.training._dask", raising=False)
     assert message in refuse("sweep", "tree", *FLAGS, *flags, "--out", tmp_path)
     assert not list(tmp_path.iterdir())
 

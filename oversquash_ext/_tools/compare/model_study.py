@@ -67,6 +67,7 @@ class ModelStudy(Study):
         self.config, self.models = config, models
         self.assumptions = list(examples.notes)
         # Before any of the user's functions runs, and changes what it holds.
+        self.is_stored = is_stored
         identity = self._identity(goal, recipe) if is_stored else {}
         model = _checked_sample(models.make_model)
         self.device = device or str(next(model.parameters()).device)

@@ -1,6 +1,5 @@
 """Trains every variant on each seed in turn, so that a run cut short still has whole pairs."""
 
-import os
 import re
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -8,7 +7,7 @@ from pathlib import Path
 from typing import ClassVar
 
 from oversquash_ext._common import Record
-from oversquash_ext._common.errors import check_range
+from oversquash_ext._common.errors import UserError, check_range
 from oversquash_ext._common.files import safe_name
 from oversquash_ext._tools.compare import verdicts
 from oversquash_ext._tools.compare.config import CompareConfig, label_of
@@ -108,6 +107,13 @@ def _train_in_worker(
     _train(parcel.opened(), folder, variant, number, settings)
 
 
+def _placed(error: BaseException, training: str) -> BaseException:
+    if isinstance(error, UserError):
+        return UserError(f"{training}: {error}")
+    error.add_note(f"In the training of {training}")
+    return error
+
+
 @dataclass
 class _Trials:
     whole: CompareRun
@@ -140,8 +146,6 @@ class _Trials:
     def _train_in_workers(self) -> None:
         """Fills the folders of the trainings, from which `_run_seed` then reads."""
         run, study, settings = self.whole, self.whole.study, replace(self.settings, quiet=True)
-        if run.dask_address is None and settings.threads is None:
-            settings = replace(settings, threads=max((os.cpu_count() or 1) // run.workers, 1))
         waiting = []
         for number in range(study.config.seeds):
             for variant in self.variants:
@@ -149,10 +153,17 @@ class _Trials:
                 result = stored_result(path, _TRAINING, _record(study, variant, number))
                 if result is None or not is_settled(result, settings):
                     waiting.append((self.folder.absolute(), variant, number, settings))
-        work = partial(_train_in_worker, Parcel(study))
-        with in_workers(work, waiting, run.workers, run.dask_address, self.settings.quiet) as ended:
-            for _, future in ended:
-                future.result()
+        work, errors = partial(_train_in_worker, Parcel(study)), []
+        with in_workers(work, waiting, run.workers, run.dask_address, self.settings) as ended:
+            for (_, variant, number, _), future in ended:
+                if (error := future.exception()) is None:
+                    continue
+                errors.append(_placed(error, f"seed {number}, {label_of(variant)}"))
+                if not study.is_stored:  # What the others finished would be thrown away.
+                    break
+                say(f"seed {number}, {label_of(variant)} failed: {error}", self.settings)
+        if errors:
+            raise errors[0]
 
     def _run_seed(self, number: int) -> dict[str, Record] | None:
         """Each variant's figures, if there is time for all."""

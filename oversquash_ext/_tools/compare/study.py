@@ -19,6 +19,7 @@ class Study(ABC):
     measured: tuple[str, ...]  # The keys of the times and sizes in `costs`.
     splits: Splits
     assumptions: list[str]
+    is_stored = True  # Whether its folder outlives the call.
 
     @abstractmethod
     def prepare(self, settings: Settings) -> list[str]:
