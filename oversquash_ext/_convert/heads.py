@@ -50,7 +50,8 @@ def suspected_heads(calls: Sequence[LayerCall], first_node: int, by_inputs: bool
     numbers = set()
     if has_history:
         numbers = tensors.node_numbers((node for own in calls for node in own.before), first_node)
-    feeding, found = [calls[-1].unit], []
+    feeding = [calls[-1].unit]
+    found: list[str] = []
     for call in calls:
         if has_history and call.first < call.end:
             is_feeding = not numbers.isdisjoint(range(call.first, call.end))

@@ -41,7 +41,7 @@ def _has_methods_of_a_model(kind: type) -> bool:
 def apply(model: nn.Module, methods: tuple[str, ...], context: Any) -> None:
     if methods:
         vars(model)["_oversquash_context"] = context
-        model.__class__ = _subclass(type(model), methods)
+        model.__class__ = _subclass(type(model), methods)  # type: ignore[arg-type]
 
 
 def undo(model: nn.Module) -> None:
