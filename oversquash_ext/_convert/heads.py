@@ -7,9 +7,8 @@ unit of its own. `units` gives each layer's, by name.
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
-
 from oversquash_ext._compat import tensors
+from oversquash_ext._compat.tracing import is_traced
 from oversquash_ext._convert.dry_run import DryRun, tensors_in
 
 
@@ -29,8 +28,8 @@ class LayerCall:
         self.unit, self.inputs, self.training = unit, tensors_in(inputs), training
         self.first = self.end = 0
         self.before: list[Any] = []
-        self.is_compiled = torch.compiler.is_compiling()
-        if not self.is_compiled:
+        self.is_traced = is_traced()
+        if not self.is_traced:
             self.before = [own.grad_fn for own in self.inputs]
             self.first = tensors.next_node_number()
 
@@ -46,7 +45,7 @@ def suspected_heads(calls: Sequence[LayerCall], first_node: int, by_inputs: bool
 
     Where autograd cannot tell, and with `by_inputs`, those are the ones that got its very inputs.
     """
-    has_history = not (torch.compiler.is_compiling() or any(own.is_compiled for own in calls))
+    has_history = not (is_traced() or any(own.is_traced for own in calls))
     numbers = set()
     if has_history:
         numbers = tensors.node_numbers((node for own in calls for node in own.before), first_node)

@@ -61,7 +61,7 @@ class LastLayerCheck:
             self._check_heads(running, None)
 
     def _begin_call(self, running: ForwardPass, name: str, layer: nn.Module, inputs: Any) -> None:
-        if torch.compiler.is_compiling():
+        if is_traced():
             is_followed = self.inputs_stay
         elif running.layers:
             is_followed = bool(running.calls)
@@ -105,7 +105,7 @@ class LastLayerCheck:
                 f"layer={[*heads, *dict.fromkeys(own)]}, or example=... Or name the one that you "
                 "mean."
             )
-        if not torch.compiler.is_compiling():
+        if not is_traced():
             self.modes_without_heads.add((running.calls[0].training, running.has_grad))
             running.calls.clear()
 

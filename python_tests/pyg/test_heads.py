@@ -105,3 +105,9 @@ def test_a_chain_has_one_last_layer(wiring, has_grad):
         model = ox.fully_adjacent(copy.deepcopy(original), example=example)
         with torch.set_grad_enabled(has_grad):
             close(model(x, edge_index, batch=batch), wanted)
+
+
+def test_a_chain_is_no_pair_of_heads_under_vmap():
+    original, (x, edge_index, batch) = randomized(Wired(jumping)), problem()
+    wanted, model = original(x, edge_index, complete_edges(batch)), ox.fully_adjacent(original)
+    close(torch.vmap(lambda x: model(x, edge_index, batch=batch))(x[None])[0], wanted)

@@ -170,9 +170,13 @@ def test_what_cannot_weigh_the_pairs_is_refused():
     model = twins(Plain(), {}, edge_weight="mean")[0]
     with pytest.raises(ValueError, match="Give the layer an edge_weight argument"):
         torch.vmap(lambda x: model(x, edge_index, edge_attr, batch))(x[None])
-    dense = ox.nn.FullyAdjacent(pyg.DenseGATConv(WIDTH, 2), edge_weight="mean")
-    with pytest.raises(ValueError, match="cannot weigh its pairs"):
-        dense(x.float(), batch)
+
+
+def test_a_dense_layer_gets_the_weights_in_its_matrix():
+    (x, _, _, batch), conv = inputs(), pyg.DenseGATConv(WIDTH, 2).double()
+    ones = (batch[:, None] == batch).double()
+    wanted = conv(x, ones / ones.sum(1, keepdim=True))[0]
+    torch.testing.assert_close(ox.nn.FullyAdjacent(conv, edge_weight="mean")(x, batch), wanted)
 
 
 def test_small_graphs_run_the_code_as_it_is(monkeypatch):

@@ -15,16 +15,16 @@ class UserCode:
     """Runs each file once, however many flags name it."""
 
     def __init__(self) -> None:
-        self._modules: dict[Path, ModuleType] = {}
+        self._loaded: dict[Path, ModuleType] = {}
 
     def function(self, flag: str, text: str) -> Any:
         file, _, name = text.rpartition(":")
         if not file or not name.isidentifier():
             raise UserError(f"{flag} takes FILE:FUNCTION, such as net.py:make, and not {text!r}")
         path = Path(os.path.expanduser(file)).resolve()
-        if path not in self._modules:
-            self._modules[path] = _run(path)
-        if not callable(found := getattr(self._modules[path], name, None)):
+        if path not in self._loaded:
+            self._loaded[path] = _run(path)
+        if not callable(found := getattr(self._loaded[path], name, None)):
             raise UserError(f"{flag}: {path} has no function or class {name}")
         return found
 
