@@ -36,7 +36,7 @@ def random_graphs(sizes, one_hot=False, density=0.2):
 
 def model_for(name, fa, graphs, has_attributes=True, **fixed):
     (point,) = preset_grid("quick", name, has_attributes, width=6, **fixed)
-    data = Dataset("random", graphs, 4, has_attributes, [], False, [])
+    data = Dataset("random", graphs, 4, has_attributes, [], False, [], graphs.labels, False)
     return build_model(name, fa, point, data).to(graphs.x)
 
 
@@ -99,7 +99,8 @@ def assert_gin_agrees(graphs, source, ours, chosen):
 @pytest.mark.parametrize("by_colour", [False, True])
 @pytest.mark.parametrize("fa", [False, True])
 @pytest.mark.parametrize(
-    ("layers", "pooling", "train_eps"), [(4, "sum", False), (2, "mean", True), (1, "sum", True)]
+    ("layers", "pooling", "train_eps"),
+    [(4, "sum", False), (1, "mean", False), (2, "mean", True), (1, "sum", True)],
 )
 def test_gin(device, layers, pooling, train_eps, fa, by_colour):
     if by_colour and device.type != "cpu":

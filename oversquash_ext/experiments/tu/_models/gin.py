@@ -1,3 +1,5 @@
+from itertools import islice
+
 import torch
 from torch import Tensor
 from torch.nn import Linear, Module, ModuleList
@@ -28,6 +30,8 @@ class GIN(Module):
     ) -> None:
         super().__init__()
         self.fa, self.pooling, self.dropout = fa, pooling, dropout
+        # With ε = 0, FA gives all nodes of a graph the same input: the graph's sum.
+        self.fa_by_graph = fa and not train_eps
         self.first = GinMlp(features, width)
         self.convs = ModuleList(
             GINConv(GinMlp(width, width), train_eps=train_eps) for _ in range(layers)
@@ -41,6 +45,8 @@ class GIN(Module):
             pooled = self._pool_nodes(batch)
         else:
             pooled = self._pool_colours(batch)
+        if self.fa_by_graph:
+            pooled = torch.cat([pooled, self._pool_fa_by_graph(pooled[-1], batch).unsqueeze(0)])
         # The original pools after the first head, so a sum counts that bias once for each node.
         biases = batch.sizes.new_ones(len(pooled), len(batch.sizes), 1)
         biases[0, :, 0] = batch.sizes if self.pooling == "sum" else batch.sizes.clamp(max=1)
@@ -51,9 +57,9 @@ class GIN(Module):
         return dropout(terms[0], self.dropout) + terms[1:].sum(0)
 
     def _pool_nodes(self, batch: GraphBatch) -> Tensor:
-        """[layers + 1, graphs, width]"""
+        """[states, graphs, width]"""
         states = [self.first(batch.x)]
-        for conv in self.convs:
+        for conv in islice(self.convs, len(self.convs) - self.fa_by_graph):
             is_fa = self.fa and conv is self.convs[-1]
             graph = batch.pairs._with_self_pairs(False) if is_fa else batch.edges
             states.append(conv(states[-1], graph))
@@ -70,8 +76,16 @@ class GIN(Module):
             states.append(conv.nn(sums, stage.counts))  # type: ignore[call-arg]
         pooled = aggregate(torch.cat(states), batch.pooling, self.pooling)
         pooled = pooled.unflatten(0, (len(states), -1))
-        if not self.fa:
+        if not self.fa or self.fa_by_graph:
             return pooled
         pairs = Complete(batch.graph_of, len(batch.sizes), self_pairs=False)
         h = self.convs[-1](states[-1].index_select(0, batch.last_rows), pairs)
         return torch.cat([pooled, pool(h, pairs._graphs, self.pooling).unsqueeze(0)])
+
+    def _pool_fa_by_graph(self, before: Tensor, batch: GraphBatch | ColouredBatch) -> Tensor:
+        """The FA layer's pooled state, from the pooled state before it."""
+        counts = batch.sizes.to(batch.x.dtype)
+        sizes, mlp = counts.unsqueeze(1), self.convs[-1].get_submodule("nn")
+        if self.pooling == "sum":
+            return mlp(before, counts) * sizes
+        return mlp(before * sizes, counts) * sizes.clamp(max=1)
