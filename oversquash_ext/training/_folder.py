@@ -114,11 +114,16 @@ def stored_result(path: Path, experiment: str, config: Record) -> Record | None:
     return RunFolder(path).result()
 
 
+def stored_config(path: Path | None) -> Record:
+    """The configuration of the run in that folder. It is empty if there is none."""
+    if path is None or not (path / RUN).is_file():
+        return {}
+    return formats.read_json(path / RUN, "run")["config"]
+
+
 def stored_data_digest(path: Path | None) -> str | None:
     """Identifies the data of the run in that folder, if there is one."""
-    if path is None or not (path / RUN).is_file():
-        return None
-    data = formats.read_json(path / RUN, "run")["config"].get("data")
+    data = stored_config(path).get("data")
     return data.get("sha256") if isinstance(data, dict) else None
 
 

@@ -1,12 +1,29 @@
+import itertools
 import json
+import shutil
 import statistics
+from dataclasses import replace
+from pathlib import Path
 
+import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from oversquash_ext._data.tu.dataset import read_dataset
+from oversquash_ext.experiments.tu import _command, _task
 from oversquash_ext.experiments.tu._config import MODELS, paper_grid, preset_grid
+from oversquash_ext.experiments.tu._models import build_model
 
-from run_support import command, log_of, refuse, succeed, toy_tables, write_tables
+from run_support import (
+    command,
+    log_of,
+    refuse,
+    succeed,
+    toy_tables,
+    without_worker_processes,
+    write_tables,
+)
 from support import real_data
 
 
@@ -24,6 +41,131 @@ def test_the_grids_have_the_published_sizes():
 
 
 @pytest.mark.parametrize(
+    ("model", "has_attributes", "axes"),
+    [
+        ("gin", False, "batch_size width train_eps pooling dropout stop"),
+        ("sage", False, "learning_rate stop width layers aggregation"),
+        ("dgcnn", False, "quantile learning_rate stop width layers"),
+        ("diffpool", False, "learning_rate stop"),
+        ("nostruct", False, "batch_size width learning_rate weight_decay stop"),
+        ("nostruct", True, "width learning_rate weight_decay stop"),
+    ],
+)
+def test_the_axes_come_as_in_the_authors_files(model, has_attributes, axes):
+    grid = [point.record() for point in paper_grid(model, has_attributes)]
+    first_changes = [[p[name] == grid[0][name] for p in grid].index(False) for name in axes.split()]
+    assert first_changes == sorted(first_changes, reverse=True)
+
+
+def alone(figures, patience):
+    """The best epoch and the last of a run that follows one figure."""
+    best = 0
+    for epoch, figure in enumerate(figures):
+        best = epoch if figure >= figures[best] else best
+        if epoch - best == patience:
+            return best + 1, epoch + 1
+    return best + 1, len(figures)
+
+
+@given(st.lists(st.tuples(*[st.integers(0, 4)] * 2), min_size=1, max_size=20), st.integers(1, 4))
+def test_one_training_ends_each_rule_as_its_own_would(epochs, patience):
+    task = object.__new__(_task.BothStopsTask)
+    task.patience, task.memory = patience, {"accuracy": None, "loss": None}
+    for period, (accuracy, gain) in enumerate(epochs, 1):
+        row = {"period": period, "validation_accuracy": accuracy, "validation_loss": -gain}
+        if task.review(row):
+            break
+    bests, lasts = zip(*(alone(own, patience) for own in zip(*epochs, strict=True)), strict=True)
+    assert tuple(own["best_epoch"] for own in task.outcome({}).values()) == bests
+    assert period == max(lasts)
+
+
+def test_a_rule_that_has_ended_outlives_a_later_blow_up(tu, monkeypatch):
+    figures = {1: (0.9, 3.0), 2: (0.1, 2.0), 3: (0.1, 1.0), 4: (0.1, float("nan"))}
+
+    def evaluate(task):
+        task.epoch = getattr(task, "epoch", 0) + 1
+        return dict(
+            zip(("validation_accuracy", "validation_loss"), figures[task.epoch], strict=True)
+        )
+
+    monkeypatch.setattr(_task.BothStopsTask, "evaluate", evaluate)
+    (fold,) = succeed(*tu, "--folds", 0, "--epochs", 4, "--patience", 2)["folds"]
+    assert (fold["validation_accuracies"], fold["chosen"]) == ([0.9, None], 0)
+
+
+def test_a_stored_run_keeps_a_training_for_each_point(tmp_path):
+    stored = Path(__file__).parents[1] / "training/stored/version-1/tu"
+    flags = ("--preset", "smoke", "--layers", 1, "--folds", 0, "--pooling", "sum")
+    data, run = write_tables(tmp_path / "data", toy_tables()), tmp_path / "run"
+    succeed("tu", "--data", data, *flags, "--out", shutil.copytree(stored, run))
+    assert log_of(run / "fold-0/point-1") != log_of(run / "fold-0/point-0")
+
+
+def test_a_stored_sweep_keeps_the_order_of_its_grid(tmp_path, monkeypatch):
+    flags = ("sweep", "tu", "--data", write_tables(tmp_path / "data", toy_tables()), "--epochs", 1)
+    flags += ("--model", "sage", "--preset", "paper", "--out", tmp_path / "runs", "--minutes", 0)
+
+    def stop_last(*arguments, **fixed):
+        grid = preset_grid(*arguments, **fixed)
+        return tuple(sorted(grid, key=lambda point: grid.index(replace(point, stop="accuracy"))))
+
+    with without_worker_processes(), monkeypatch.context() as patch:
+        patch.setattr(_command, "preset_grid", stop_last)
+        (first,) = succeed(*flags, "--folds", 0)["runs"]
+    with without_worker_processes():
+        old, new = succeed(*flags, "--grid", "folds=0,1")["runs"]
+    assert (old["name"], old["status"], new["status"]) == (first["name"], "skipped", "done")
+    assert len(succeed("report", tmp_path / "runs")["tables"]["table-2"]) == 1
+
+
+def test_dead_runs_are_counted_and_the_variant_has_none(tmp_path, monkeypatch):
+    tables = toy_tables(100)
+    tables["node_labels"] = [tables["graph_labels"][n - 1] for (n,) in tables["graph_indicator"]]
+    flags = ("tu", "--data", write_tables(tmp_path / "data", tables), "--model", "nostruct")
+    flags += ("--folds", 0, "--epochs", 8, "--learning-rate", 0.05, "--split-copies")
+
+    def with_negative_logits(*arguments):
+        (model := build_model(*arguments)).head[2].bias.data -= 100
+        return model
+
+    monkeypatch.setattr(_task, "build_model", with_negative_logits)
+    assert "1 of 1. They count in the mean. The ReLU" in command(*flags, "--out", tmp_path / "a")[1]
+    alive = succeed(*flags, "--no-logit-relu", "--out", tmp_path / "b")
+    assert (alive["dead_runs"], alive["test_accuracy"]) == (0, 1)
+    rows = succeed("report", tmp_path)["tables"]["table-2"]
+    assert {row["label"]: row["dead_runs"] for row in rows} == {
+        "No Struct": 1,
+        "No Struct without the last ReLU": 0,
+    }
+
+
+def test_a_report_averages_seeds_on_the_same_folds(tmp_path):
+    data = write_tables(tmp_path / "data", toy_tables())
+    parts = [list(range(start, start + 10)) for start in (0, 10, 20)]
+    folds = [
+        {"test": parts[n], "model_selection": [{"train": parts[n - 1], "validation": parts[n - 2]}]}
+        for n in range(3)
+    ]
+    (data / "TOY_splits.json").write_text(json.dumps(folds))
+    flags, scores = ("tu", "--data", data, "--model", "sage", "--epochs", 1), []
+    for fa, seed in itertools.product(("--no-fa", "--fa"), (0, 1)):
+        report = succeed(*flags, fa, "--seed", seed, "--out", tmp_path / f"{fa}{seed}")
+        scores.append([fold["test_accuracy"] for fold in report["folds"]])
+    succeed(*flags, "--seed", 2, "--folds", 0, "--out", tmp_path / "partial")
+    tables, (base, fa) = (
+        succeed("report", tmp_path)["tables"],
+        np.reshape(scores, (2, 2, 3)).mean(1),
+    )
+    joined = [row for row in tables["table-2"] if row["seed"] == "0 1"]
+    assert [row["test_accuracy_std"] for row in joined] == pytest.approx([base.std(), fa.std()])
+    assert [row["seed"] for row in tables["table-2-paired"]] == [0, 1, "0 1"]
+    assert tables["table-2-paired"][2]["difference"] == pytest.approx((fa - base).mean())
+    listed = [row["test_accuracy"] for row in tables["table-2-folds"] if row["seed"] < 2]
+    assert listed == list(itertools.chain(*scores))
+
+
+@pytest.mark.parametrize(
     ("model", "fa"),
     [(m, fa) for m in MODELS for fa in ("--no-fa", "--fa")[: 1 + (m != "nostruct")]],
 )
@@ -34,11 +176,12 @@ def test_each_model_follows_the_protocol(tu, tmp_path, device, model, fa):
     assert report["test_accuracy_std"] == pytest.approx(abs(accuracies[0] - accuracies[1]) / 2)
     for fold in report["folds"]:
         folder = tmp_path / "run" / f"fold-{fold['fold']}"
-        by_accuracy, by_loss = (log_of(folder / f"point-{number}") for number in (0, 1))
+        log = log_of(folder / "point-0")
         scores = [
-            max(row["validation_accuracy"] for row in by_accuracy),
-            min(reversed(by_loss), key=lambda row: row["validation_loss"])["validation_accuracy"],
+            max(row["validation_accuracy"] for row in log),
+            min(reversed(log), key=lambda row: row["validation_loss"])["validation_accuracy"],
         ]
+        assert not (folder / "point-1").exists()
         assert fold["validation_accuracies"] == scores
         assert fold["chosen"] == (scores[1] >= scores[0])
         assert fold["test_accuracy"] == statistics.fmean(r["test_accuracy"] for r in fold["runs"])
@@ -54,7 +197,7 @@ def test_the_test_graphs_decide_nothing_but_the_score(tmp_path):
         (data / "TOY_splits.json").write_text(json.dumps(folds))
         reports.append(succeed("tu", "--data", data, "--preset", "smoke", "--out", data / "run"))
         tables["graph_labels"][25:] = [[-label] for (label,) in tables["graph_labels"][25:]]
-    for trial in ("point-0", "point-1", "final-0", "final-1"):
+    for trial in ("point-0", "final-0", "final-1"):
         logs = [log_of(tmp_path / name / "run/fold-0" / trial) for name in ("true", "flipped")]
         assert logs[0] == logs[1]
     assert sum(report["test_accuracy"] for report in reports) == pytest.approx(1)
@@ -87,6 +230,7 @@ def test_a_budget_gives_no_figure_until_a_fold_is_finished(tu):
     [
         ("--model nostruct --fa", "no graph layer"),
         ("--model sage --dropout 0.1", "--dropout does not apply to sage"),
+        ("--no-logit-relu", "--logit-relu does not apply to gin"),
         ("--folds 10", "folds are 0 to 9"),
         ("--epochs 0", "epochs must be"),
         ("--final-runs 0", "final_runs must be"),

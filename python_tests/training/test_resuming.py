@@ -98,9 +98,9 @@ def test_the_whole_tu_protocol_with_dropout(tmp_path, monkeypatch, model):
                 break
             except Killed:
                 deaths += 1
-    assert deaths == 4
+    assert deaths == 3
     assert timeless(result) == timeless(whole)
-    for trial in ("fold-0/point-1", "fold-1/final-1"):
+    for trial in ("fold-0/point-0", "fold-1/final-1"):
         assert_same_training(tmp_path / "parts" / trial, tmp_path / "whole" / trial)
 
 

@@ -1,6 +1,7 @@
 """Classify the graphs of a TU data set, such as NCI1 or ENZYMES, by cross-validation."""
 
 import argparse
+from contextlib import suppress
 from dataclasses import replace
 
 from oversquash_ext._common import Record
@@ -42,11 +43,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for name, choices in CHOICES.items():
         add(f"--{name}", type=str.lower, choices=choices)
     add("--train-eps", action=argparse.BooleanOptionalAction, help="learn GIN's epsilon")
+    add(
+        "--logit-relu",
+        action=argparse.BooleanOptionalAction,
+        help="the original's ReLU on No Struct's logits, in a set without attributes; default: on",
+    )
     training.add_arguments(parser, preset="quick")
 
 
 def configure(options: argparse.Namespace) -> Run:
-    return replace(_with_data(options), dataset=None)
+    configured = replace(_with_data(options), dataset=None)
+    with suppress(UserError):  # A damaged folder fails its own run, and not the whole sweep.
+        return configured.continuing((options.out or training.RUNS) / configured.name)
+    return configured
 
 
 def _with_data(options: argparse.Namespace) -> TURun:
@@ -56,16 +65,18 @@ def _with_data(options: argparse.Namespace) -> TURun:
     source, data = tu_data.open_dataset(options, seed)
     fixed = training.given(options, Point)
     every_fold = range(2 if options.preset == "smoke" else len(data.folds))[: len(data.folds)]
+    grid = preset_grid(options.preset, options.model, data.has_attributes, **fixed)
     config = TUConfig(
         model=options.model,
         fa=options.fa,
-        grid=preset_grid(options.preset, options.model, data.has_attributes, **fixed),
+        grid=grid,
         folds=tuple(sorted(set(options.folds or every_fold))),
         final_runs=_FINAL_RUNS[options.preset]
         if options.final_runs is None
         else options.final_runs,
         precision=options.precision or "float32",
         seed=seed,
+        shares_trainings=len({point.stop for point in grid}) > 1,
     )
     if config.model == "diffpool":
         sizes = data.graphs.sizes
@@ -74,7 +85,10 @@ def _with_data(options: argparse.Namespace) -> TURun:
 
 
 def run(options: argparse.Namespace) -> Record:
-    report = training.run_once(configured := _with_data(options), options)
+    configured = _with_data(options)
+    configured = configured.continuing(options.out or training.RUNS / configured.name)
+    report = training.run_once(configured, options)
+    report.setdefault("dead_runs", None)
     if report.get("test_repeats") is None and (data := configured.dataset):  # An older result.
         repeats = (data.repeats(n).sum() for n in configured.config.folds[: len(report["folds"])])
         report |= {"test_repeats": int(sum(repeats)), WITHOUT_REPEATS: None}
@@ -101,7 +115,22 @@ def describe(report: Record) -> list[str]:
             f"test accuracy {mean} ± {deviation} over {len(rows)} of {data['folds']} folds"
             + (f" (the paper has {published[0] / 100:.3f})" if published else ""),
             *training.describe_repeats("test", report["test_repeats"], report[WITHOUT_REPEATS], 3),
+            *_describe_dead(report),
         ]
     else:
         lines.append("No fold is finished.")
     return [*lines, *training.describe_ending(report)]
+
+
+def _describe_dead(report: Record) -> list[str]:
+    if not report["dead_runs"]:
+        return []
+    config, runs = report["config"], sum(len(fold["runs"]) for fold in report["folds"])
+    has_relu = config["model"] == "nostruct" and not config["data"]["has_attributes"]
+    advice = " The ReLU on the logits can do that: try --no-logit-relu."
+    return [
+        "Dead runs, which never left chance on validation: "
+        f"{report['dead_runs']} of {runs}. They count in the mean."
+        + advice
+        * (has_relu and "logit_relu" not in config["grid"][0])
+    ]

@@ -1,6 +1,8 @@
 """Errica et al.'s grids, and the smaller presets."""
 
 import itertools
+from collections import ChainMap
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -44,6 +46,7 @@ class Point:
     dropout: float | None = None
     aggregation: str | None = None
     quantile: float | None = None  # Of the graphs' sizes: how many nodes DGCNN keeps.
+    logit_relu: bool | None = None  # False drops it from the baseline without attributes.
 
     def __post_init__(self) -> None:
         for name, value in self.record().items():
@@ -65,6 +68,8 @@ class TUConfig:
     final_runs: int
     precision: str
     seed: int
+    # Whether points that differ only in `stop` are scored from one training.
+    shares_trainings: bool = False
 
     def __post_init__(self) -> None:
         check_choice("model", self.model, MODELS)
@@ -72,6 +77,21 @@ class TUConfig:
         check_range("final_runs", self.final_runs, 1, 1000)
         if self.fa and self.model == "nostruct":
             raise UserError("nostruct has no graph layer to make fully adjacent")
+
+    def record(self) -> Record:
+        lists = {"grid": [point.record() for point in self.grid], "folds": list(self.folds)}
+        record = asdict(self) | lists
+        if not self.shares_trainings:
+            del record["shares_trainings"]
+        return record
+
+    def continuing(self, stored: Record) -> "TUConfig":
+        """A begun run keeps its grid's order, which decides ties, and its trainings."""
+        order = stored.get("grid")
+        if not isinstance(order, list) or any(point.record() not in order for point in self.grid):
+            return self
+        grid = tuple(sorted(self.grid, key=lambda point: order.index(point.record())))
+        return replace(self, grid=grid, shares_trainings="shares_trainings" in stored)
 
     def departures(self, has_attributes: bool) -> list[str]:
         """Lists where it leaves the protocol. Folds do not count: runs on several add up."""
@@ -93,35 +113,39 @@ def _describe(grid: tuple[Point, ...]) -> str:
     return ", ".join(f"{name} {value}" for name, value in values.items())
 
 
-def _product(**axes: list[Any]) -> list[Record]:
-    return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
-
-
 def paper_grid(model: str, has_attributes: bool) -> tuple[Point, ...]:
-    """Errica et al.'s grid. The baseline's is that of ENZYMES with attributes, else NCI1's."""
-    shapes: list[Record] = [{}]
-    axes: dict[str, list[Any]] = {"epochs": [1000], "batch_size": [32], "width": [32, 64]}
+    """Errica et al.'s grid. The baseline's is that of ENZYMES with attributes, else NCI1's.
+
+    The axes come in the order of their files, the last changing fastest, since that decides ties.
+    """
+    stop = _axes(stop=CHOICES["stop"])
     if model == "gin":
-        shapes = [{"width": w, "layers": n} for w, n in [(64, 4), (32, 4), (64, 1), (32, 2)]]
-        axes = {"epochs": [1000], "batch_size": [32, 128], "learning_rate": [0.01]}
-        axes |= {"train_eps": [True, False], "pooling": ["mean", "sum"], "dropout": [0.5, 0.0]}
+        axes = [
+            *_axes(epochs=[1000], learning_rate=[0.01], batch_size=[32, 128]),
+            [{"width": w, "layers": n} for w, n in [(64, 4), (32, 4), (64, 1), (32, 2)]],
+            *_axes(train_eps=[True, False], pooling=["mean", "sum"], dropout=[0.5, 0.0]),
+            *stop,
+        ]
     elif model == "sage":
-        axes |= {"learning_rate": [1e-4, 1e-2, 1e-3], "layers": [3, 5]}
-        axes |= {"aggregation": ["sum", "max", "mean"]}
+        axes = _axes(epochs=[1000], batch_size=[32], learning_rate=[1e-4, 1e-2, 1e-3]) + stop
+        axes += _axes(width=[32, 64], layers=[3, 5], aggregation=["sum", "max", "mean"])
     elif model == "dgcnn":
-        axes |= {"batch_size": [50], "learning_rate": [1e-4, 1e-5], "layers": [2, 3, 4]}
-        axes |= {"quantile": [0.9, 0.6]}
+        axes = _axes(epochs=[1000], batch_size=[50], quantile=[0.9, 0.6])
+        axes += _axes(learning_rate=[1e-4, 1e-5]) + stop + _axes(width=[32, 64], layers=[2, 3, 4])
     elif model == "diffpool":
-        axes = {"epochs": [3000], "batch_size": [8], "width": [64], "layers": [2]}
-        axes |= {"learning_rate": [1e-3, 1e-4, 1e-5]}
+        axes = _axes(epochs=[3000], batch_size=[8], width=[64], layers=[2])
+        axes += _axes(learning_rate=[1e-3, 1e-4, 1e-5]) + stop
     elif has_attributes:
-        axes |= {"epochs": [5000], "width": [32, 64, 128, 256]}
-        axes |= {"learning_rate": [1e-5, 1e-4, 1e-3], "weight_decay": [1e-2, 1e-4, 1e-5]}
+        axes = _axes(epochs=[5000], batch_size=[32], width=[32, 64, 128, 256])
+        axes += _axes(learning_rate=[1e-5, 1e-4, 1e-3], weight_decay=[1e-2, 1e-4, 1e-5]) + stop
     else:
-        axes = {"epochs": [5000], "batch_size": [32, 128], "width": [32, 128, 256]}
-        axes |= {"learning_rate": [1e-6, 1e-3, 0.1], "weight_decay": [1e-4, 1e-3, 1e-2]}
-    points = _product(**axes, stop=list(CHOICES["stop"]))
-    return tuple(Point(**shape, **point) for shape in shapes for point in points)
+        axes = _axes(epochs=[5000], batch_size=[32, 128], width=[32, 128, 256])
+        axes += _axes(learning_rate=[1e-6, 1e-3, 0.1], weight_decay=[1e-4, 1e-3, 1e-2]) + stop
+    return tuple(Point(**ChainMap(*parts)) for parts in itertools.product(*axes))
+
+
+def _axes(**values: Sequence[Any]) -> list[list[Record]]:
+    return [[{name: value} for value in own] for name, own in values.items()]
 
 
 _QUICK = {
@@ -144,6 +168,10 @@ def preset_grid(preset: str, model: str, has_attributes: bool, **fixed: Any) -> 
         "quick": (quick,),
         "smoke": tuple(replace(quick, epochs=2, width=8, stop=stop) for stop in CHOICES["stop"]),
     }[preset]
+    if model == "nostruct" and (logit_relu := fixed.pop("logit_relu", None)) is not None:
+        if has_attributes:
+            raise UserError("--logit-relu does not apply: with attributes, nostruct has none")
+        grid = grid if logit_relu else tuple(replace(point, logit_relu=False) for point in grid)
     for name in fixed.keys() - quick.record().keys():
         raise UserError(f"--{name.replace('_', '-')} does not apply to {model}")
     return tuple(dict.fromkeys(replace(point, **fixed) for point in grid))

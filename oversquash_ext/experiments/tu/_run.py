@@ -1,7 +1,9 @@
 """Errica et al.'s protocol: in each fold, choose on validation, then train afresh and test."""
 
+import math
 import statistics
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import ClassVar
@@ -12,12 +14,12 @@ from oversquash_ext._common import Record
 from oversquash_ext._common.errors import UserError
 from oversquash_ext._common.files import safe_name
 from oversquash_ext._data.tu.dataset import Dataset, read_dataset
-from oversquash_ext.experiments.tu._config import Point, TUConfig
+from oversquash_ext.experiments.tu._config import CHOICES, Point, TUConfig
 from oversquash_ext.experiments.tu._published import SIZES
-from oversquash_ext.experiments.tu._task import TUTask
+from oversquash_ext.experiments.tu._task import BothStopsTask, TUTask
 from oversquash_ext.training import _shapes as shapes
 from oversquash_ext.training._display import say
-from oversquash_ext.training._folder import RESULT
+from oversquash_ext.training._folder import RESULT, stored_config
 from oversquash_ext.training._loop import settle, train
 from oversquash_ext.training._run import name_with_digest
 from oversquash_ext.training._task import DIVERGED, OUT_OF_TIME, Settings
@@ -30,14 +32,29 @@ _REPEATS = {
     "test_repeats": shapes.IfPresent(shapes.COUNT),
     WITHOUT_REPEATS: shapes.IfPresent(shapes.FRACTION),
 }
+_DEAD = {"dead_runs": shapes.IfPresent(shapes.COUNT)}
+_FOLD_RUN = {
+    "test_accuracy": shapes.FRACTION,
+    "best_epoch": shapes.COUNT,
+    "dead": shapes.IfPresent(shapes.FLAG),
+}
 _FOLD = {
     "fold": shapes.COUNT,
     "chosen": shapes.COUNT,
     "test_accuracy": shapes.FRACTION,
     "test_share": _SHARE,
+    "runs": shapes.Each(shapes.LIST, _FOLD_RUN),
     **_REPEATS,
+    **_DEAD,
 }
 _POINT = {"validation_accuracy": shapes.FRACTION}
+_BOTH_STOPS = {
+    "periods": shapes.COUNT,
+    **{
+        f"by_{stop}": shapes.OrNull(_POINT | {"best_epoch": shapes.COUNT})
+        for stop in CHOICES["stop"]
+    },
+}
 _FINAL_RUN = {
     "test_accuracy": shapes.FRACTION,
     WITHOUT_REPEATS: shapes.IfPresent(shapes.FRACTION),
@@ -60,6 +77,7 @@ class TURun:
         "test_accuracy": shapes.OrNull(shapes.FRACTION),
         "test_accuracy_std": shapes.OrNull(shapes.FRACTION),
         **_REPEATS,
+        **_DEAD,
         "folds": shapes.Each(shapes.LIST, _FOLD),
         "assumptions": shapes.TEXTS,
         "departures": shapes.TEXTS,
@@ -80,9 +98,10 @@ class TURun:
 
     @property
     def record(self) -> Record:
-        config = self.config
-        lists = {"grid": [point.record() for point in config.grid], "folds": list(config.folds)}
-        return {"data": self.data} | asdict(config) | lists
+        return {"data": self.data} | self.config.record()
+
+    def continuing(self, folder: Path) -> "TURun":
+        return replace(self, config=self.config.continuing(stored_config(folder)))
 
     def departures(self) -> list[str]:
         data, found = self.data, self.config.departures(self.data["has_attributes"])
@@ -110,11 +129,26 @@ def accuracy_over(folds: list[Record]) -> Record:
 
 def repeats_over(folds: list[Record]) -> Record:
     """How many test graphs repeat one that was trained on, and the accuracy without them."""
-    counts = [fold.get("test_repeats") for fold in folds]
     return {
-        "test_repeats": None if None in counts else sum(filter(None, counts)),
+        "test_repeats": total_of_all(folds, "test_repeats"),
         WITHOUT_REPEATS: _mean_of_all(folds, WITHOUT_REPEATS),
     }
+
+
+def joined(results: list[Record]) -> Record:
+    """One fold's results under several seeds, as one."""
+    return results[0] | {
+        "test_accuracy": _mean_of_all(results, "test_accuracy"),
+        WITHOUT_REPEATS: _mean_of_all(results, WITHOUT_REPEATS),
+        "dead_runs": total_of_all(results, "dead_runs"),
+        "runs": [run for result in results for run in result["runs"]],
+    }
+
+
+def total_of_all(folds: list[Record], key: str) -> int | None:
+    """None unless every fold has the count."""
+    counts = [fold.get(key) for fold in folds]
+    return None if None in counts else sum(filter(None, counts))
 
 
 def _mean_of_all(records: list[Record], key: str) -> float | None:
@@ -144,7 +178,7 @@ class _Protocol:
         config, folds, stopped = self.config, [], "last fold"
         for note in self.data.assumptions:
             say(f"assumed: {note}", self.settings)
-        each = config.final_runs + (len(config.grid) if len(config.grid) > 1 else 0)
+        each = config.final_runs + (len(self._selection()) if len(config.grid) > 1 else 0)
         say(f"folds: {len(config.folds)}; trainings in each: {each}", self.settings)
         try:
             for number in config.folds:
@@ -155,20 +189,21 @@ class _Protocol:
         counts = {key: self.owner.data[key] for key in ("graphs", "nodes", "features", "classes")}
         notes = {"assumptions": self.data.assumptions, "departures": self.owner.departures()}
         ending = {"folds": folds, **notes, "stopped": stopped, "seconds": self.seconds}
-        return accuracy_over(folds) | repeats_over(folds) | counts | ending
+        dead = {"dead_runs": total_of_all(folds, "dead_runs")}
+        return accuracy_over(folds) | repeats_over(folds) | dead | counts | ending
 
     def _run_fold(self, fold: int) -> Record:
-        grid, scores = self.config.grid, []
-        if len(grid) > 1:
-            scores = [self._score(fold, number, point) for number, point in enumerate(grid)]
+        grid = self.config.grid
+        scores = self._scores(fold) if len(grid) > 1 else []
         ranked = [(score, number) for number, score in enumerate(scores) if score is not None]
         if scores and not ranked:
             raise _Stop(DIVERGED)
         chosen = max(ranked)[1] if ranked else 0  # The later point wins a tie.
         runs: list[Record] = []
         repeats = int(self.data.repeats(fold).sum())
+        tested = partial(TUTask, tests=True)
         for number in range(self.config.final_runs):
-            result = self._train(fold, f"final-{number}", grid[chosen], tests=True)
+            result = self._train(fold, f"final-{number}", grid[chosen], tested, _FINAL_RUN)
             if result["stopped"] == DIVERGED:
                 raise _Stop(DIVERGED)
             kept = ("test_accuracy", "validation_accuracy", "best_epoch")
@@ -176,33 +211,65 @@ class _Protocol:
             runs.append(
                 {key: result[key] for key in kept}
                 | {WITHOUT_REPEATS: new, "epochs": result["periods"]}
+                | {"dead": self._is_chance(fold, result["validation_accuracy"])}
             )
         return {
             "fold": fold,
             "test_accuracy": statistics.fmean(run["test_accuracy"] for run in runs),
             "test_repeats": repeats,
             WITHOUT_REPEATS: _mean_of_all(runs, WITHOUT_REPEATS),
+            "dead_runs": sum(run["dead"] for run in runs),
             "test_share": len(self.data.folds[fold].test) / self.owner.data["graphs"],
             "chosen": chosen,
             "validation_accuracies": scores,
             "runs": runs,
         }
 
-    def _score(self, fold: int, number: int, point: Point) -> float | None:
-        result = self._train(fold, f"point-{number}", point, tests=False)
-        if result["stopped"] != DIVERGED:
-            return result["validation_accuracy"]
-        say(f"fold {fold}: left out grid point {number}, whose loss is not finite", self.settings)
-        return None
+    def _is_chance(self, fold: int, validation_accuracy: float) -> bool:
+        """Whether always naming the commonest class would do as well, within a standard error."""
+        labels = self.data.graphs.labels[self.data.folds[fold].validation]
+        commonest = int(labels.bincount().max()) / len(labels)
+        error = math.sqrt(commonest * (1 - commonest) / len(labels))
+        return commonest < 1 and validation_accuracy <= commonest + error
 
-    def _train(self, fold: int, trial: str, point: Point, tests: bool) -> Record:
+    def _selection(self) -> list[list[int]]:
+        """For each training of the model selection, the numbers of the points that it scores."""
+        groups: dict[Point, list[int]] = {}
+        for number, point in enumerate(self.config.grid):
+            key = replace(point, stop="loss") if self.config.shares_trainings else point
+            groups.setdefault(key, []).append(number)
+        return list(groups.values())
+
+    def _scores(self, fold: int) -> list[float | None]:
+        scores: dict[int, float | None] = {}
+        for numbers in self._selection():
+            scores |= zip(numbers, self._score(fold, numbers), strict=True)
+            for number in (number for number in numbers if scores[number] is None):
+                note = f"fold {fold}: left out grid point {number}, whose loss is not finite"
+                say(note, self.settings)
+        return [scores[number] for number in sorted(scores)]
+
+    def _score(self, fold: int, numbers: list[int]) -> list[float | None]:
+        points, trial = [self.config.grid[number] for number in numbers], f"point-{numbers[0]}"
+        if len(points) == 1:
+            result = self._train(fold, trial, points[0], partial(TUTask, tests=False), _POINT)
+            return [None if result["stopped"] == DIVERGED else result["validation_accuracy"]]
+        result = self._train(fold, trial, points[0], BothStopsTask, _BOTH_STOPS)
+        # A rule that had ended before the loss blew up keeps its score.
+        last = result["periods"] - points[0].patience if result["stopped"] == DIVERGED else math.inf
+        bests = (result[f"by_{point.stop}"] for point in points)
+        return [b["validation_accuracy"] if b and b["best_epoch"] <= last else None for b in bests]
+
+    def _train(
+        self, fold: int, trial: str, point: Point, task: Callable[..., TUTask], shape: shapes.Shape
+    ) -> Record:
         record = self.shared_record | {"fold": fold, "trial": trial} | point.record()
         path = self.folder / f"fold-{fold}" / trial
-        make_task = partial(TUTask, self.config, point, self.data, fold, trial, tests)
+        make_task = partial(task, self.config, point, self.data, fold, trial)
         result = train(path, "tu-training", record, self.settings.after(self.seconds), make_task)
         self.seconds += result["seconds"]
         if result["stopped"] == OUT_OF_TIME:
             raise _Stop(OUT_OF_TIME)
-        if result["stopped"] != DIVERGED:
-            shapes.check_shape(path / RESULT, result, _FINAL_RUN if tests else _POINT)
+        if result["stopped"] != DIVERGED or shape is _BOTH_STOPS:
+            shapes.check_shape(path / RESULT, result, shape)
         return result

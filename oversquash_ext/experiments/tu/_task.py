@@ -6,7 +6,7 @@ from oversquash_ext._common.seeds import derive_seed
 from oversquash_ext._data.packed import GraphBatch, PackedGraphs
 from oversquash_ext._data.tu.colours import ColouredBatch, Colours
 from oversquash_ext._data.tu.dataset import Dataset
-from oversquash_ext.experiments.tu._config import Point, TUConfig
+from oversquash_ext.experiments.tu._config import CHOICES, Point, TUConfig
 from oversquash_ext.experiments.tu._models import build_model
 from oversquash_ext.training._classification import FoldTask, classification_sums
 
@@ -27,6 +27,8 @@ class TUTask(FoldTask):
         has_colours = config.model == "gin" and not data.has_attributes and device.type == "cpu"
         if has_colours and point.layers:
             self.graphs = data.colours(rounds=point.layers - config.fa)
+        if config.model == "nostruct" and not data.has_attributes:
+            self.graphs = _as_single_nodes(data.graphs)
         self.precision, self.max_periods = config.precision, point.epochs
         self.label = f"fold {fold}, {trial}"
         # FA is no part of the seed, so a pair of runs shares its weights and batches.
@@ -57,10 +59,13 @@ class TUTask(FoldTask):
     def review(self, row: Record) -> str | None:
         if self.scheduler is not None:
             self.scheduler.step()
+        return self._track_best(row)
+
+    def _track_best(self, row: Record) -> str | None:
         return super().review(row)
 
     def is_better(self, row: Record, best: Record) -> bool:
-        return self._merit(row) >= self._merit(best)  # A tie is a new best.
+        return _is_new_best(row, best, self.point.stop)
 
     def outcome(self, running: dict[str, float]) -> Record:
         best = self.memory["best"]
@@ -76,5 +81,42 @@ class TUTask(FoldTask):
             "test_accuracy_without_repeats": without_repeats,
         }
 
-    def _merit(self, row: Record) -> float:
-        return -row["validation_loss"] if self.point.stop == "loss" else row["validation_accuracy"]
+
+class BothStopsTask(TUTask):
+    """Scores a point under each stopping rule, as if it had trained under that rule alone."""
+
+    def __init__(
+        self, config: TUConfig, point: Point, data: Dataset, fold: int, trial: str
+    ) -> None:
+        super().__init__(config, point, data, fold, trial, tests=False)
+        self.memory = dict.fromkeys(CHOICES["stop"])  # The row of each rule's best epoch.
+
+    def _track_best(self, row: Record) -> str | None:
+        for stop, best in self.memory.items():
+            has_ended = best is not None and row["period"] - best["period"] > self.patience
+            if best is None or (not has_ended and _is_new_best(row, best, stop)):
+                self.memory[stop] = row
+        latest = max(best["period"] for best in self.memory.values())
+        return "no gain" if row["period"] - latest >= self.patience else None
+
+    def outcome(self, running: dict[str, float]) -> Record:
+        return {
+            f"by_{stop}": best
+            and {"best_epoch": best["period"], "validation_accuracy": best["validation_accuracy"]}
+            for stop, best in self.memory.items()
+        }
+
+
+def _as_single_nodes(graphs: PackedGraphs) -> PackedGraphs:
+    """Each graph as one node with the sum of its features, which is all that `Fingerprint` sees."""
+    numbers = torch.arange(len(graphs.sizes))
+    whole = graphs.batch(numbers)
+    sums, no_edges = whole.pool(whole.x, "sum").cpu(), numbers.new_empty(2, 0)
+    return PackedGraphs.pack(sums, no_edges, numbers, graphs.labels).to(graphs.x.device)
+
+
+def _is_new_best(row: Record, best: Record, stop: str) -> bool:
+    """A tie is a new best."""
+    if stop == "loss":
+        return row["validation_loss"] <= best["validation_loss"]
+    return row["validation_accuracy"] >= best["validation_accuracy"]

@@ -26,6 +26,8 @@ def build_model(name: str, fa: bool, point: Point, data: Dataset) -> Module:
             return DGCNN(*shape, n, fa, nodes_kept(sizes, quantile))
         case "diffpool", Point(layers=int(n)):
             return DiffPool(*shape, n, fa, int(sizes.max()))
+        case "nostruct", _ if data.has_attributes:
+            return DeepSets(*shape)
         case "nostruct", _:
-            return (DeepSets if data.has_attributes else Fingerprint)(*shape)
+            return Fingerprint(*shape, logit_relu=point.logit_relu is not False)
     raise ValueError(f"{point} does not describe {name}")

@@ -7,11 +7,13 @@ from oversquash_ext._data.packed import GraphBatch
 
 
 class Fingerprint(Module):
-    """Counts each node label. The ReLU on the logits is the original's."""
+    """Counts each node label. The original has a ReLU on the logits, which can kill a run."""
 
-    def __init__(self, features: int, classes: int, width: int) -> None:
+    def __init__(self, features: int, classes: int, width: int, logit_relu: bool) -> None:
         super().__init__()
-        self.head = Sequential(Linear(features, width), ReLU(), Linear(width, classes), ReLU())
+        self.head = Sequential(Linear(features, width), ReLU(), Linear(width, classes))
+        if logit_relu:
+            self.head.append(ReLU())
 
     def forward(self, batch: GraphBatch) -> Tensor:
         return self.head(batch.pool(batch.x, "sum"))
