@@ -5,7 +5,7 @@ trains only the first, and the demo is small. The others would build, download o
 
     pip        the extras exist. `make check-wheel` and `make check-bare` install for real
     make       the targets and variables exist
-    python, pytest    the files exist
+    python, pytest, sh    the files exist
     torchrun   its own parser accepts the line, and the command runs in one process
 """
 
@@ -89,7 +89,7 @@ def python(arguments):
     assert [file for file in files if not (ROOT / file).exists()] == []
 
 
-CHECKED = {"pip": pip, "make": make, "python": python, "pytest": python}
+CHECKED = {"pip": pip, "make": make, "python": python, "pytest": python, "sh": python}
 PROGRAMS = {"oversquash": oversquash, "torchrun": torchrun, **CHECKED}
 
 
