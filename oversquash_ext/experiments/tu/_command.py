@@ -8,9 +8,10 @@ from oversquash_ext._common import Record
 from oversquash_ext._common.errors import UserError
 from oversquash_ext._common.output import assumed, shown, table
 from oversquash_ext.experiments.tu._config import CHOICES, MODELS, Point, TUConfig, preset_grid
+from oversquash_ext.experiments.tu._figures import WITHOUT_REPEATS
 from oversquash_ext.experiments.tu._models.diffpool import check_fits
 from oversquash_ext.experiments.tu._published import NAMES, TABLE_2
-from oversquash_ext.experiments.tu._run import WITHOUT_REPEATS, TURun
+from oversquash_ext.experiments.tu._run import TURun
 from oversquash_ext.training import _command as training
 from oversquash_ext.training import _tu_data as tu_data
 from oversquash_ext.training._run import Run

@@ -18,14 +18,9 @@ from oversquash_ext.experiments._report import (
     without_repeats,
 )
 from oversquash_ext.experiments.tu._config import MODELS
+from oversquash_ext.experiments.tu._figures import accuracy_over, joined, repeats_over, total_of_all
 from oversquash_ext.experiments.tu._published import NAMES, TABLE_2
-from oversquash_ext.experiments.tu._run import (
-    TURun,
-    accuracy_over,
-    joined,
-    repeats_over,
-    total_of_all,
-)
+from oversquash_ext.experiments.tu._run import TURun
 from oversquash_ext.training._shapes import COUNT, FLAG, INTEGER, LIST, OBJECT, TEXT, Each, one_of
 
 _CONFIG = {

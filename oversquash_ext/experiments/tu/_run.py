@@ -15,6 +15,13 @@ from oversquash_ext._common.errors import UserError
 from oversquash_ext._common.files import safe_name
 from oversquash_ext._data.tu.dataset import Dataset, read_dataset
 from oversquash_ext.experiments.tu._config import CHOICES, Point, TUConfig
+from oversquash_ext.experiments.tu._figures import (
+    WITHOUT_REPEATS,
+    accuracy_over,
+    mean_of_all,
+    repeats_over,
+    total_of_all,
+)
 from oversquash_ext.experiments.tu._published import SIZES
 from oversquash_ext.experiments.tu._task import BothStopsTask, TUTask
 from oversquash_ext.training import _shapes as shapes
@@ -27,7 +34,6 @@ from oversquash_ext.training._task import DIVERGED, OUT_OF_TIME, Settings
 _SHARE = shapes.Kind(
     "a number from 0 to below 1", lambda value: shapes.FRACTION.fits(value) and value < 1
 )
-WITHOUT_REPEATS = "test_accuracy_without_repeats"
 _REPEATS = {
     "test_repeats": shapes.IfPresent(shapes.COUNT),
     WITHOUT_REPEATS: shapes.IfPresent(shapes.FRACTION),
@@ -117,45 +123,6 @@ class TURun:
         return settle(*identity, settings, lambda: _Protocol(self, folder, settings).run())
 
 
-def accuracy_over(folds: list[Record]) -> Record:
-    accuracies = [fold["test_accuracy"] for fold in folds]
-    if not accuracies:
-        return {"test_accuracy": None, "test_accuracy_std": None}
-    return {
-        "test_accuracy": statistics.fmean(accuracies),
-        "test_accuracy_std": statistics.pstdev(accuracies),
-    }
-
-
-def repeats_over(folds: list[Record]) -> Record:
-    """How many test graphs repeat one that was trained on, and the accuracy without them."""
-    return {
-        "test_repeats": total_of_all(folds, "test_repeats"),
-        WITHOUT_REPEATS: _mean_of_all(folds, WITHOUT_REPEATS),
-    }
-
-
-def joined(results: list[Record]) -> Record:
-    """One fold's results under several seeds, as one."""
-    return results[0] | {
-        "test_accuracy": _mean_of_all(results, "test_accuracy"),
-        WITHOUT_REPEATS: _mean_of_all(results, WITHOUT_REPEATS),
-        "dead_runs": total_of_all(results, "dead_runs"),
-        "runs": [run for result in results for run in result["runs"]],
-    }
-
-
-def total_of_all(folds: list[Record], key: str) -> int | None:
-    """None unless every fold has the count."""
-    counts = [fold.get(key) for fold in folds]
-    return None if None in counts else sum(filter(None, counts))
-
-
-def _mean_of_all(records: list[Record], key: str) -> float | None:
-    values = [record[key] for record in records if record.get(key) is not None]
-    return statistics.fmean(values) if 0 < len(values) == len(records) else None
-
-
 class _Stop(Exception):
     """Ends the protocol early. Its text is the reason."""
 
@@ -217,7 +184,7 @@ class _Protocol:
             "fold": fold,
             "test_accuracy": statistics.fmean(run["test_accuracy"] for run in runs),
             "test_repeats": repeats,
-            WITHOUT_REPEATS: _mean_of_all(runs, WITHOUT_REPEATS),
+            WITHOUT_REPEATS: mean_of_all(runs, WITHOUT_REPEATS),
             "dead_runs": sum(run["dead"] for run in runs),
             "test_share": len(self.data.folds[fold].test) / self.owner.data["graphs"],
             "chosen": chosen,
