@@ -59,6 +59,12 @@ def detached(model, x, edges, last):
     return model.logstd(model.mu(model.first(x, edges), edges).detach(), last)
 
 
+def through_labels(model, x, edges, last):
+    first = model.first(x, edges)
+    second = model.mu(nn.functional.one_hot(first.argmax(1), 5).double(), edges)
+    return first, second, model.logstd(second.detach(), last)
+
+
 class InPlace(Wired):
     def forward(self, x, edge_index, last_edges=None):
         x = x.clone()
@@ -89,7 +95,9 @@ def test_heads_are_seen_however_the_model_runs(how):
 
 
 @pytest.mark.parametrize("has_grad", [True, False])
-@pytest.mark.parametrize("wiring", [jumping, through_a_frozen_layer, detached, None])
+@pytest.mark.parametrize(
+    "wiring", [jumping, through_a_frozen_layer, detached, through_labels, None]
+)
 def test_a_chain_has_one_last_layer(wiring, has_grad):
     original, (x, edge_index, batch) = randomized((Wired if wiring else InPlace)(wiring)), problem()
     wanted = original(x, edge_index, complete_edges(batch))
@@ -97,3 +105,9 @@ def test_a_chain_has_one_last_layer(wiring, has_grad):
         model = ox.fully_adjacent(copy.deepcopy(original), example=example)
         with torch.set_grad_enabled(has_grad):
             close(model(x, edge_index, batch=batch), wanted)
+
+
+def test_a_chain_is_no_pair_of_heads_under_vmap():
+    original, (x, edge_index, batch) = randomized(Wired(jumping)), problem()
+    wanted, model = original(x, edge_index, complete_edges(batch)), ox.fully_adjacent(original)
+    close(torch.vmap(lambda x: model(x, edge_index, batch=batch))(x[None])[0], wanted)

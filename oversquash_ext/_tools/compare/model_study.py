@@ -74,6 +74,7 @@ class ModelStudy(Study):
         self.assumptions = list(examples.notes)
         # Before any of the user's functions runs, and changes what it holds.
         identity = self._identity(goal, recipe, identify) if identify else {}
+        self.is_stored = identify is not None
         model = _checked_sample(models.make_model)
         if torch.initial_seed() != derive_seed("sample"):
             self.assumptions.append(
