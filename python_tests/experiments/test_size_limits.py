@@ -91,6 +91,7 @@ def test_a_huge_run_file(tmp_path):
 
 
 def test_large_node_ids_cost_nothing(tu):
+    read_dataset(tu, 0)  # Its first call imports modules.
     (edges := tu / "TOY_A.txt").write_text("1, 2000000000\n")
     with allocating_less_than(MEGABYTE), pytest.raises(UserError, match="has only 156 nodes"):
         read_dataset(tu, 0)
