@@ -66,7 +66,8 @@ set(ops
 function(add_cpu_variant name)
   list(TRANSFORM ops REPLACE "(.+)" "csrc/cpu/\\1.cpp" OUTPUT_VARIABLE sources)
   add_library(cpu_${name} OBJECT
-    ${sources} csrc/cpu/kernels.cpp csrc/cpu/norm_relu.cpp csrc/cpu/sort_events.cpp)
+    ${sources} csrc/cpu/kernels.cpp csrc/cpu/norm_relu.cpp csrc/cpu/sort_events.cpp
+    csrc/cpu/tree_layer.cpp)
   target_compile_definitions(cpu_${name} PRIVATE OX_ISA=${name})
   # Vectors wider than a register are only passed to inlined functions, so no ABI is involved.
   target_compile_options(cpu_${name} PRIVATE -ffp-contract=fast -Wno-psabi ${ARGN})

@@ -172,3 +172,31 @@ def norm_relu_backward(
     weight: Tensor,
     /,
 ) -> None: ...
+
+# tree_layer.cpp
+def tree_layer(
+    out: Tensor,
+    hidden: Tensor,
+    statistics: Tensor,
+    x: Tensor,
+    parameters: Tensor,
+    sources: Tensor,
+    counts: Tensor | None,
+    first_root: int,
+    type: str,
+    /,
+) -> None: ...
+def tree_layer_backward(
+    grad_x: Tensor,
+    grad_parameters: Tensor,
+    grad: Tensor,
+    hidden: Tensor,
+    statistics: Tensor,
+    x: Tensor,
+    parameters: Tensor,
+    sources: Tensor,
+    counts: Tensor | None,
+    first_root: int,
+    type: str,
+    /,
+) -> None: ...

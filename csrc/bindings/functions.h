@@ -11,5 +11,6 @@ void define_film_sum(pybind11::module_& module);
 void define_index_keys(pybind11::module_& module);
 void define_messages(pybind11::module_& module);
 void define_norm_relu(pybind11::module_& module);
+void define_tree_layer(pybind11::module_& module);
 
 }  // namespace ox::bindings

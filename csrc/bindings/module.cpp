@@ -98,6 +98,7 @@ PYBIND11_MODULE(_C, module) {
   define_index_keys(module);
   define_messages(module);
   define_norm_relu(module);
+  define_tree_layer(module);
   module.def("build_info", build_info);
   module.def("instruction_set", cpu_variant);
   module.def("set_instruction_set", set_cpu_variant);

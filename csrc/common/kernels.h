@@ -283,6 +283,8 @@ struct NormReluArgs {
   void *grad_weight, *grad_bias;
 };
 
+struct TreeLayerArgs;
+
 // Callers guarantee a width above zero and a non-empty output.
 struct Kernels {
   void (*aggregate)(const AggregateArgs&, Context&);
@@ -297,8 +299,9 @@ struct Kernels {
   void (*sort_events)(const AttendPairsArgs&, Context&);  // null on CUDA, where torch sorts
   void (*add_self_loops)(const SelfLoopsArgs&, Context&);
   void (*check_batch)(const CheckBatchArgs&, Context&);
-  void (*sort_keys)(const SortKeysArgs&, Context&);  // null on the CPU, which has its own sort
-  void (*norm_relu)(const NormReluArgs&, Context&);  // null on CUDA, which uses torch's ops
+  void (*sort_keys)(const SortKeysArgs&, Context&);    // null on the CPU, which has its own sort
+  void (*norm_relu)(const NormReluArgs&, Context&);    // null on CUDA, which uses torch's ops
+  void (*tree_layer)(const TreeLayerArgs&, Context&);  // null on CUDA too
 };
 
 }  // namespace ox

@@ -18,5 +18,6 @@ void add_self_loops(const SelfLoopsArgs& args, Context& context);
 void check_batch(const CheckBatchArgs& args, Context& context);
 void norm_relu(const NormReluArgs& args, Context& context);
 void sort_events(const AttendPairsArgs& args, Context& context);
+void tree_layer(const TreeLayerArgs& args, Context& context);
 
 }  // namespace ox::cpu::OX_ISA

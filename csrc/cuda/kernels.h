@@ -22,7 +22,7 @@ void sort_keys(const SortKeysArgs& args, Context& context);
 inline constexpr Kernels kKernels{
     aggregate,      aggregate_complete, edge_dot,      film_sum,      messages,
     attend_edges,   attend_pairs,       attend_radial, attend_sorted, nullptr,
-    add_self_loops, check_batch,        sort_keys,     nullptr};
+    add_self_loops, check_batch,        sort_keys,     nullptr,       nullptr};
 
 // The CUDA runtime that was linked, such as "13.0".
 std::string runtime_version();

@@ -95,7 +95,8 @@ def test_cuda_kernels_pass_the_op_tests_under_sanitizers(built):
 
 def test_cpu_kernels_pass_the_stress_tests_under_sanitizers(built):
     norm_relu = "python_tests/experiments/test_gin_mlp.py"
-    assert_passes(built / "cpu.so", "python_tests/stress/test_properties.py", norm_relu)
+    tree_layer = "python_tests/experiments/test_tree_kernel.py"
+    assert_passes(built / "cpu.so", "python_tests/stress/test_properties.py", norm_relu, tree_layer)
 
 
 def test_a_removed_barrier_fails_the_op_tests(built):
