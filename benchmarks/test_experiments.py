@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch.nn.functional import cross_entropy
 from torch_geometric.loader import DataLoader
 
 from oversquash_ext._data.tu.dataset import read_dataset
+from oversquash_ext.experiments.tree import _fused
 from oversquash_ext.experiments.tree._config import preset
 from oversquash_ext.experiments.tree._task import TreeTask
 from oversquash_ext.experiments.tu._config import TUConfig, preset_grid
@@ -46,6 +48,27 @@ def test_a_tree_step(race, device, depth, batch_size):
         {"PyG": lambda: plain_step(optimizer, plain(*inputs), labels)},
         cpu=Target(named={"depth 4": 4, "depth 8": 250}),
     )
+
+
+@pytest.mark.parametrize("depth", [4, 5, 6])
+@pytest.mark.parametrize("type", ["gcn", "gat", "ggnn", "gin"])
+def test_a_tree_step_beside_separate_ops(race, device, type, depth):
+    """The peer shares states as we do, but runs each layer op by op, as other widths do."""
+    if device != "cpu":
+        pytest.skip("a GPU has the separate ops alone")
+    tasks = [TreeTask(preset("paper", type, depth), torch.device(device)) for _ in range(2)]
+    examples = tasks[0].data.train[torch.randperm(len(tasks[0].data.train))[:1024]]
+    with mock.patch.object(_fused, "suits", return_value=False):
+        tasks[1].model._fused = None
+        tasks[1].plan(examples)
+
+    def step_of(task):
+        stepper = Stepper(task, torch.device(device))
+        return lambda: torch.tensor(stepper.step([examples])["loss"] / len(examples))
+
+    ours, theirs = map(step_of, tasks)
+    workload = f"{type}, depth {depth}"
+    race("tree, fused layers", workload, ours, {"separate ops": theirs}, cpu=Target(each=2))
 
 
 @linux_only

@@ -6,6 +6,9 @@ import math
 import torch
 import torch_geometric.nn as pyg
 from torch.nn import BatchNorm1d, Linear, ReLU, Sequential
+from torch.nn.functional import cross_entropy
+
+from oversquash_ext.experiments.tree._task import TreeTask
 
 
 def tree_in_preorder(arities):
@@ -106,3 +109,24 @@ class PlainTree(torch.nn.Module):
             h = h + z if config.residual else z
             h = self.norms[layer](h) if config.layer_norm else h
         return self.readout(h[:: keys.size(1)])
+
+
+def assert_same_as_plain(config, device, batch_sizes):
+    task = TreeTask(config, torch.device(device))
+    ours = task.model.double()
+    with torch.no_grad():
+        for parameter in ours.parameters():  # Or zero biases and unit scales would hide mistakes.
+            parameter += 0.1 * torch.randn_like(parameter)
+    plain = PlainTree(ours)
+    close = {"rtol": 1e-7, "atol": 1e-8}
+    for training in (True, False):
+        for size in batch_sizes:
+            examples = torch.randint(task.data.values.numel(), (size,), device=device)
+            logits = ours.train(training)(task.plan(examples))
+            expected = plain.train(training)(*plain.inputs(task.data.values, examples))
+            torch.testing.assert_close(logits, expected, **close)
+            for out in (logits, expected):
+                cross_entropy(out, task.data.labels(examples)).backward()
+    for own, twin, *view in plain.twins:
+        own, twin = (own.grad, twin.grad) if own.requires_grad else (own, twin)
+        torch.testing.assert_close(view[0](own) if view else own, twin, **close)

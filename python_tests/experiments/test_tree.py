@@ -11,7 +11,7 @@ from oversquash_ext.experiments.tree._task import TreeTask
 from oversquash_ext.training._stepper import Stepper
 
 from plain_tree import PlainTree
-from run_support import command, refuse, succeed
+from run_support import assert_same_training, command, refuse, succeed
 
 CPU = torch.device("cpu")
 
@@ -75,6 +75,30 @@ def test_the_stopping_rule():
     assert review([0.2, 0.9], stop="test")[2]["train_accuracy"] == 0.2
 
 
+def test_the_cosine_schedule_is_torchs():
+    config = preset("smoke", "gcn", 2, schedule="cosine", batch_size=16, max_epochs=5)
+    task = TreeTask(config, CPU)
+    stepper, other = Stepper(task, CPU), torch.optim.SGD([torch.zeros(1)], config.learning_rate)
+    steps = [step for period in range(3) for step in task.steps(period, torch.Generator())]
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(other, len(steps))
+    for step in steps:
+        stepper.step(step)
+        assert task.optimizer.param_groups[0]["lr"] == pytest.approx(schedule.get_last_lr()[0])
+        other.step()
+        schedule.step()
+    assert review([0.5] * 15, schedule="cosine")[1] == [1e-3] * 15  # No plateau halves it.
+
+
+def test_a_cosine_run_resumes_and_has_a_folder_of_its_own(tmp_path):
+    flags = ("tree", "--preset", "smoke", "--depth", 2, "--batch-size", 16, "--schedule", "cosine")
+    whole = succeed(*flags, "--out", tmp_path / "whole")
+    assert "schedule cosine (paper: plateau)" in whole["departures"]
+    assert succeed(*flags, "--out", tmp_path / "parts", "--minutes", 0)["steps_into_period"] == 1
+    succeed(*flags, "--out", tmp_path / "parts")
+    assert_same_training(tmp_path / "parts", tmp_path / "whole")
+    assert "schedule" in refuse(*flags[:-2], "--out", tmp_path / "whole")
+
+
 def test_a_round_holds_each_example_once_for_each_epoch():
     task = TreeTask(preset("smoke", "gin", 3, max_epochs=5, batch_size=10, accum_grad=3), CPU)
     for period, epochs in [(0, 2), (2, 1)]:
@@ -110,7 +134,7 @@ def test_the_authors_flags(tmp_path):
         "--no_residual --unroll"
     )
     config = succeed("tree", *flags.split(), "--out", tmp_path)["config"]
-    assert config == vars(preset("paper", "gin", 2)) | {
+    assert config == preset("paper", "gin", 2).record | {
         **{"dim": 8, "num_layers": 4, "train_fraction": 0.5, "max_epochs": 2, "eval_every": 1},
         **{"batch_size": 16, "accum_grad": 2, "stop": "test", "patience": 3, "fa": "root"},
         **{"layer_norm": False, "activation": False, "residual": False, "unroll": True},

@@ -4,33 +4,10 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch.nn.functional import cross_entropy
 
 from oversquash_ext.experiments.tree._config import FA_KINDS, TYPES, preset
-from oversquash_ext.experiments.tree._task import TreeTask
 
-from plain_tree import PlainTree
-
-
-def assert_same_as_plain(config, device, batch_sizes):
-    task = TreeTask(config, torch.device(device))
-    ours = task.model.double()
-    with torch.no_grad():
-        for parameter in ours.parameters():  # Or zero biases and unit scales would hide mistakes.
-            parameter += 0.1 * torch.randn_like(parameter)
-    plain = PlainTree(ours)
-    close = {"rtol": 1e-7, "atol": 1e-8}
-    for training in (True, False):
-        for size in batch_sizes:
-            examples = torch.randint(task.data.values.numel(), (size,), device=device)
-            logits = ours.train(training)(task.plan(examples))
-            expected = plain.train(training)(*plain.inputs(task.data.values, examples))
-            torch.testing.assert_close(logits, expected, **close)
-            for out in (logits, expected):
-                cross_entropy(out, task.data.labels(examples)).backward()
-    for own, twin, *view in plain.twins:
-        own, twin = (own.grad, twin.grad) if own.requires_grad else (own, twin)
-        torch.testing.assert_close(view[0](own) if view else own, twin, **close)
+from plain_tree import assert_same_as_plain
 
 
 @pytest.mark.parametrize("fa", FA_KINDS)

@@ -6,7 +6,7 @@ from typing import Any
 from oversquash_ext._common import Record
 from oversquash_ext._common.errors import UserError
 from oversquash_ext._common.output import shown, table
-from oversquash_ext.experiments.tree._config import FA_KINDS, TYPES, TreeConfig, preset
+from oversquash_ext.experiments.tree._config import FA_KINDS, SCHEDULES, TYPES, TreeConfig, preset
 from oversquash_ext.experiments.tree._least_width import WIDTHS, LeastWidthRun
 from oversquash_ext.experiments.tree._published import FIGURE_3
 from oversquash_ext.experiments.tree._run import TreeRun
@@ -56,6 +56,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("max-permutations", type=int, help="the most orders of the leaves' values to draw")
     add("train-fraction", type=float, help="of the examples; the rest are the test set")
     add("learning-rate", type=float)
+    add(
+        "schedule",
+        type=str.lower,
+        choices=SCHEDULES,
+        help="halve the rate on a plateau (the default), or lower it to 0 at --max-epochs",
+    )
     add("batch-size", type=int)
     add("accum-grad", type=int, help="batches in a step")
     add("max-epochs", type=int)

@@ -2,12 +2,14 @@ import math
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+from oversquash_ext._common import Record
 from oversquash_ext._common.errors import UserError, check_choice, check_range
 from oversquash_ext.training._run import departures
 from oversquash_ext.training._task import PRECISIONS
 
 TYPES = ("ggnn", "gat", "gin", "gcn")
 FA_KINDS = ("none", "all", "root")
+SCHEDULES = ("plateau", "cosine")
 HEADS = 4
 MAX_DEPTH = 12
 MAX_WIDTH = 4096
@@ -37,10 +39,12 @@ class TreeConfig:
     stop: str  # Whose accuracy decides: "train" or "test".
     precision: str
     seed: int
+    schedule: str = "plateau"  # Of the learning rate.
 
     def __post_init__(self) -> None:
         check_choice("type", self.type, TYPES)
         check_choice("fa", self.fa, FA_KINDS)
+        check_choice("schedule", self.schedule, SCHEDULES)
         check_choice("stop", self.stop, ("train", "test"))
         check_choice("precision", self.precision, PRECISIONS)
         check_range("depth", self.depth, 2 if self.chain else 1, MAX_DEPTH)
@@ -85,6 +89,10 @@ class TreeConfig:
         return math.prod(self.arities)
 
     @property
+    def nodes(self) -> int:
+        return sum(math.prod(self.arities[height:]) for height in range(self.depth + 1))
+
+    @property
     def permutations(self) -> int:
         every = math.factorial(min(self.leaves, 16))
         return min(self.max_permutations, every, MAX_EXAMPLES // self.leaves)
@@ -98,6 +106,14 @@ class TreeConfig:
         """The number of children of a node at each height from 1 up to the root's."""
         branching = 2 if self.chain else self.depth
         return (2,) * branching + (1,) * (self.depth - branching)
+
+    @property
+    def record(self) -> Record:
+        """The form that a run stores. One that names no schedule has the authors'."""
+        record = asdict(self)
+        if self.schedule == "plateau":
+            del record["schedule"]
+        return record
 
     def departures(self) -> list[str]:
         paper = preset("paper", self.type, self.depth, self.chain)

@@ -1,6 +1,6 @@
 """Figure 4: the least width that fits a depth, by experiment and by counting."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import ClassVar
 
@@ -52,7 +52,7 @@ class LeastWidthRun:
 
     @property
     def record(self) -> Record:
-        return asdict(self.config) | {"dim": None, "widths": list(self.widths)}
+        return self.config.record | {"dim": None, "widths": list(self.widths)}
 
     def execute(self, folder: Path, settings: Settings) -> Record:
         identity = (folder, self.experiment, self.record)

@@ -8,31 +8,27 @@ After `layer` layers, a node at `height` above the leaves has one of three kinds
 - too late to reach the root in the layers left: it has no row, unless BatchNorm or FA reads it.
 """
 
-import math
+import itertools
+from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from oversquash_ext.experiments.tree import _fused as fused
 from oversquash_ext.experiments.tree._config import TreeConfig
-from oversquash_ext.experiments.tree._subtrees import Subtrees
+from oversquash_ext.experiments.tree._hop import Hop, Lower, graph_of
+from oversquash_ext.experiments.tree._subtrees import Subtrees, tally
 from oversquash_ext.graph import Adjacency
-
-
-class Hop(NamedTuple):
-    """From the rows before a layer to the rows after it."""
-
-    graph: Adjacency  # With self loops.
-    own: Tensor  # Each new row's earlier row.
-    gcn_weight: Tensor | None
-    counts: Tensor | None = None  # The nodes of the batch that each new row stands for.
 
 
 class Plan(NamedTuple):
     inputs: Adjacency  # From the key table and the value table, joined, to the first rows.
     hops: list[Hop]
-    roots: Tensor  # Each example's row after the last layer.
+    counts: Sequence[Tensor | None]  # After each hop, the batch's nodes that each row stands for.
+    roots: Tensor | None  # Each example's row after the last layer, unless those are all the rows.
+    nodes: int  # In the whole batch.
 
 
 class _Batch(NamedTuple):
@@ -44,18 +40,23 @@ class Planner:
     """Plans batches of the permutations `values`, and keeps the hops that all batches share."""
 
     def __init__(self, config: TreeConfig, values: Tensor, dtype: torch.dtype, counts: bool):
-        """With `counts`, every node has a row in every layer, and the hops carry counts."""
+        """With `counts`, every node has a row in every layer, and the plans carry counts."""
         self._config, self._dtype, self._counts = config, dtype, counts
         self._subtrees = Subtrees(values, config.arities)
         self._leaves, self._device = values.size(1), values.device
-        self._nodes = 1 + sum(numbers.size(1) for numbers in self._subtrees.numbers)
+        self._nodes = config.nodes
+        self._is_fused = values.is_cpu and fused.suits(config)
         self._shared: dict[int, Hop] = {}
+        self._fixed: dict[int, tuple[Lower, int, Tensor]] = {}
+        self._counted: dict[int, tuple[Tensor, Tensor, list[int]]] = {}
 
     def plan(self, permutations: Tensor, keys: Tensor) -> Plan:
         return Plan(self._inputs, *self._plan_layers(_Batch(permutations, keys)))
 
-    def _plan_layers(self, batch: _Batch) -> tuple[list[Hop], Tensor]:
-        (permutations, keys), last = batch, self._config.num_layers
+    def _plan_layers(
+        self, batch: _Batch
+    ) -> tuple[list[Hop], Sequence[Tensor | None], Tensor | None, int]:
+        keys, last = batch.keys, self._config.num_layers
         hops = []
         for layer in range(1, last + 1):
             if self._has_own_roots(layer):
@@ -64,14 +65,17 @@ class Planner:
             if layer not in self._shared:
                 self._shared[layer] = self._hop(layer, batch)
             hops.append(self._shared[layer])
-        if self._counts:
-            occurrences = self._subtrees.occurrences(permutations)
-            hops = [
-                hop._replace(counts=self._count_nodes(layer, batch, occurrences))
-                for layer, hop in enumerate(hops, 1)
-            ]
-        roots = self._range(len(keys)) if self._has_own_roots(last) else keys
-        return hops, self._starts(last)[self._config.depth] + roots
+        counts: Sequence[Tensor | None] = [None] * last
+        # With few examples for each permutation, many rows are unused, and the kernel skips them.
+        is_sparse = len(keys) < 2 * len(self._subtrees.numbers[0])
+        if self._counts or (self._is_fused and is_sparse):
+            counts = self._count_nodes(batch)
+        first, roots = self._starts(last)[self._config.depth], None
+        if not self._has_own_roots(last):
+            roots = first + keys
+        elif first > 0:
+            roots = first + self._range(len(keys))
+        return hops, counts, roots, len(keys) * self._nodes
 
     def _is_fa(self, layer: int) -> bool:
         return self._config.fa != "none" and layer == self._config.num_layers
@@ -119,77 +123,80 @@ class Planner:
             entries[: len(leaf_values)] = torch.stack([self._subtrees.leaf_keys, leaf_values], 1)
         entries[roots:, 0] = root_keys + 1
         entries[:, 1] += self._leaves + 1
-        return self._graph([entries], 2 * (self._leaves + 1))
+        return graph_of([entries], 2 * (self._leaves + 1))
 
-    def _hop(self, layer: int, batch: _Batch) -> Hop:
-        subtrees, depth = self._subtrees, self._config.depth
-        starts = self._starts(layer - 1)
+    def _rows(self, layer: int, height: int, numbers: Tensor) -> Tensor:
+        """The rows of these subtrees after `layer`."""
+        start = self._starts(layer)[height]
+        if self._is_reached(layer, height):
+            return start + numbers
+        return torch.full_like(numbers, start)
 
-        def rows(height: int, numbers: Tensor) -> Tensor:
-            if self._is_reached(layer - 1, height):
-                return starts[height] + numbers
-            return torch.full_like(numbers, starts[height])
-
-        # For each height, [new rows, sources]: a row's own earlier state, then its neighbours'.
+    def _below_roots(self, layer: int) -> tuple[Lower, int, Tensor]:
+        """The hop below the roots, their first earlier row, and each permutation's sources."""
         blocks = []
         for height in self._heights(layer):
             size = self._size(layer, height)
-            sources = [rows(height, self._range(size).unsqueeze(1))]
+            sources = [self._rows(layer - 1, height, self._range(size).unsqueeze(1))]
             if height > 0 and not self._is_fa(layer):
-                sources.append(rows(height - 1, subtrees.children[height][:size]))
+                children = self._subtrees.children[height][:size]
+                sources.append(self._rows(layer - 1, height - 1, children))
             blocks.append(torch.cat(sources, 1))
+        depth, numbers = self._config.depth, self._subtrees.numbers
+        heights = range(depth) if self._is_fa(layer) else [depth - 1]
+        heard = [self._rows(layer - 1, height, numbers[height]) for height in heights]
+        return Lower(blocks), self._starts(layer - 1)[depth], torch.cat(heard, 1)
 
+    def _hop(self, layer: int, batch: _Batch) -> Hop:
+        if layer not in self._fixed:
+            self._fixed[layer] = self._below_roots(layer)
+        lower, start, heard = self._fixed[layer]
         permutations, own, old_roots = batch.permutations, batch.keys, self._leaves
         if self._has_own_roots(layer - 1):
             own, old_roots = self._range(len(own)), len(own)
         elif not self._has_own_roots(layer):
             own = self._range(self._leaves)
             permutations = torch.zeros_like(own)  # Any will do: the children are still all alike.
-        heard = range(depth) if self._is_fa(layer) else [depth - 1]
-        sources = [rows(height, subtrees.numbers[height][permutations]) for height in heard]
-        blocks.append(torch.cat([starts[depth] + own.unsqueeze(1), *sources], 1))
+        roots = torch.cat([start + own.unsqueeze(1), heard.index_select(0, permutations)], 1)
+        fa = self._config.fa if self._is_fa(layer) else "none"
+        return Hop(lower, roots, start + old_roots, fa)
 
-        return Hop(
-            self._graph(blocks, starts[depth] + old_roots),
-            torch.cat([block[:, 0] for block in blocks]),
-            self._gcn_weight(layer, blocks) if self._config.type == "gcn" else None,
-        )
+    def _count_nodes(self, batch: _Batch) -> Sequence[Tensor]:
+        examples = len(batch.keys)
+        if examples not in self._counted:
+            self._counted[examples] = self._plan_counts(examples)
+        constants, places, sizes = self._counted[examples]
+        occurrences = self._subtrees.occurrences(batch.permutations)
+        table = torch.cat([occurrences, tally(batch.keys, self._leaves), constants])
+        return table.to(self._dtype).index_select(0, places).split_with_sizes(sizes)
 
-    def _graph(self, blocks: list[Tensor], num_sources: int) -> Adjacency:
-        targets, start = [], 0
-        for block in blocks:
-            rows = torch.arange(start, start + len(block), device=self._device)
-            targets.append(rows.unsqueeze(1).expand_as(block).flatten())
-            start += len(block)
-        edges = torch.cat([*(block.flatten() for block in blocks), *targets]).view(2, -1)
-        return Adjacency._unchecked(edges, num_sources, start)
+    def _plan_counts(self, examples: int) -> tuple[Tensor, Tensor, list[int]]:
+        """The counts that every batch has, each row's place in the table, and each layer's rows.
 
-    def _gcn_weight(self, layer: int, blocks: list[Tensor]) -> Tensor:
-        """PyG 1.4 normalises by the edges that leave a node: one for the root, two for the rest."""
+        The table has the counts of the subtrees, then of the keys, then those constants.
+        """
+        *starts, first_key = itertools.accumulate(self._subtrees.sizes, initial=0)
+        first_constant, constants, layers = first_key + self._leaves, [], []
 
-        def filled(shape: torch.Size | tuple[int], value: float) -> Tensor:
-            return torch.full(shape, value, dtype=self._dtype, device=self._device)
+        def constant(count: int, rows: int) -> Tensor:
+            constants.append(torch.full((1,), count, device=self._device))
+            return torch.full((rows,), first_constant + len(constants) - 1, device=self._device)
 
-        if self._is_fa(layer) and self._config.fa == "all":
-            return filled((blocks[-1].numel(),), 1 / self._nodes)
-        into_roots = filled(blocks[-1].shape, math.sqrt(0.5))
-        into_roots[:, 0] = 1
-        below = filled((sum(block.numel() for block in blocks[:-1]),), 0.5)
-        return torch.cat([below, into_roots.flatten()])
-
-    def _count_nodes(self, layer: int, batch: _Batch, occurrences: list[Tensor]) -> Tensor:
-        counts = [
-            occurrences[height]
-            if self._is_reached(layer, height)
-            else occurrences[height].sum(0, keepdim=True)
-            for height in self._heights(layer)
-        ]
-        roots = torch.ones_like(batch.keys)
-        if not self._has_own_roots(layer):
-            roots = roots.new_zeros(self._leaves).index_add_(0, batch.keys, roots)
-        elif self._is_fa(layer) and self._config.fa == "all":
-            roots = roots * self._nodes
-        return torch.cat([*counts, roots]).to(self._dtype)
+        for layer in range(1, self._config.num_layers + 1):
+            places = [
+                starts[height] + self._range(self._size(layer, height))
+                if self._is_reached(layer, height)
+                else constant(examples * self._subtrees.numbers[height].size(1), 1)
+                for height in self._heights(layer)
+            ]
+            if self._has_own_roots(layer):
+                is_for_all = self._is_fa(layer) and self._config.fa == "all"
+                places.append(constant(self._nodes if is_for_all else 1, examples))
+            else:
+                places.append(first_key + self._range(self._leaves))
+            layers.append(torch.cat(places))
+        table = torch.cat([self._range(0), *constants])
+        return table, torch.cat(layers), list(map(len, layers))
 
 
 class SmallBatchPlanner(Planner):

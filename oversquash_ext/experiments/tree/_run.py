@@ -1,4 +1,4 @@
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import ClassVar
@@ -39,7 +39,7 @@ class TreeRun:
 
     @property
     def record(self) -> Record:
-        return asdict(self.config)
+        return self.config.record
 
     def execute(self, folder: Path, settings: Settings) -> Record:
         make_task = partial(TreeTask, self.config, torch.device(settings.device))

@@ -1,3 +1,4 @@
+import itertools
 from collections.abc import Sequence
 
 import torch
@@ -32,14 +33,16 @@ class Subtrees:
             self.sizes.append(len(children))
             self.numbers.append(numbers)
             self.children.append(children)
+        starts = itertools.accumulate(self.sizes, initial=0)
+        # [permutations, nodes below the root], numbered through all heights.
+        self._all = torch.cat([*map(torch.add, self.numbers, starts)], 1)
 
-    def occurrences(self, permutations: Tensor) -> list[Tensor]:
-        """How often each subtree occurs in these permutations, which may repeat."""
-        ones = torch.ones_like(permutations)
-        uses = ones.new_zeros(len(self.numbers[0])).index_add_(0, permutations, ones)
-        return [
-            uses.new_zeros(size).index_add_(
-                0, numbers.flatten(), uses.repeat_interleave(numbers.size(1))
-            )
-            for size, numbers in zip(self.sizes, self.numbers, strict=True)
-        ]
+    def occurrences(self, permutations: Tensor) -> Tensor:
+        """How often each subtree of each height in turn occurs in these permutations."""
+        uses = tally(permutations, len(self._all)).unsqueeze(1).expand_as(self._all)
+        return uses.new_zeros(sum(self.sizes)).scatter_add_(0, self._all.view(-1), uses.flatten())
+
+
+def tally(numbers: Tensor, size: int) -> Tensor:
+    """`bincount`, without making the host wait for a GPU."""
+    return numbers.new_zeros(size).scatter_add_(0, numbers, torch.ones_like(numbers))

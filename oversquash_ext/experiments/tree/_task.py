@@ -19,6 +19,8 @@ LEAST_GAIN = 1e-4
 class TreeTask(Task):
     """Trains in the authors' rounds: `eval_every` copies of the training set, shuffled as one."""
 
+    model: TreeModel
+
     def __init__(self, config: TreeConfig, device: torch.device) -> None:
         self.config, self.seed, self.precision = config, config.seed, config.precision
         self.label = f"{config.type} depth {config.depth}"
@@ -27,10 +29,13 @@ class TreeTask(Task):
         torch.manual_seed(derive_seed(config.seed, "weights"))
         self.model = TreeModel(config).to(device)
         self.optimizer = torch.optim.Adam(self.model.parameters(), config.learning_rate, fused=True)
-        self.scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(
-            self.optimizer, "max", 0.5, patience=10, threshold=LEAST_GAIN, threshold_mode="abs"
-        )
         self.memory = {"best": None, "stale_rounds": 0, "epochs": 0}
+        if config.schedule == "cosine":
+            self.memory["examples"] = 0
+        else:
+            self.scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(
+                self.optimizer, "max", 0.5, patience=10, threshold=LEAST_GAIN, threshold_mode="abs"
+            )
         self._planners: dict[tuple[bool, int | None], Planner] = {}
 
     def steps(self, period: int, generator: torch.Generator) -> EvenSteps:
@@ -43,7 +48,7 @@ class TreeTask(Task):
         return EvenSteps(order, config.batch_size * config.accum_grad)
 
     def plan(self, examples: Tensor) -> Plan:
-        values, dtype = self.data.values, next(self.model.parameters()).dtype
+        values, dtype = self.data.values, self.model.readout.weight.dtype
         permutations, keys = examples // values.size(1), examples % values.size(1)
         counts = self.config.type == "gin" and self.model.training
         size = len(examples) if 4 * len(examples) < len(values) else None
@@ -56,6 +61,14 @@ class TreeTask(Task):
     def measure(self, model: torch.nn.Module, examples: Tensor) -> dict[str, Tensor]:
         return classification_sums(model(self.plan(examples)), self.data.labels(examples))
 
+    def prepare_update(self, examples: int) -> None:
+        config = self.config
+        if config.schedule == "cosine":
+            done = self.memory["examples"] / (config.max_epochs * len(self.data.train))
+            rate = config.learning_rate * (1 + math.cos(math.pi * done)) / 2
+            self.optimizer.param_groups[0]["lr"] = rate
+            self.memory["examples"] += examples
+
     def evaluate(self) -> dict[str, float]:
         test = self.data.test
         return means(
@@ -64,7 +77,8 @@ class TreeTask(Task):
 
     def review(self, row: Record) -> str | None:
         memory, watched = self.memory, f"{self.config.stop}_accuracy"
-        self.scheduler.step(row["train_accuracy"])
+        if self.scheduler is not None:
+            self.scheduler.step(row["train_accuracy"])
         memory["epochs"] += self._epochs_in(row["period"] - 1)
         if memory["best"] is None or row[watched] > memory["best"][watched] + LEAST_GAIN:
             memory["best"] = {key: row[key] for key in ("train_accuracy", "test_accuracy")}
