@@ -40,7 +40,8 @@ class _GIN(Module):
         return self.mlp(aggregate(h, hop.graph), counts)
 
     def for_kernel(self) -> list[Tensor]:
-        return [tensor for module in self.mlp.children() for tensor in (module.weight, module.bias)]
+        modules: Any = self.mlp.children()
+        return [tensor for module in modules for tensor in (module.weight, module.bias)]
 
     @torch.no_grad()
     def track(self, statistics: Tensor) -> None:
