@@ -61,7 +61,7 @@ install(TARGETS _C LIBRARY DESTINATION oversquash_ext)
 
 set(ops
   add_self_loops aggregate aggregate_complete attend_edges attend_pairs attend_radial attend_sorted
-  check_batch edge_dot film_sum messages)
+  by_group check_batch edge_dot film_sum messages)
 
 function(add_cpu_variant name)
   list(TRANSFORM ops REPLACE "(.+)" "csrc/cpu/\\1.cpp" OUTPUT_VARIABLE sources)

@@ -145,6 +145,41 @@ def add_self_loops(
 ) -> None: ...
 def check_batch(verdicts: Tensor, batch: Tensor, edge_index: Tensor, /) -> None: ...
 
+# by_group.cpp
+class HostGroups:
+    @property
+    def size(self) -> int: ...
+    @property
+    def items(self) -> int: ...
+    def copy_to(self, group_of: Tensor, /) -> None: ...
+
+_Groups: TypeAlias = HostGroups | tuple[Tensor, Tensor, Tensor]  # ptr, perm, group_of
+
+def host_groups(index: Tensor, is_offsets: bool, items: int, size: int, /) -> HostGroups | None: ...
+def sum_groups(
+    out: Tensor, x: Tensor, groups: _Groups, is_mean: bool, transposed: bool, /
+) -> None: ...
+def summarize_groups(
+    out: Tensor,
+    second: Tensor,
+    x: Tensor,
+    groups: _Groups,
+    summary: str,
+    limit: float,
+    keeps_limit: bool,
+    /,
+) -> None: ...
+def spread_groups(
+    out: Tensor,
+    first: Tensor,
+    second: Tensor,
+    x: Tensor | None,
+    y: Tensor | None,
+    groups: _Groups,
+    spread: str,
+    /,
+) -> None: ...
+
 # norm_relu.cpp
 def norm_relu(
     out: Tensor,

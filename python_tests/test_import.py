@@ -21,7 +21,7 @@ def test_the_stub_has_the_names_and_argument_counts_of_the_binary():
     assert stub == {
         name: len(re.findall(r"\barg\d+:", one.__doc__)) if callable(one) else type(one).__name__
         for name, one in vars(_native.binary).items()
-        if not name.startswith("_")
+        if not name.startswith("_") and not isinstance(one, type)
     }
 
 

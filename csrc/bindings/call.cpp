@@ -118,8 +118,10 @@ Call::Call(py::handle out) : out_(out), device_index_(device_index_of(out, "out"
 Call::View Call::view(py::handle tensor, const char* name, size_t dimensions) const {
   require(device_index_of(tensor, name) == device_index_, name, "is on another device");
   const py::tuple shape = tensor.attr(torch().shape), strides = call_method(tensor, torch().stride);
-  require(shape.size() == dimensions, name, "has the wrong number of dimensions");
-  const auto rows = shape[0].cast<int64_t>(), last = shape[dimensions - 1].cast<int64_t>();
+  const bool is_column = takes_columns && dimensions == 2 && shape.size() == 1;
+  require(is_column || shape.size() == dimensions, name, "has the wrong number of dimensions");
+  const auto rows = shape[0].cast<int64_t>();
+  const auto last = is_column ? 1 : shape[dimensions - 1].cast<int64_t>();
   require(rows <= kMaxCount && last <= kMaxCount, name, "exceeds 2^31 - 2 along one dimension");
 
   const auto address = call_method(tensor, torch().data_ptr).cast<uintptr_t>();
@@ -136,12 +138,32 @@ Call::View Call::view(py::handle tensor, const char* name, size_t dimensions) co
           strides[0].cast<int64_t>()};
 }
 
-Index Call::set_layout(py::handle tensor, const char* name) {
-  const View matrix = view(tensor, name, 2);
+void Call::set_layout(const View& matrix, const char* name) {
   require(matrix.dtype < Dtype::kInt32, name, "must be floating point");
   dtype_ = matrix.dtype;
   width_ = matrix.width;
+}
+
+Index Call::set_layout(py::handle tensor, const char* name) {
+  const View matrix = view(tensor, name, 2);
+  set_layout(matrix, name);
   return matrix.rows;
+}
+
+Matrix Call::layout_matrix(py::handle tensor, const char* name, Index rows) {
+  const View matrix = view(tensor, name, 2);
+  set_layout(matrix, name);
+  require(matrix.rows == rows, name, "has the wrong number of rows");
+  return {matrix.data, matrix.stride};
+}
+
+Matrix Call::item_matrix(py::handle tensor, const char* name, Index rows) const {
+  const View matrix = view(tensor, name, 2);
+  require(matrix.dtype == Dtype::kInt64, name, "must be int64");
+  require(matrix.rows == rows && matrix.width == width_, name, "has the wrong shape");
+  require(rows <= 1 || matrix.stride >= width_, name, "has overlapping rows");
+  if (on_cpu()) cpu::prefer_huge_pages(matrix.data, rows * width_ * sizeof(int64_t));
+  return {matrix.data, matrix.stride};
 }
 
 Dtype Call::set_dtype(py::handle vector, const char* name) {

@@ -45,6 +45,8 @@ class Call final : public Context {
   // `out` is freshly allocated by the caller. Every other tensor must be on its device.
   explicit Call(py::handle out);
 
+  bool takes_columns = false;  // Whether a vector may stand for a matrix of one column.
+
   bool on_cpu() const { return device_index_ < 0; }
 
   // Fixes the dtype and width that all matrices of this call share, and returns `tensor`'s rows.
@@ -54,6 +56,8 @@ class Call final : public Context {
   int64_t width() const { return width_; }
 
   Matrix matrix(py::handle tensor, const char* name, Index rows) const;
+  Matrix layout_matrix(py::handle tensor, const char* name, Index rows);  // Also sets the layout.
+  Matrix item_matrix(py::handle tensor, const char* name, Index rows) const;  // of int64
   Matrix output_matrix(py::handle tensor, Index rows) const;
   Matrix accumulators(py::handle tensor, const char* name, Index rows, int64_t width) const;
   void* vector(py::handle tensor, const char* name, int64_t size) const;  // of accumulators
@@ -85,6 +89,7 @@ class Call final : public Context {
  private:
   struct View;
   View view(py::handle tensor, const char* name, size_t dimensions) const;
+  void set_layout(const View& matrix, const char* name);
   void require_accumulator(const View& view, const char* name) const;
 
   py::handle out_;

@@ -7,6 +7,7 @@ namespace ox::bindings {
 
 void define_attend_radial(pybind11::module_& module);
 void define_attention(pybind11::module_& module);
+void define_by_group(pybind11::module_& module);
 void define_film_sum(pybind11::module_& module);
 void define_index_keys(pybind11::module_& module);
 void define_messages(pybind11::module_& module);

@@ -94,6 +94,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("edge_dot", edge_dot);
   define_attend_radial(module);
   define_attention(module);
+  define_by_group(module);
   define_film_sum(module);
   define_index_keys(module);
   define_messages(module);

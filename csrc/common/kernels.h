@@ -69,6 +69,53 @@ struct AggregateCompleteArgs {
   Matrix x, out;
 };
 
+// What `summarize_groups` writes to `out` and `second`, for each group and channel:
+//   kMax, kMin    the extreme, and as int64 the first item that has it
+//   kSoftmax      the highest value, and the sum of exp(x - highest). Both are 0 without a term
+//   kLogSumExp    the same without the terms that are NaN. The highest of nothing is -inf
+//   kMoments      the mean, and the sum of squared distances from it
+//   kFactors      the product of all but the zeros, and their number
+enum class Summary { kMax, kMin, kSoftmax, kLogSumExp, kMoments, kFactors };
+
+struct SummarizeArgs {
+  Dtype dtype;  // float32 or float64
+  Summary summary;
+  int64_t width;
+  Csr csr;  // the items of each group, in rising order
+  Matrix x, out, second;
+  // A maximum must exceed -limit, and a minimum stay under it. Failing that, the item is one past
+  // the last, and the value is 0, or with `keeps_limit` that bound unless the group is empty.
+  double limit;
+  bool keeps_limit;
+};
+
+// What `spread_groups` writes for an item, from its x and y, and its group's a and b:
+//   kToWinner       a where b, which is int64, names the item, and 0 elsewhere
+//   kScaled         (x - a) b
+//   kShifted        (x - a) - b
+//   kOtherFactors   the product of the other items, if a and b are those of Summary::kFactors
+//   kExpPlus        exp(x - a) b + y
+//   kExpTimes       exp(x - a) b y
+//   kExpOfNumbers   exp(x - a) b, and 0 where x - a is NaN
+enum class Spread {
+  kToWinner,
+  kScaled,
+  kShifted,
+  kOtherFactors,
+  kExpPlus,
+  kExpTimes,
+  kExpOfNumbers
+};
+
+struct SpreadArgs {
+  Dtype dtype;  // float32 or float64
+  Spread spread;
+  int64_t width;
+  Csr group_of;          // a row per item, naming its group
+  Matrix first, second;  // a and b
+  Matrix x, y, out;      // `y` is null for zeros
+};
+
 // The three passes that a pairwise op makes over its pairs. A pass has a row for each target, or
 // with kBySource for each source, and sums into that node alone, so none needs atomics. The nodes
 // at the other end of a row's pairs are its neighbours.
@@ -299,6 +346,8 @@ struct Kernels {
   void (*check_batch)(const CheckBatchArgs&, Context&);
   void (*sort_keys)(const SortKeysArgs&, Context&);  // null on the CPU, which has its own sort
   void (*norm_relu)(const NormReluArgs&, Context&);  // null on CUDA, which uses torch's ops
+  void (*summarize_groups)(const SummarizeArgs&, Context&);
+  void (*spread_groups)(const SpreadArgs&, Context&);
 };
 
 }  // namespace ox

@@ -7,6 +7,8 @@ namespace ox::cpu::OX_ISA {
 
 void aggregate(const AggregateArgs& args, Context& context);
 void aggregate_complete(const AggregateCompleteArgs& args, Context& context);
+void summarize_groups(const SummarizeArgs& args, Context& context);
+void spread_groups(const SpreadArgs& args, Context& context);
 void edge_dot(const EdgeDotArgs& args, Context& context);
 void film_sum(const FilmArgs& args, Context& context);
 void messages(const MessagesArgs& args, Context& context);

@@ -8,6 +8,8 @@ namespace ox::cuda {
 
 void aggregate(const AggregateArgs& args, Context& context);
 void aggregate_complete(const AggregateCompleteArgs& args, Context& context);
+void summarize_groups(const SummarizeArgs& args, Context& context);
+void spread_groups(const SpreadArgs& args, Context& context);
 void edge_dot(const EdgeDotArgs& args, Context& context);
 void film_sum(const FilmArgs& args, Context& context);
 void messages(const MessagesArgs& args, Context& context);
@@ -22,7 +24,8 @@ void sort_keys(const SortKeysArgs& args, Context& context);
 inline constexpr Kernels kKernels{
     aggregate,      aggregate_complete, edge_dot,      film_sum,      messages,
     attend_edges,   attend_pairs,       attend_radial, attend_sorted, nullptr,
-    add_self_loops, check_batch,        sort_keys,     nullptr};
+    add_self_loops, check_batch,        sort_keys,     nullptr,       summarize_groups,
+    spread_groups};
 
 // The CUDA runtime that was linked, such as "13.0".
 std::string runtime_version();

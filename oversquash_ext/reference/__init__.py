@@ -16,7 +16,7 @@ from oversquash_ext.reference._radial_attention import (
     radial_attention,
     spline_of,
 )
-from oversquash_ext.reference._scatter import accumulator, scatter_rows
+from oversquash_ext.reference._scatter import accumulator, first_extremes, scatter_rows
 from oversquash_ext.reference._typed_linear import typed_linear
 
 __all__ = [
@@ -30,6 +30,7 @@ __all__ = [
     "blocks",
     "cubics",
     "film_sum",
+    "first_extremes",
     "gated_sum",
     "messages",
     "place_on_spline",

@@ -29,3 +29,31 @@ def scatter_rows(rows: Tensor, index: Tensor, size: int, reduce: str) -> Tensor:
 def gradient_only(values: Tensor, chosen: Tensor) -> Tensor:
     """Zeros, with the gradient of `values` where `chosen` and finite."""
     return torch.where(chosen & values.isfinite(), values - values.detach(), 0)
+
+
+def first_extremes(
+    x: Tensor, index: Tensor, size: int, reduce: str, limit: float, keeps_limit: bool
+) -> tuple[Tensor, Tensor]:
+    """The maximum or minimum of the rows that share an `index`, and the first row that has it.
+
+    A maximum must exceed `-limit`, and a minimum stay under it; integers have their type's bounds.
+    Failing that, the row is `len(x)`, and the value is 0, or with `keeps_limit` that bound unless
+    the group is empty.
+    """
+    if x.is_floating_point():
+        bound = -limit if reduce == "max" else limit
+    else:
+        bound = torch.iinfo(x.dtype).min if reduce == "max" else torch.iinfo(x.dtype).max
+    column = -1, *[1] * (x.dim() - 1)
+    shape, spread = (size, *x.shape[1:]), index.long().view(column).expand_as(x)
+    is_inside = x > bound if reduce == "max" else x < bound
+    best = x.new_full(shape, bound).scatter_reduce(
+        0, spread, x.where(is_inside, bound), f"a{reduce}"
+    )
+    numbers = torch.arange(len(x), device=x.device).view(column)
+    numbers = numbers.where(is_inside & (x == best.gather(0, spread)), len(x))
+    first = numbers.new_full(shape, len(x)).scatter_reduce(0, spread, numbers, "amin")
+    is_kept = first < len(x)
+    if keeps_limit:
+        is_kept = torch.zeros_like(is_kept).index_fill(0, index.long(), True)
+    return best.where(is_kept, 0), first

@@ -19,13 +19,14 @@ void in_order(const Args& args, Context& context) {
 
 template <Order order>
 constexpr Kernels kSimulated{
-    in_order<order, cuda::aggregate>,      in_order<order, cuda::aggregate_complete>,
-    in_order<order, cuda::edge_dot>,       in_order<order, cuda::film_sum>,
-    in_order<order, cuda::messages>,       in_order<order, cuda::attend_edges>,
-    in_order<order, cuda::attend_pairs>,   in_order<order, cuda::attend_radial>,
-    in_order<order, cuda::attend_sorted>,  nullptr,
-    in_order<order, cuda::add_self_loops>, in_order<order, cuda::check_batch>,
-    in_order<order, cuda::sort_keys>,      nullptr,
+    in_order<order, cuda::aggregate>,        in_order<order, cuda::aggregate_complete>,
+    in_order<order, cuda::edge_dot>,         in_order<order, cuda::film_sum>,
+    in_order<order, cuda::messages>,         in_order<order, cuda::attend_edges>,
+    in_order<order, cuda::attend_pairs>,     in_order<order, cuda::attend_radial>,
+    in_order<order, cuda::attend_sorted>,    nullptr,
+    in_order<order, cuda::add_self_loops>,   in_order<order, cuda::check_batch>,
+    in_order<order, cuda::sort_keys>,        nullptr,
+    in_order<order, cuda::summarize_groups>, in_order<order, cuda::spread_groups>,
 };
 
 }  // namespace

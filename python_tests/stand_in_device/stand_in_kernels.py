@@ -153,7 +153,7 @@ def install(log):
     for name in (
         *("add_self_loops", "aggregate", "aggregate_complete", "attend_edges", "attend_pairs"),
         *("attend_radial", "attend_sorted", "check_batch", "edge_dot", "film_sum", "messages"),
-        "sort_keys",
+        *("sort_keys", "spread_groups", "sum_groups", "summarize_groups"),
     ):
         setattr(binary, name, _on_either_device(name, log))
     _as_one_launch("_thnn_fused_gru_cell", _gru, log)
