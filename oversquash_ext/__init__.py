@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from oversquash_ext import nn, ops
+from oversquash_ext import nn, ops, torch_scatter
 from oversquash_ext._convert.api import accelerate, fully_adjacent, restore
 from oversquash_ext._convert.explain import explain
 from oversquash_ext._convert.given_batch import graphs
@@ -29,6 +29,7 @@ __all__ = [
     "ops",
     "restore",
     "rewiring",
+    "torch_scatter",
 ]
 
 # These load SciPy, which training does not need. Each name is listed with its module.

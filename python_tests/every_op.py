@@ -38,7 +38,7 @@ from support import (
 OPS = sorted(
     name.partition("::")[2]
     for name in torch._C._dispatch_get_all_op_names()
-    if name.startswith("oversquash_ext::")
+    if name.startswith("oversquash_ext::") and not name.endswith("::torch_scatter")  # a composite
 )
 
 
@@ -60,6 +60,8 @@ def use_every_op(device):
     for reduce in ("mean", "max"):
         step(lambda x, weight, r=reduce: ox.ops.aggregate(x, sparse, r, weight), x, weight)
     step(lambda x: ox.ops.scatter(x, edges[1], 0, dim_size=12, reduce="mean"), many)
+    step(lambda x: ox.torch_scatter.scatter_max(x, edges[1], 0, dim_size=12)[0], many)
+    step(lambda x: ox.torch_scatter.segment_csr(x, torch.tensor([0, 9, 600], device=device)), many)
     for graph in heavy:
         ox.ops.aggregate(many.to(device), graph)
     for graph, nodes in ((sparse, 12), (full, 72), (others, 72)):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
-from torch.overrides import has_torch_function
+from torch.overrides import has_torch_function, has_torch_function_unary
 
 # Within this context, a registered op skips its autograd kernel.
 below_autograd = torch._C._AutoDispatchBelowAutograd
@@ -64,6 +64,18 @@ def is_eager(args: tuple[Any, ...]) -> bool:
     for tensor in tensors:
         keys |= _keys_of(tensor).raw_repr()
     return not (keys & ~_PLAIN_KEYS or has_torch_function(tensors))
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """`is_eager` for one tensor that carries no tangent, in a third of the time."""
+    return not (
+        torch.compiler.is_compiling()
+        or type(tensor) is not Tensor
+        or not _PLAIN_KEYS
+        or has_torch_function_unary(tensor)
+        or (_included_keys().raw_repr() | _keys_of(tensor).raw_repr()) & ~_PLAIN_KEYS
+        or may_carry_tangents()
+    )
 
 
 def may_carry_tangents() -> bool:

@@ -35,6 +35,11 @@ def define(
     return call
 
 
+def define_composite(schema: str, function: Callable[..., Any]) -> None:
+    """Registers a function of other ops, by which TorchScript can call it and a trace record it."""
+    _LIBRARY.impl(_LIBRARY.define(schema), function, "CompositeImplicitAutograd")
+
+
 def define_differentiable(
     name: str,
     kernel: Callable[Args, Result],

@@ -57,10 +57,10 @@ def scatter(
         reduce: "sum" (or "add"), "mean", "max", "min" or "mul".
     """
     reduce = "sum" if reduce == "add" else reduce
-    dim = _check_arguments(src, index, dim, reduce)
+    dim = _check_call(src, index, dim, reduce)
     size: int | None
     if out is not None:
-        _check_out(out, src, dim)
+        check_out(out, src, dim)
         size, size_name = out.size(dim), f"out.size({dim})"
     else:
         size, size_name = None if dim_size is None else as_count(dim_size, "dim_size"), "dim_size"
@@ -75,7 +75,7 @@ def scatter(
             check_elements((size, *values.shape[1:]), "the result")
     groups = group(index.reshape(-1), size, "index", size_name)
     if index.dim() == 1:
-        result = _scatter_rows(values, groups, reduce, initial)
+        result = reduce_rows(values, groups, reduce, initial)
     else:
         result = _scatter_elements(values, index, groups.size, reduce, initial)
     result = result.movedim(0, dim) if dim else result
@@ -85,8 +85,8 @@ def scatter(
 def scatter_unchecked(rows: Tensor, index: Tensor, size: int, reduce: str) -> Tensor:
     """`scatter` along dimension 0, by an index of our own making. It does not synchronise a GPU."""
     reduce = "sum" if reduce == "add" else reduce
-    _check_arguments(rows, index, 0, reduce)
-    return _scatter_rows(rows, group_unchecked(index, size), reduce, None)
+    _check_call(rows, index, 0, reduce)
+    return reduce_rows(rows, group_unchecked(index, size), reduce, None)
 
 
 def _scatter_elements(
@@ -99,10 +99,10 @@ def _scatter_elements(
     places = index.long() * width + torch.arange(width, device=index.device).view(shape)
     groups = group_unchecked(places.reshape(-1), size * width)
     initial = None if initial is None else initial.reshape(-1)
-    return _scatter_rows(values.reshape(-1), groups, reduce, initial).reshape(size, *shape)
+    return reduce_rows(values.reshape(-1), groups, reduce, initial).reshape(size, *shape)
 
 
-def _scatter_rows(values: Tensor, groups: Segments, reduce: str, initial: Tensor | None) -> Tensor:
+def reduce_rows(values: Tensor, groups: Segments, reduce: str, initial: Tensor | None) -> Tensor:
     check_elements(values.shape[1:], "a row of src")
     rows = as_matrix(values)
     initial = None if initial is None else as_matrix(initial)
@@ -137,7 +137,7 @@ def _reduce_with_torch(
     else:
         start = initial.to(wide, copy=True)  # `out` is overwritten before backward reads this.
     if reduce == "mul" and may_carry_tangents():  # scatter_reduce gives a product no tangent.
-        return (start * _products(rows.to(wide), groups)).to(rows.dtype)
+        return (start * products(rows.to(wide), groups)).to(rows.dtype)
     result = start.scatter_reduce(
         0,
         groups.segment_of.long().unsqueeze(1).expand(rows.shape),
@@ -150,7 +150,7 @@ def _reduce_with_torch(
     return result.to(rows.dtype, copy=result.requires_grad)  # Backward reads `result` itself.
 
 
-def _products(rows: Tensor, groups: Segments) -> Tensor:
+def products(rows: Tensor, groups: Segments) -> Tensor:
     """Multiplies the rows of each group, by running products over twice as many at each step."""
     running, step = rows[groups.perm], 1
     rank = torch.arange(len(rows), device=rows.device) - groups.ptr[groups.segment_of[groups.perm]]
@@ -187,15 +187,19 @@ def _compact_index(index: Tensor, src: Tensor, dim: int) -> Tensor:
     return index
 
 
-def _check_arguments(src: Tensor, index: Tensor, dim: int, reduce: str) -> int:
-    """Checks what every scatter takes, and returns `dim` counted from the front."""
+def _check_call(src: Tensor, index: Tensor, dim: int, reduce: str) -> int:
     if reduce not in _TORCH_NAMES:
         raise ValueError(
             f"reduce must be 'sum', 'add', 'mean', 'max', 'min' or 'mul', not {reduce!r}"
         )
+    return check_arguments(src, index, dim, "index")
+
+
+def check_arguments(src: Tensor, index: Tensor, dim: int, index_name: str) -> int:
+    """Checks what every scatter takes, and returns `dim` counted from the front."""
     check_dense(src, "src")
-    check_index_type(index, "index")
-    check_same_device(index, "index", src.device, "src")
+    check_index_type(index, index_name)
+    check_same_device(index, index_name, src.device, "src")
     if src.is_floating_point() and src.dtype not in FLOAT_TYPES:
         raise TypeError(f"src cannot be {src.dtype}: convert it to a 16-bit or wider type")
     if not -src.dim() <= dim < src.dim():
@@ -203,7 +207,7 @@ def _check_arguments(src: Tensor, index: Tensor, dim: int, reduce: str) -> int:
     return dim % src.dim()
 
 
-def _check_out(out: Tensor, src: Tensor, dim: int) -> None:
+def check_out(out: Tensor, src: Tensor, dim: int) -> None:
     check_dense(out, "out")
     check_same_device(out, "out", src.device, "src")
     if out.dtype != src.dtype:

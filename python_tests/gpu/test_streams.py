@@ -1,9 +1,12 @@
 """What only a real GPU can show: streams, graph capture, and the absence of synchronisation."""
 
+from functools import partial
+
 import pytest
 import torch
 
 import oversquash_ext as ox
+from oversquash_ext.torch_scatter._fused import fused
 
 import gpu_support
 from gpu_support import Problem, needs_real_gpu, rings
@@ -45,9 +48,28 @@ def make_step(reduce, device="cuda"):
     return step, torch.randn(2000, 64, device=device)
 
 
-@pytest.mark.parametrize("reduce", REDUCTIONS)
-def test_side_stream(reduce):
-    step, x = make_step(reduce)
+def make_group_step(kind):
+    """The kernels of torch_scatter, on a sorted index: its public functions wait for a check."""
+    groups = ox.Complete(shuffled_batch([5, 1995]).cuda())._targets
+
+    def step(x):
+        out = fused("scatter", kind, 0.0, x := x.detach().requires_grad_(), groups)[0]
+        return out.detach(), *torch.autograd.grad(out, x, out.detach())
+
+    return step, torch.randn(2000, 64, device="cuda")
+
+
+each_step = pytest.mark.parametrize(
+    "make",
+    [partial(make_step, reduce) for reduce in REDUCTIONS]
+    + [partial(make_group_step, kind) for kind in ("max", "softmax")],
+    ids=[*REDUCTIONS, "first max", "softmax"],
+)
+
+
+@each_step
+def test_side_stream(make):
+    step, x = make()
     expected = step(x)
     late = torch.zeros_like(x)
     torch.cuda.synchronize()
@@ -59,9 +81,9 @@ def test_side_stream(reduce):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("reduce", REDUCTIONS)
-def test_graph_capture(reduce):
-    step, x = make_step(reduce)
+@each_step
+def test_graph_capture(make):
+    step, x = make()
     expected = step(x)
     static, graph = torch.zeros_like(x), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
@@ -71,9 +93,9 @@ def test_graph_capture(reduce):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("reduce", REDUCTIONS)
-def test_no_synchronisation_once_the_graph_is_built(reduce):
-    step, x = make_step(reduce)
+@each_step
+def test_no_synchronisation_once_the_graph_is_built(make):
+    step, x = make()
     step(x)
     torch.cuda._sleep(2_000_000_000)
     step(x)

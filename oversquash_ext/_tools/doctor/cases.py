@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from oversquash_ext import ops, reference
+from oversquash_ext import ops, reference, torch_scatter
 from oversquash_ext.graph import Adjacency, Complete
 from oversquash_ext.graph._loops import in_plain_torch
 from oversquash_ext.ops._attend_kernels import SORT_FROM
@@ -31,6 +31,8 @@ def cases(generator: torch.Generator) -> Iterator[KernelCase]:
     batch = (torch.rand(_NODES, generator=generator) ** 3 * 9).long()
     full, others, x = Complete(batch), Complete(batch, self_pairs=False), (_NODES, 24)
     yield KernelCase("scatter", _each_reduction(_scatter, batch), [x])
+    kinds = "max", "softmax", "logsumexp", "std"
+    yield KernelCase("torch_scatter", [partial(_by_group, batch, kind) for kind in kinds], [x])
     yield KernelCase(
         "aggregate, weighted edges", _each_reduction(_aggregate, sparse), [x, (_EDGES,)]
     )
@@ -77,6 +79,24 @@ def _scatter(
     if plain:
         return lambda x: reference.scatter_rows(x, index, 9, reduce)
     return lambda x: ops.scatter(x, index.to(device), 0, dim_size=9, reduce=reduce)
+
+
+def _by_group(index: Tensor, kind: str, device: torch.device, plain: bool) -> Callable[..., Tensor]:
+    if not plain:
+        ours = getattr(torch_scatter, "scatter" if kind == "max" else f"scatter_{kind}")
+        options = {"reduce": kind} if kind == "max" else {}
+        return partial(ours, index=index.to(device), dim=0, **options)
+    order = index.argsort(stable=True)
+
+    def group_by_group(x: Tensor) -> Tensor:
+        groups = x[order].split(index.bincount().tolist())
+        if kind == "softmax":
+            return torch.cat([own.softmax(0) for own in groups])[order.argsort()]
+        return torch.stack(
+            [own.max(0)[0] if kind == "max" else getattr(own, kind)(0) for own in groups]
+        )
+
+    return group_by_group
 
 
 def _aggregate(
