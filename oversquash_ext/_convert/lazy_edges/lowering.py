@@ -116,7 +116,7 @@ class Lowering:
             if (out := self._distributed(undetached(widest), weight)) is not None:
                 return out
         fused = self._on_pairs(factors) if self.is_pairs else self._on_edges(factors, "sum")
-        return self._row_by_row(product(factors), "sum") if fused is None else fused
+        return self.row_by_row(product(factors), "sum") if fused is None else fused
 
     def _distributed(self, expr: Any, weight: list[Expr]) -> Tensor | None:
         """Moves a linear op behind the sum. `weight` may hold a number for each edge."""
@@ -149,7 +149,7 @@ class Lowering:
 
     def _aggregate(self, far: Gather, reduce: str, weight: Tensor | None = None) -> Tensor:
         if self.needs_tiles:
-            return self._row_by_row(far, reduce)
+            return self.row_by_row(far, reduce)
         self.log.add(methods.POOL if self.is_pairs else methods.AGGREGATE)
         return aggregate(self._at_nodes(far), self.part.graph(self.end), reduce, weight)
 
@@ -248,16 +248,16 @@ class Lowering:
             rest = fold(plus, [own for own in terms if not self._is_same_for_each_edge(own)])
             return inner(rest) if counts_ties else fold(operator.add, shifts, inner(rest))
         if counts_ties:
-            return self._row_by_row(expr, partial(_count_tied_rows, reduce))
+            return self.row_by_row(expr, partial(_count_tied_rows, reduce))
         factors = factors_of(expr)
         is_plain = not self.is_pairs and all(isinstance(own, Expr) for own in factors)
         fused = self._on_edges(factors, reduce) if is_plain else None
-        return self._row_by_row(expr, reduce) if fused is None else fused
+        return self.row_by_row(expr, reduce) if fused is None else fused
 
     def _rows(self, expr: Expr) -> Tensor:
         return as_dtype(evaluate(expr), self.dtype)
 
-    def _row_by_row(self, expr: Expr, reduce: Reduce) -> Tensor:
+    def row_by_row(self, expr: Expr, reduce: Reduce) -> Tensor:
         if self.is_pairs and expr.known() is None:
             self.log.add(methods.TILES)
             return reduce_in_tiles(expr, self.part, self.end, reduce, self.dtype)

@@ -8,6 +8,7 @@ from oversquash_ext._convert.rules import (  # noqa: F401 (Each adds to RULES.)
     pointwise,
     scatter,
     softmax,
+    torch_scatter,
     training,
     views,
 )

@@ -209,12 +209,12 @@ def _reduce_into(
         scope.check_reading_index(targets.parts)
     with without_autocast(scope.device):
         if reduce in ("max", "min"):
-            initial = _with_rows(out, targets.size).clone() if include_self else None
+            initial = with_rows(out, targets.size).clone() if include_self else None
             parts = [targets.extreme(messages, reduce, initial)]
         else:
             fused = attention_sum(messages, targets)
             parts = targets.sums_by_part(messages) if fused is None else [fused]
-        parts = [_with_rows(own, len(out)) for own in parts]
+        parts = [with_rows(own, len(out)) for own in parts]
         if reduce != "sum" or not include_self:
             result = _joined(out.clone(), fold(torch.add, parts), targets, reduce, include_self)
             return out.copy_(result) if in_place else result
@@ -226,7 +226,7 @@ def _reduce_into(
     return out
 
 
-def _with_rows(rows: Tensor, count: int) -> Tensor:
+def with_rows(rows: Tensor, count: int) -> Tensor:
     if len(rows) >= count:
         return rows if len(rows) == count else rows[:count]
     return torch.cat([rows, rows.new_zeros(count - len(rows), *rows.shape[1:])])
@@ -236,7 +236,7 @@ def _joined(
     initial: Tensor, found: Tensor, targets: Targets, reduce: str, include_self: bool
 ) -> Tensor:
     """A node without edges keeps its initial value."""
-    counts = per_row(_with_rows(targets.total_weights(), len(initial)), found)
+    counts = per_row(with_rows(targets.total_weights(), len(initial)), found)
     if reduce == "mean":
         found = found + initial if include_self else found
         found = found / (counts + include_self).where(counts > 0, 1).to(found.dtype)
