@@ -11,7 +11,7 @@ from docs_support import link, table
 from support import ROOT
 
 PAGE = ROOT / "docs" / "api.md"
-MODULES = (ox, ox.ops, ox.nn, ox.diagnostics, ox.rewiring)
+MODULES = (ox, ox.ops, ox.torch_scatter, ox.nn, ox.diagnostics, ox.rewiring)
 TORCH_METHODS = ("extra_repr", "reset_parameters", "train")  # They mean what torch says.
 SHORT_TYPES = {
     "AnyGraph": "Adjacency | Complete | EdgesAndPairs | Tensor",
