@@ -185,7 +185,8 @@ class PairArguments:
         if not (real is None or lists_edges(real) or isinstance(real, (Complete, EdgesAndPairs))):
             raise TypeError(
                 f"{self.label} has no fast form, so its argument '{edges_name}' must be an integer "
-                "edge_index of shape [2, E], and no sparse or dense matrix."
+                "edge_index of shape [2, E], and no sparse or dense matrix. If your own layer "
+                "takes an adjacency matrix, name that argument adj."
             )
         if not isinstance(real, Tensor) or torch.compiler.is_compiling():  # It may not know sizes.
             return call

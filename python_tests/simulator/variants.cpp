@@ -34,6 +34,8 @@ constexpr Kernels kSimulated{
     in_order<order, cuda::sort_keys>,
     nullptr,
     nullptr,
+    in_order<order, cuda::summarize_groups>,
+    in_order<order, cuda::spread_groups>,
 };
 
 }  // namespace
