@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -84,7 +84,7 @@ def _scatter(
 def _by_group(index: Tensor, kind: str, device: torch.device, plain: bool) -> Callable[..., Tensor]:
     if not plain:
         ours = getattr(torch_scatter, "scatter" if kind == "max" else f"scatter_{kind}")
-        options = {"reduce": kind} if kind == "max" else {}
+        options: Any = {"max": {"reduce": "max"}, "logsumexp": {"eps": 0.0}}.get(kind, {})
         return partial(ours, index=index.to(device), dim=0, **options)
     order = index.argsort(stable=True)
 
@@ -92,9 +92,9 @@ def _by_group(index: Tensor, kind: str, device: torch.device, plain: bool) -> Ca
         groups = x[order].split(index.bincount().tolist())
         if kind == "softmax":
             return torch.cat([own.softmax(0) for own in groups])[order.argsort()]
-        return torch.stack(
-            [own.max(0)[0] if kind == "max" else getattr(own, kind)(0) for own in groups]
-        )
+        if kind == "std":  # torch_scatter adds 1e-6 to the divisor.
+            return torch.stack([own.std(0, correction=1 - 1e-6) for own in groups])
+        return torch.stack([own.max(0)[0] if kind == "max" else own.logsumexp(0) for own in groups])
 
     return group_by_group
 
