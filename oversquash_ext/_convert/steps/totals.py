@@ -38,7 +38,7 @@ class StepTotals:
     def of_call(self, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> Totals | None:
         """Returns None if they cannot be counted."""
         if is_traced():
-            known = self.latest[model.training] or self.latest[not model.training]
+            known = self.latest[int(model.training)] or self.latest[int(not model.training)]
             if known is None and torch.compiler.is_dynamo_compiling() and may_break_graph():
                 return torch.compiler.disable(self.of_call)(model, args, kwargs)
             return known
