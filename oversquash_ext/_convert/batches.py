@@ -1,6 +1,6 @@
 """Finds the `batch` that describes a fully-adjacent layer's nodes, or refuses."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -85,8 +85,8 @@ def _edges_beside(arguments: dict[str, Any], name: str, stem: str) -> Any:
 def _by_type(arguments: dict[str, Any]) -> Mapping[Any, Any] | None:
     """Finds the batch of each node type: an argument, or that of a batch of `HeteroData`."""
     for name in ("batch_dict", "batch"):
-        if isinstance(arguments.get(name), Mapping):
-            return arguments[name]
+        if isinstance(found := arguments.get(name), Mapping) and _are_batches(found.values()):
+            return found
     for data in arguments.values():
         if hasattr(data, "node_items"):
             found = {kind: store["batch"] for kind, store in data.node_items() if "batch" in store}
@@ -104,8 +104,19 @@ def _typed_edges(arguments: dict[str, Any]) -> Iterator[tuple[tuple[Any, ...], A
             yield from (own for own in value.items() if type(own[0]) is tuple and len(own[0]) == 3)
 
 
+def _are_batches(values: Iterable[Any]) -> bool:
+    """Tells them from a loader's whole mini-batch, which people also call `batch`."""
+    return all(is_index(own, 1) or isinstance(own, Complete) for own in values)
+
+
 def _is_of_two_sets(batch: Any) -> bool:
-    return batch.is_bipartite if isinstance(batch, Complete) else isinstance(batch, (tuple, list))
+    if isinstance(batch, Complete):
+        return batch.is_bipartite
+    return isinstance(batch, (tuple, list)) and _are_batches(batch)
+
+
+def _is_container(value: Any) -> bool:
+    return isinstance(value, (Mapping, tuple, list)) or hasattr(value, "node_items")
 
 
 class BatchContext:
@@ -130,9 +141,11 @@ class BatchContext:
         if block is not None:
             wanted = ("mask",) if self.has_any else ("mask", "batch", "graphs")
             added = {name: own for name, own in block.arguments.items() if name in wanted}
-            added = {name: own for name, own in added.items() if arguments.get(name) is None}
+            if arguments.get("mask") is not None:
+                added.pop("mask", None)
             self.passed_on = {name: own for name, own in passed_on.items() if name not in added}
-            self._read(arguments | added)
+            taken = {"mini-batch": arguments.get("batch")} if "batch" in added else {}
+            self._read(arguments | taken | added)
 
     def _read(self, arguments: dict[str, Any]) -> None:
         self.arguments, self.by_type = arguments, _by_type(arguments)
@@ -146,7 +159,7 @@ class BatchContext:
         self.batches = [
             own
             for own in find(arguments, "batch")
-            if not (_is_of_two_sets(own.value) or isinstance(own.value, Mapping))
+            if not (_is_of_two_sets(own.value) or _is_container(own.value))
         ]
         has_several = len(self.by_type or ()) > 0 or self.of_two_sets is not None
         self.has_any = len(self.batches) > 0 or has_several

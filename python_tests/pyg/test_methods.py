@@ -51,6 +51,20 @@ def test_each_method_takes_the_batch_of_the_block(device):
         model.embed(x, edge_index)
 
 
+@pytest.mark.parametrize("kind", [tuple, dict])
+def test_a_mini_batch_that_is_called_batch_is_not_taken_for_one(kind):
+    class Lit(Chain):
+        def forward(self, batch):
+            return super().forward(*(batch.values() if kind is dict else batch))
+
+    (original, model), (x, edge_index, batch) = twins(Lit()), problem()
+    given = {"x": x, "edge_index": edge_index} if kind is dict else (x, edge_index)
+    with ox.graphs(batch):
+        close(model(given), with_explicit_edges(original, batch)(given))
+    with pytest.raises(ValueError, match="needs the graph of each node"):
+        model(given)
+
+
 def test_one_graph_needs_no_block():
     (original, model), (x, edge_index, batch) = twins(single_graph=True), problem((7,))
     for _ in range(2):

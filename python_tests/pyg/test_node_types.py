@@ -175,8 +175,8 @@ def test_node_types_compile_whole(compile_whole, name):
 
 def test_a_model_that_takes_a_batch_of_hetero_data():
     class Net(WithHeteroConvs):
-        def forward(self, data):
-            return super().forward(data.x_dict, data.edge_index_dict)
+        def forward(self, batch):
+            return super().forward(batch.x_dict, batch.edge_index_dict)
 
     model, plain, data = randomized(Net()), WithHeteroConvs().double(), typed_batch()
     plain.load_state_dict(model.state_dict())
