@@ -1,5 +1,7 @@
 """Users' layers of several steps. Given a list of graphs, each takes one for each step."""
 
+import copy
+
 import torch
 import torch.nn.functional as F
 import torch_geometric.nn as pyg
@@ -14,6 +16,20 @@ def each_step(edge_index, prepare=lambda edges: edges):
     if isinstance(edge_index, list):
         return map(prepare, edge_index)
     return [prepare(edge_index)] * STEPS
+
+
+def by_swapping_edges(conv, x, edge_index, pairs, chosen, weight=None):
+    """Hands the chosen calls of `propagate` the edges and weights of a run on `pairs`."""
+    on_pairs, calls, other = [], iter(range(100)), copy.deepcopy(conv)
+    other.register_propagate_forward_pre_hook(lambda _, inputs: on_pairs.append(inputs))
+    other(x, pairs, None if weight is None else weight.new_ones(pairs.size(1)))
+
+    def swap(_, inputs):
+        edges, size, values = on_pairs[step := next(calls)]
+        return (edges, size, values | {"x": inputs[2]["x"]}) if step in chosen else None
+
+    with conv.register_propagate_forward_pre_hook(swap):
+        return conv(x, edge_index, weight)
 
 
 class PageRank(pyg.MessagePassing):
