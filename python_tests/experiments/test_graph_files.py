@@ -103,7 +103,7 @@ def test_a_matrix_that_is_not_square_has_two_sides(tmp_path):
         ("g.txt", "[[1, 2], [2, 3]]", {}, "JSON or Python"),
         ("g.txt", "0 2\n1 {}\n2 {}\n", {}, "multiline"),
         ("g.xlsx", b"PK\3\4", {}, "spreadsheet"),
-        ("edge.csv.gz", gzip.compress(b"0,1\n1,2\n"), {}, "one file of an OGB folder"),
+        ("edge.csv.gz", gzip.compress(b"0,1\n1,2\n", mtime=0), {}, "one file of an OGB folder"),
         ("edge.csv", "0,1\n1,2\n0,1\n", {}, "--format table"),
     ],
 )
