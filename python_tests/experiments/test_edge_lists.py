@@ -226,7 +226,7 @@ def test_what_was_read_and_assumed_is_said(tmp_path):
         ("# Nodes: 3 Edges: 3\n1 2\n2 3\n", "cut short: it declares 3 edges"),
         ("% sym unweighted\n% 4 3 3\n1 2\n2 3\n", "cut short"),
         ("% sym dynamic\n1 2 +1\n1 2 -1\n", "add and remove"),
-        (gzip.compress(b"1 2\n" * 99)[:-9], "not a whole gzip"),
+        (gzip.compress(b"1 2\n" * 99, mtime=0)[:-9], "not a whole gzip"),
         ("Lima Boston\nNew York Lima\nLima Rome\n", "line 2 .*found 3"),
         ("1,2,5\n,2,5\n", "line 2 .*no name"),
         ('1,2\n"3,4\n', "quote is not closed|cut short"),

@@ -63,9 +63,9 @@ def test_a_fault_is_named_with_its_file_and_line(tmp_path, monkeypatch, text, me
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("f.gz", gzip.compress(GOOD.encode())[:-9], "not a whole gzip file"),
+        ("f.gz", gzip.compress(GOOD.encode(), mtime=0)[:-9], "not a whole gzip file"),
         ("f.gz", GOOD.encode(), "not a whole gzip file"),
-        ("f.json", gzip.compress(GOOD.encode()), "name it .gz"),
+        ("f.json", gzip.compress(GOOD.encode(), mtime=0), "name it .gz"),
         ("f.json", GOOD.encode("utf-16"), "not UTF-8"),
         ("f.json", b"[" * 100_000, "nested too deeply"),
     ],

@@ -41,3 +41,9 @@ def test_any_options(type, depth, changes):
 @pytest.mark.parametrize("type", TYPES)
 def test_depth_eight(type):
     assert_same_as_plain(preset("smoke", type, 8, dim=4), "cpu", [4])
+
+
+@pytest.mark.parametrize("fa", FA_KINDS)
+@pytest.mark.parametrize("type", TYPES)
+def test_a_small_batch_with_more_examples_than_keys(type, fa):
+    assert_same_as_plain(preset("paper", type, 3, fa=fa), "cpu", [11])

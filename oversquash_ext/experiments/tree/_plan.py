@@ -211,7 +211,8 @@ class SmallBatchPlanner(Planner):
         places = torch.arange(size * values.size(1), device=values.device).view(size, -1)
         super().__init__(config, places, dtype, counts)
         self._values = values
-        self._layers = self._plan_layers(_Batch(self._range(size), self._range(size)))
+        examples = self._range(size)  # No layer reads their keys.
+        self._layers = self._plan_layers(_Batch(examples, torch.zeros_like(examples)))
 
     def plan(self, permutations: Tensor, keys: Tensor) -> Plan:
         values = self._values.index_select(0, permutations).take(self._subtrees.leaf_values)
