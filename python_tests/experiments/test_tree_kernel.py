@@ -45,6 +45,8 @@ def gradients(task, examples):
 
 @each_type
 def test_many_rows_in_float32_agree_with_separate_ops_in_float64(backend, type):
+    if backend.type != "cpu":
+        pytest.skip("only the CPU has this kernel")
     config = preset("paper", type, 4, max_permutations=100)
     ours, other = TreeTask(config, backend), TreeTask(config, backend)
     other.model.double()._fused = None

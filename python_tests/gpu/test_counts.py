@@ -93,7 +93,7 @@ def test_an_accelerated_layer_launches_no_more_than_pygs_and_waits_at_most_once(
 @pytest.mark.parametrize("self_pairs", [True, False])
 @pytest.mark.parametrize("name", FAST)
 def test_a_fully_adjacent_layer_waits_once_for_a_batch_and_never_for_a_complete(name, self_pairs):
-    model = ox.fully_adjacent(Holder(FAST[name]()), self_pairs=self_pairs).cuda()
+    model = ox.fully_adjacent(Holder(FAST[name]()), "conv", self_pairs=self_pairs).cuda()
     given = Problem(model.conv, (3, 0, 7))
     inputs = given.x, given.edge_index, given.others
     assert logged_step(model, *inputs, batch=given.batch).wait == ["event"]
@@ -184,7 +184,7 @@ def test_the_docs_launches():
         inputs = given.x, given.edge_index, given.others
         model = ox.accelerate(Holder(FAST[name]())).cuda()
         assert len(logged_step(model, *inputs).launch) <= int(accelerated), name
-        model = ox.fully_adjacent(Holder(FAST[name]())).cuda()
+        model = ox.fully_adjacent(Holder(FAST[name]()), "conv").cuda()
         assert len(logged_step(model, *inputs, batch=given.batch).launch) <= int(adjacent), name
 
 
