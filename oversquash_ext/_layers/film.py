@@ -20,8 +20,19 @@ _RELU = torch.nn.ReLU()
 class FiLMConv(GraphLayer):
     """Brockschmidt's GNN-FiLM layer: Σᵣ meanⱼ act(gateᵣ(xᵢ) ⊙ xⱼ Wᵣ + shiftᵣ(xᵢ)), and a skip.
 
-    The arguments are those of PyG's `FiLMConv`. With a `Complete`, `edge_type` is one number, by
-    default 0.
+    Args:
+        in_channels: the input's width, or those of (sources, targets). -1 finds it when first run.
+        out_channels: the output's width.
+        num_relations: the number of edge types.
+        nn: maps a target to its shift and gate, [2 × out_channels]; by default a linear map. Each
+            relation gets a copy.
+        act: the activation, or None.
+        aggr: "sum" (or "add"), "mean", "max" or "min".
+
+    Examples:
+        >>> layer = ox.nn.FiLMConv(8, 16, num_relations=3)
+        >>> layer(torch.randn(5, 8), ox.Complete.from_sizes([3, 2]), edge_type=2).shape
+        torch.Size([5, 16])
     """
 
     def __init__(
@@ -59,6 +70,17 @@ class FiLMConv(GraphLayer):
     def forward(
         self, x: Features, edge_index: Graph | Tensor, edge_type: Tensor | int | None = None
     ) -> Tensor:
+        """Passes messages over each relation.
+
+        Args:
+            x: [N, in_channels], or a pair (sources, targets).
+            edge_index: [2, E], or any kind of graph.
+            edge_type: [E] beside a raw `edge_index`; an `Adjacency` brings its own. With a
+                `Complete` it is one number, by default 0.
+
+        Returns:
+            [targets, out_channels].
+        """
         return film(self, x, edge_index, self.aggr, edge_type)
 
 

@@ -19,9 +19,25 @@ from oversquash_ext.ops._checks import check_finite
 
 
 class GATConv(shared.AttentionLayer):
-    """The graph attention layer of Veličković et al., with the arguments of PyG's `GATConv`.
+    """The graph attention layer of Veličković et al., in O(n log n) time over all pairs.
 
-    `add_self_loops` overrides a `Complete` without self pairs.
+    Args:
+        in_channels: the input's width, or those of (sources, targets). -1 finds it when first run.
+        out_channels: the width of one head.
+        heads: the number of heads.
+        concat: whether to join the heads side by side, or else average them.
+        negative_slope: that of the LeakyReLU in the score.
+        dropout: the share of attention weights to drop in training. Over all pairs, it makes
+            training take quadratic time.
+        add_self_loops: gives each node one loop. It overrides a `Complete` without self pairs.
+        edge_dim: the width of `edge_attr`, if there is any.
+        fill_value: the features of added loops, or the reduction of a node's edges that gives them.
+        bias: whether to add a bias to the output.
+        residual: whether to add a linear map of the node's own input.
+
+    Examples:
+        >>> ox.nn.GATConv(8, 16, heads=4)(torch.randn(5, 8), ox.Complete.from_sizes([3, 2])).shape
+        torch.Size([5, 64])
     """
 
     def __init__(
@@ -77,6 +93,17 @@ class GATConv(shared.AttentionLayer):
         edge_attr: Tensor | None = None,
         size: tuple[int, int] | None = None,
     ) -> Tensor:
+        """Lets each node attend to its sources.
+
+        Args:
+            x: [N, in_channels], or a pair (sources, targets), whose targets may be None.
+            edge_index: [2, E], or any kind of graph.
+            edge_attr: [E, edge_dim], for listed edges.
+            size: the numbers of (sources, targets) of a raw `edge_index`; by default from `x`.
+
+        Returns:
+            [targets, heads × out_channels], or without `concat` [targets, out_channels].
+        """
         return gat(self, x, edge_index, edge_attr, size)
 
 

@@ -19,7 +19,16 @@ from oversquash_ext._layers.row_maps import has_hooks
 class GatedGraphConv(GraphLayer):
     """The gated layer of Li et al.: `num_layers` steps of hᵢ ← GRU(Σⱼ hⱼ W, hᵢ).
 
-    The arguments are those of PyG's `GatedGraphConv`. Narrower input is padded with zeros.
+    Args:
+        out_channels: the width of the state h.
+        num_layers: the number of steps, each with its own W.
+        aggr: "sum" (or "add"), "mean", "max" or "min".
+        bias: whether the GRU has biases.
+
+    Examples:
+        >>> layer = ox.nn.GatedGraphConv(16, num_layers=3)
+        >>> layer(torch.randn(5, 8), torch.tensor([[0, 1], [1, 2]])).shape
+        torch.Size([5, 16])
     """
 
     def __init__(
@@ -40,6 +49,16 @@ class GatedGraphConv(GraphLayer):
     def forward(
         self, x: Tensor, edge_index: Graph | Tensor, edge_weight: Tensor | None = None
     ) -> Tensor:
+        """Runs all steps.
+
+        Args:
+            x: [N, at most out_channels], the first state. Narrower input is padded with zeros.
+            edge_index: [2, E], or any kind of graph.
+            edge_weight: [E], for listed edges.
+
+        Returns:
+            [N, out_channels].
+        """
         return gated_graph(self, x, edge_index, self.aggr, edge_weight)
 
 

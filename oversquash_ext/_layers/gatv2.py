@@ -13,9 +13,26 @@ from oversquash_ext.ops._rows import promoted
 
 
 class GATv2Conv(shared.AttentionLayer):
-    """The attention layer of Brody et al., with the arguments of PyG's `GATv2Conv`.
+    """The attention layer of Brody et al., whose score is att · LeakyReLU(lin_l(xⱼ) + lin_r(xᵢ)).
 
-    `add_self_loops` overrides a `Complete` without self pairs.
+    Args:
+        in_channels: the input's width, or those of (sources, targets). -1 finds it when first run.
+        out_channels: the width of one head.
+        heads: the number of heads.
+        concat: whether to join the heads side by side, or else average them.
+        negative_slope: that of the LeakyReLU.
+        dropout: the share of attention weights to drop in training.
+        add_self_loops: gives each node one loop. It overrides a `Complete` without self pairs.
+        edge_dim: the width of `edge_attr`, if there is any.
+        fill_value: the features of added loops, or the reduction of a node's edges that gives them.
+        bias: whether lin_l, lin_r and the output have biases.
+        share_weights: whether lin_r is lin_l.
+        residual: whether to add a linear map of the node's own input.
+
+    Examples:
+        >>> layer = ox.nn.GATv2Conv(8, 16, heads=4, concat=False)
+        >>> layer(torch.randn(5, 8), ox.Complete.from_sizes([3, 2])).shape
+        torch.Size([5, 16])
     """
 
     def __init__(
@@ -62,6 +79,16 @@ class GATv2Conv(shared.AttentionLayer):
     def forward(
         self, x: Features, edge_index: Graph | Tensor, edge_attr: Tensor | None = None
     ) -> Tensor:
+        """Lets each node attend to its sources.
+
+        Args:
+            x: [N, in_channels], or a pair (sources, targets).
+            edge_index: [2, E], or any kind of graph.
+            edge_attr: [E, edge_dim], for listed edges.
+
+        Returns:
+            [targets, heads × out_channels], or without `concat` [targets, out_channels].
+        """
         return gatv2(self, x, edge_index, edge_attr)
 
 

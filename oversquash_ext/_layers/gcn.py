@@ -27,8 +27,18 @@ from oversquash_ext.ops._rows import as_dtype
 class GCNConv(GraphLayer):
     """The graph convolution of Kipf & Welling: D^-1/2 (A + I) D^-1/2 x W + b.
 
-    The arguments are those of PyG's `GCNConv`. `cached` has no effect: to sort the edges only
-    once, pass an `Adjacency`. `add_self_loops` overrides a `Complete` without self pairs.
+    Args:
+        in_channels: the input's width. -1 finds it when first run.
+        out_channels: the output's width.
+        improved: gives added loops the weight 2. As in PyG 2.8, it acts only with edge weights.
+        cached: has no effect. To sort the edges only once, pass an `Adjacency`.
+        add_self_loops: by default `normalize`. It overrides a `Complete` without self pairs.
+        normalize: whether to scale by the degrees D.
+        bias: whether to add b.
+
+    Examples:
+        >>> ox.nn.GCNConv(8, 16)(torch.randn(5, 8), ox.Complete.from_sizes([3, 2])).shape
+        torch.Size([5, 16])
     """
 
     def __init__(
@@ -61,6 +71,16 @@ class GCNConv(GraphLayer):
     def forward(
         self, x: Tensor, edge_index: Graph | Tensor, edge_weight: Tensor | None = None
     ) -> Tensor:
+        """Convolves `x` over the graph.
+
+        Args:
+            x: [N, in_channels].
+            edge_index: [2, E], or any kind of graph.
+            edge_weight: [E], for listed edges.
+
+        Returns:
+            [N, out_channels].
+        """
         return gcn(self, x, edge_index, "sum", edge_weight)
 
 

@@ -11,7 +11,16 @@ from oversquash_ext._layers.neighbours import Graph, Reduce, aggregate_then
 class GINConv(GraphLayer):
     """The graph isomorphism layer of Xu et al.: nn((1 + eps) xᵢ + Σⱼ xⱼ).
 
-    The arguments are those of PyG's `GINConv`, which also resets the parameters of `nn`.
+    Args:
+        nn: maps [N, in_channels] to [N, out_channels]. As in PyG, its parameters are reset.
+        eps: the extra weight of a node's own features.
+        train_eps: whether `eps` is learned.
+        aggr: "sum" (or "add"), "mean", "max" or "min".
+
+    Examples:
+        >>> layer = ox.nn.GINConv(torch.nn.Identity())
+        >>> layer(torch.tensor([[1.0], [2.0]]), torch.tensor([[0], [1]])).tolist()  # 0 → 1
+        [[1.0], [3.0]]
     """
 
     eps: Tensor
@@ -40,6 +49,16 @@ class GINConv(GraphLayer):
     def forward(
         self, x: Features, edge_index: Graph | Tensor, size: tuple[int, int] | None = None
     ) -> Tensor:
+        """Applies `nn` to the sum of each node and its sources.
+
+        Args:
+            x: [N, in_channels], or a pair (sources, targets), whose targets may be None.
+            edge_index: [2, E], or any kind of graph.
+            size: the numbers of (sources, targets) of a raw `edge_index`; by default from `x`.
+
+        Returns:
+            [targets, out_channels].
+        """
         return self.nn(gin_sum(self, x, edge_index, self.aggr, size))
 
 

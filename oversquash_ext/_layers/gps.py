@@ -22,16 +22,29 @@ from oversquash_ext.ops import dot_attention
 class GPSLayer(torch.nn.Module):
     """GraphGPS (Rampášek et al., NeurIPS 2022): a local layer beside attention over each graph.
 
-    The arguments and the `state_dict` keys are those of PyG's `GPSConv`, and no graph is padded.
+    An MLP follows the two. No graph is padded, so memory is linear in the nodes; time is quadratic
+    in each graph's size. The arguments and the `state_dict` keys are those of PyG's `GPSConv`. For
+    a model that already has one, use `accelerate`.
 
     Args:
+        channels: the width of input and output.
         conv: the local layer, from PyG or `oversquash_ext.nn`, or None for attention alone.
+        heads: the number of heads, which must divide `channels`.
+        dropout: the rate after both branches, and in the MLP.
         act: the name of an activation in `torch.nn`, or a module.
-        norm: "batch_norm", "layer_norm" or None. As in PyG, "layer_norm" normalises each graph
-            as a whole, unless `norm_kwargs` is {"mode": "node"}.
+        act_kwargs: the arguments of a named activation.
+        norm: "batch_norm", "layer_norm" or None.
+        norm_kwargs: the norm's arguments. As in PyG, "layer_norm" normalises each graph as a whole,
+            unless these are `{"mode": "node"}`.
         attn_type: only "multihead".
         attn_kwargs: "dropout" and "bias" of `torch.nn.MultiheadAttention`.
-        single_graph: take input without a `batch` to be one graph.
+        single_graph: take input without a `batch` to be one graph. Otherwise it is an error.
+
+    Examples:
+        >>> layer = ox.nn.GPSLayer(32, ox.nn.GCNConv(32, 32), heads=4)
+        >>> edge_index, batch = torch.tensor([[0, 1], [1, 2]]), torch.tensor([0, 0, 0, 1, 1])
+        >>> layer(torch.randn(5, 32), edge_index, batch).shape
+        torch.Size([5, 32])
     """
 
     def __init__(
@@ -84,7 +97,17 @@ class GPSLayer(torch.nn.Module):
     def forward(
         self, x: Tensor, edge_index: Any, batch: Tensor | Complete | None = None, **kwargs: Any
     ) -> Tensor:
-        """`edge_index`, which may be an `Adjacency`, and the keywords go to the local layer."""
+        """Runs the local layer and the attention, then the MLP.
+
+        Args:
+            x: [N, channels].
+            edge_index: [2, E], or whatever graph the local layer takes, such as an `Adjacency`.
+            batch: [N], the graph of each node, or a `Complete`.
+            **kwargs: go to the local layer.
+
+        Returns:
+            [N, channels].
+        """
         check_matrix(x)
         if x.size(1) != self.channels:
             raise ValueError(f"x has {x.size(1)} channels, but the layer has {self.channels}")

@@ -18,8 +18,21 @@ _MOST_VALUES = 2**28
 class RGCNConv(GraphLayer):
     """The relational layer of Schlichtkrull et al.: xᵢ root + Σᵣ meanⱼ xⱼ Wᵣ + b.
 
-    The arguments are those of PyG's `RGCNConv`; `is_sorted` has no effect. With a `Complete`,
-    `edge_type` is one number, by default 0.
+    Args:
+        in_channels: the input's width, or those of (sources, targets).
+        out_channels: the output's width.
+        num_relations: the number of edge types.
+        num_bases: if given, each Wᵣ is a learned mix of so many shared matrices.
+        num_blocks: if given in its place, each Wᵣ has so many diagonal blocks.
+        aggr: "sum" (or "add"), "mean", "max" or "min".
+        root_weight: whether to add xᵢ root.
+        is_sorted: has no effect.
+        bias: whether to add b.
+
+    Examples:
+        >>> edge_index, edge_type = torch.tensor([[0, 1], [1, 2]]), torch.tensor([0, 2])
+        >>> ox.nn.RGCNConv(8, 16, num_relations=3)(torch.randn(5, 8), edge_index, edge_type).shape
+        torch.Size([5, 16])
     """
 
     def __init__(
@@ -68,6 +81,17 @@ class RGCNConv(GraphLayer):
     def forward(
         self, x: Features, edge_index: Graph | Tensor, edge_type: Tensor | int | None = None
     ) -> Tensor:
+        """Passes messages over each relation.
+
+        Args:
+            x: [N, in_channels], or a pair (sources, targets).
+            edge_index: [2, E], or any kind of graph.
+            edge_type: [E] beside a raw `edge_index`; an `Adjacency` brings its own. With a
+                `Complete` it is one number, by default 0.
+
+        Returns:
+            [targets, out_channels].
+        """
         return rgcn(self, x, edge_index, self.aggr, edge_type)
 
 

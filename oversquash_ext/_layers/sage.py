@@ -11,7 +11,19 @@ from oversquash_ext._layers.neighbours import Graph, Reduce, aggregate_then
 class SAGEConv(GraphLayer):
     """The GraphSAGE layer of Hamilton et al.: lin_l(meanⱼ xⱼ) + lin_r(xᵢ).
 
-    The arguments are those of PyG's `SAGEConv`.
+    Args:
+        in_channels: the input's width, or those of (sources, targets). -1 finds it when first run.
+        out_channels: the output's width.
+        aggr: "sum" (or "add"), "mean", "max" or "min".
+        normalize: whether to scale each output row to length 1.
+        root_weight: whether to add lin_r(xᵢ).
+        project: whether the sources first pass a linear map and a ReLU.
+        bias: whether lin_l has a bias.
+
+    Examples:
+        >>> sources, targets = torch.randn(3, 8), torch.randn(2, 4)
+        >>> ox.nn.SAGEConv((8, 4), 16)((sources, targets), torch.tensor([[0, 2], [1, 1]])).shape
+        torch.Size([2, 16])
     """
 
     def __init__(
@@ -46,6 +58,16 @@ class SAGEConv(GraphLayer):
     def forward(
         self, x: Features, edge_index: Graph | Tensor, size: tuple[int, int] | None = None
     ) -> Tensor:
+        """Combines each node with its reduced sources.
+
+        Args:
+            x: [N, in_channels], or a pair (sources, targets), whose targets may be None.
+            edge_index: [2, E], or any kind of graph.
+            size: the numbers of (sources, targets) of a raw `edge_index`; by default from `x`.
+
+        Returns:
+            [targets, out_channels].
+        """
         return sage(self, x, edge_index, self.aggr, size)
 
 

@@ -16,7 +16,24 @@ from oversquash_ext.ops._rows import promoted
 
 
 class TransformerConv(shared.AttentionLayer):
-    """The graph transformer layer of Shi et al., with the arguments of PyG's `TransformerConv`."""
+    """The graph transformer layer of Shi et al.: dot-product attention, and a skip connection.
+
+    Args:
+        in_channels: the input's width, or those of (sources, targets). -1 finds it when first run.
+        out_channels: the width of one head.
+        heads: the number of heads.
+        concat: whether to join the heads side by side, or else average them.
+        beta: whether a learned gate mixes attention and skip, which are otherwise added.
+        dropout: the share of attention weights to drop in training.
+        edge_dim: the width of `edge_attr`, whose linear map is added to keys and values.
+        bias: whether the maps of nodes have biases.
+        root_weight: whether there is a skip connection.
+
+    Examples:
+        >>> layer = ox.nn.TransformerConv(8, 16, heads=2, edge_dim=3)
+        >>> layer(torch.randn(5, 8), torch.tensor([[0, 1], [1, 2]]), torch.randn(2, 3)).shape
+        torch.Size([5, 32])
+    """
 
     def __init__(
         self,
@@ -46,6 +63,16 @@ class TransformerConv(shared.AttentionLayer):
     def forward(
         self, x: Features, edge_index: Graph | Tensor, edge_attr: Tensor | None = None
     ) -> Tensor:
+        """Lets each node attend to its sources.
+
+        Args:
+            x: [N, in_channels], or a pair (sources, targets).
+            edge_index: [2, E], or any kind of graph.
+            edge_attr: [E, edge_dim], for listed edges.
+
+        Returns:
+            [targets, heads × out_channels], or without `concat` [targets, out_channels].
+        """
         return transformer(self, x, edge_index, edge_attr)
 
 

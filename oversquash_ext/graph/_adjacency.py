@@ -41,6 +41,11 @@ class Adjacency(GraphValue):
         num_nodes: the number of nodes, or a pair (sources, targets).
         edge_type: int32 or int64, [E], the relation of each edge.
         num_types: the number of relations; by default the largest `edge_type` plus one.
+
+    Examples:
+        >>> graph = ox.Adjacency(torch.tensor([[0, 1], [2, 2]]), num_nodes=3)  # 0 → 2 and 1 → 2
+        >>> ox.ops.aggregate(torch.tensor([1.0, 2.0, 4.0]), graph)
+        tensor([0., 0., 3.])
     """
 
     _FIELDS = ("_edge_index", "_csr", "_types", "_host_type_ptr")
@@ -133,19 +138,22 @@ class Adjacency(GraphValue):
 
     @property
     def num_sources(self) -> int:
+        """The number of nodes at which an edge may start."""
         return self._csr.source_ptr.size(0) - 1  # type: ignore[union-attr]
 
     @property
     def num_targets(self) -> int:
+        """The number of nodes at which an edge may end."""
         return self._csr.target_ptr.size(0) - 1  # type: ignore[union-attr]
 
     @property
     def num_edges(self) -> int:
+        """The number of edges, with repeats."""
         return self._edge_index.size(1)
 
     @property
     def num_types(self) -> int:
-        """1 for a graph without edge types."""
+        """The number of relations, or 1 for a graph without edge types."""
         return 1 if self._types is None else self._types.size
 
     @property
@@ -162,6 +170,7 @@ class Adjacency(GraphValue):
 
     @property
     def device(self) -> torch.device:
+        """Where the graph's arrays lie."""
         return self._edge_index.device
 
     def _map(self, move: Move) -> Self:

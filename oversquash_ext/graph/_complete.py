@@ -45,6 +45,13 @@ class Complete(GraphValue):
         batch: int32 or int64, [N], the graph of each node. It need not be sorted.
         num_graphs: by default the largest entry of `batch` plus one. Graphs may be empty.
         self_pairs: whether each node is also its own neighbour.
+
+    Examples:
+        >>> x, batch = torch.tensor([1.0, 2.0, 4.0]), torch.tensor([0, 0, 1])
+        >>> ox.ops.aggregate(x, ox.Complete(batch))
+        tensor([3., 3., 4.])
+        >>> ox.ops.aggregate(x, ox.Complete(batch, self_pairs=False))
+        tensor([2., 1., 0.])
     """
 
     _FIELDS = ("_targets", "_other_set", "_extents", "_host_ptrs", "_self_pairs")
@@ -64,14 +71,26 @@ class Complete(GraphValue):
     def between(
         cls, source_batch: Tensor, target_batch: Tensor, num_graphs: int | None = None
     ) -> "Complete":
-        """All pairs from one set of nodes to another, within each graph.
+        """Joins every source to every target of the same graph: cross-attention without padding.
 
-        The targets of a graph without sources get what any node without sources gets: zeros.
+        Every op that takes a `Complete` takes this one, with a row for each source in keys and
+        values, and a row for each target in queries and the result. A graph may lack targets, or
+        sources, in which case its targets get zeros. No source is taken to be a target, so no pair
+        is left out. For a time of n² read sources × targets; in n log n, n is their sum.
 
         Args:
             source_batch: int32 or int64, [sources], the graph of each source, in any order.
             target_batch: int32 or int64, [targets], the graph of each target, in any order.
             num_graphs: by default the largest entry of either batch plus one.
+
+        Returns:
+            The pairs. Their `num_nodes` and `batch` raise a `ValueError`, as there are two of each.
+
+        Examples:
+            >>> proteins, ligands = torch.tensor([0, 0, 1]), torch.tensor([0, 1, 1, 2])
+            >>> cross = ox.Complete.between(proteins, ligands)
+            >>> ox.ops.aggregate(torch.tensor([1.0, 2.0, 4.0]), cross)
+            tensor([3., 4., 4., 0.])
         """
         cls._check_batch(source_batch, "source_batch")
         cls._check_batch(target_batch, "target_batch")
@@ -125,7 +144,19 @@ class Complete(GraphValue):
 
     @classmethod
     def from_sizes(cls, sizes: Tensor | Sequence[int], *, self_pairs: bool = True) -> "Complete":
-        """Graphs whose nodes lie one after another, on the device of `sizes`."""
+        """Builds graphs whose nodes lie one after another.
+
+        Args:
+            sizes: [graphs], the number of nodes in each.
+            self_pairs: whether each node is also its own neighbour.
+
+        Returns:
+            The graphs, on the device of `sizes`.
+
+        Examples:
+            >>> ox.Complete.from_sizes([2, 0, 1]).batch
+            tensor([0, 0, 2])
+        """
         if not isinstance(sizes, Tensor):
             counts = [as_count(size, "each size") for size in sizes]
             if not torch.compiler.is_compiling():
@@ -144,9 +175,18 @@ class Complete(GraphValue):
 
     @classmethod
     def from_mask(cls, mask: Tensor, *, self_pairs: bool = True) -> "Complete":
-        """The graphs of a padded batch. `mask` is 1 for a real node, and 0 for padding.
+        """Builds the graphs of a padded batch.
 
-        It is [..., N] or [..., N, 1], of any dtype. Nodes are numbered as the rows of `x[mask]`.
+        Args:
+            mask: [..., N] or [..., N, 1], of any dtype: 1 for a real node, and 0 for padding.
+            self_pairs: whether each node is also its own neighbour.
+
+        Returns:
+            The graphs, whose nodes are numbered as the rows of `x[mask]`.
+
+        Examples:
+            >>> ox.Complete.from_mask(torch.tensor([[1, 1, 0], [0, 0, 1]])).batch
+            tensor([0, 0, 1])
         """
         mask = as_bool_mask(mask)
         if mask.dim() < 2:
@@ -167,19 +207,23 @@ class Complete(GraphValue):
 
     @property
     def num_sources(self) -> int:
+        """The number of nodes at which pairs start."""
         return self._sources.segment_of.size(0)
 
     @property
     def num_targets(self) -> int:
+        """The number of nodes at which pairs end."""
         return self._targets.segment_of.size(0)
 
     @property
     def num_nodes(self) -> int:
+        """The number of nodes in all graphs together."""
         self._require_one_set("num_nodes", "Use num_sources or num_targets.")
         return self.num_targets
 
     @property
     def num_graphs(self) -> int:
+        """The number of graphs, with the empty ones."""
         return self._targets.size
 
     @property
@@ -202,6 +246,7 @@ class Complete(GraphValue):
 
     @property
     def device(self) -> torch.device:
+        """Where the graph's arrays lie."""
         return self._targets.ptr.device
 
     @property
@@ -230,10 +275,17 @@ class Complete(GraphValue):
             )
 
     def into(self, targets: Tensor) -> Adjacency:
-        """Only the pairs that end in chosen nodes, such as each graph's root.
+        """Lists only the pairs that end in chosen nodes, such as each graph's root.
 
         Args:
             targets: node numbers, of which a repeated one counts once, or a bool [targets].
+
+        Returns:
+            Those pairs as edges, among the same nodes.
+
+        Examples:
+            >>> ox.Complete.from_sizes([2, 3]).into(torch.tensor([2])).edge_index.tolist()
+            [[2, 3, 4], [2, 2, 2]]
         """
         check_dense(targets, "targets")
         check_same_device(targets, "targets", self.device, "the graph")
@@ -253,9 +305,19 @@ class Complete(GraphValue):
         return self._listed(pairs_into(graphs, targets.long().unique(), self._self_pairs))
 
     def sample(self, fraction: float, *, seed: int) -> Adjacency:
-        """Keeps each ordered pair with the probability `fraction`, without listing the others.
+        """Keeps a random share of the pairs, without listing the others.
 
-        A seed gives the same pairs on every device, and torch's own random state is left alone.
+        Args:
+            fraction: the probability with which each ordered pair is kept.
+            seed: gives the same pairs on every device. torch's own random state is left alone.
+
+        Returns:
+            The kept pairs as edges, among the same nodes.
+
+        Examples:
+            >>> kept = ox.Complete.from_sizes([1000]).sample(0.01, seed=0)
+            >>> round(kept.num_edges, -3)  # of a million pairs
+            10000
         """
         if not isinstance(fraction, numbers.Real):
             raise TypeError(f"fraction must be a number, not {type(fraction).__name__}")

@@ -18,6 +18,12 @@ class EdgesAndPairs(GraphValue):
         edges: the real edges. Without edge types they are relation 0.
         pairs: all pairs from the same sources to the same targets.
         pair_type: the relation of the pairs; by default the layer's last one.
+
+    Examples:
+        >>> edges = ox.Adjacency(torch.tensor([[0], [1]]), 2)
+        >>> both = ox.EdgesAndPairs(edges, ox.Complete.from_sizes([2], self_pairs=False))
+        >>> ox.nn.GINConv(torch.nn.Identity())(torch.tensor([[1.0], [10.0]]), both).tolist()
+        [[11.0], [12.0]]
     """
 
     _FIELDS = ("_edges", "_pairs", "_pair_type")
@@ -44,18 +50,22 @@ class EdgesAndPairs(GraphValue):
 
     @property
     def edges(self) -> Adjacency:
+        """The real edges."""
         return self._edges
 
     @property
     def pairs(self) -> Complete:
+        """All pairs."""
         return self._pairs
 
     @property
     def pair_type(self) -> int | None:
+        """The relation of the pairs, or None for the layer's last one."""
         return self._pair_type
 
     @property
     def device(self) -> torch.device:
+        """Where the graph's arrays lie."""
         return self._pairs.device
 
     def _map(self, move: Move) -> Self:

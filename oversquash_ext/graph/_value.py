@@ -49,10 +49,20 @@ class GraphValue(ABC):
         """A graph of `move(array)` for each array."""
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> Self:
-        """The same graph on `device`, without checking or sorting it again.
+        """Moves the graph to a device, without checking or sorting it again.
 
-        As for a tensor, `non_blocking` lets the host go on during a copy to a GPU. A copy to the
-        CPU is always complete.
+        Args:
+            device: where to.
+            non_blocking: lets the host go on during a copy to a GPU, as for a tensor. A copy to the
+                CPU is always complete.
+
+        Returns:
+            The same graph on `device`, which is this very object if it is there already.
+
+        Examples:
+            >>> graph = ox.Complete.from_sizes([2, 1])
+            >>> graph.to("cpu") is graph
+            True
         """
         device = torch.device(device)
         if device == self.device:
@@ -61,21 +71,58 @@ class GraphValue(ABC):
         return self._moved(lambda array: array.to(device, non_blocking=non_blocking))
 
     def cpu(self) -> Self:
-        """The same graph on the CPU."""
+        """Moves the graph to the CPU.
+
+        Returns:
+            The same graph on the CPU.
+
+        Examples:
+            >>> ox.Complete.from_sizes([2, 1]).cpu().device
+            device(type='cpu')
+        """
         return self.to("cpu")
 
     def cuda(
         self, device: torch.device | str | int | None = None, non_blocking: bool = False
     ) -> Self:
-        """The same graph on a GPU, by default the current one."""
+        """Moves the graph to a GPU.
+
+        Args:
+            device: by default the current GPU.
+            non_blocking: as in `to`.
+
+        Returns:
+            The same graph on that GPU.
+
+        Examples:
+            >>> graph = ox.Complete.from_sizes([2, 1])
+            >>> graph = graph.cuda() if torch.cuda.is_available() else graph
+        """
         return self.to("cuda" if device is None else device, non_blocking)
 
     def pin_memory(self) -> Self:
-        """The same graph in page-locked memory. `DataLoader(pin_memory=True)` calls this."""
+        """Copies the graph to page-locked memory. `DataLoader(pin_memory=True)` calls this.
+
+        Returns:
+            The same graph, ready for a copy to a GPU that does not block.
+
+        Examples:
+            >>> graph = ox.Complete.from_sizes([2, 1])
+            >>> if torch.cuda.is_available():
+            ...     graph = graph.pin_memory().cuda(non_blocking=True)
+        """
         return self._moved(Tensor.pin_memory)
 
     def is_pinned(self) -> bool:
-        """Whether the graph lies in page-locked memory."""
+        """Tells whether the graph lies in page-locked memory.
+
+        Returns:
+            True if all its arrays do.
+
+        Examples:
+            >>> ox.Complete.from_sizes([2, 1]).is_pinned()
+            False
+        """
         return all(array.is_pinned() for array in self._arrays() if array.numel())
 
     def _moved(self, move: Move) -> Self:

@@ -14,18 +14,26 @@ def aggregate(
 ) -> Tensor:
     """Reduces `x` over each node's sources.
 
-    No self loops are added. A node without sources gets zeros, and tied maxima or minima share the
-    gradient equally.
+    A node without sources gets zeros. Tied maxima or minima share the gradient equally, and average
+    their tangents. A NaN wins a maximum or minimum, which then passes no gradient back.
 
     Args:
         x: [sources, ...] in float32, float64, float16 or bfloat16.
-        graph: the connectivity.
-        reduce: "sum" (or "add"), "mean", "max" or "min". A mean divides by the number of edges.
-        edge_weight: [E], in the order of `edge_index`, multiplying each message. Only for an
-            `Adjacency`.
+        graph: the connectivity. No self loops are added.
+        reduce: "sum" (or "add"), "mean", "max" or "min". A mean divides by the number of edges,
+            with weights too.
+        edge_weight: [E], in the order of `edge_index`, multiplying each message. It gets a
+            gradient. Only for an `Adjacency`.
 
     Returns:
         [targets, ...] in the dtype of `x`.
+
+    Examples:
+        >>> x = torch.tensor([1.0, 2.0, 4.0])
+        >>> ox.ops.aggregate(x, ox.Adjacency(torch.tensor([[0, 1], [2, 2]]), 3), "mean")
+        tensor([0.0000, 0.0000, 1.5000])
+        >>> ox.ops.aggregate(x, ox.Complete(torch.tensor([0, 0, 1])), "max")
+        tensor([2., 2., 4.])
     """
     reduce = parse_reduce(reduce)
     check_features(x, graph)

@@ -28,8 +28,8 @@ def gat_attention(
 ) -> Tensor:
     """Attention with the score LeakyReLU(src_scoreⱼ + dst_scoreᵢ + edge_biasᵢⱼ).
 
-    Over a `Complete` it takes O(n log n + n C) time, given self pairs, no dropout and a slope from
-    0 to 1. Otherwise time is quadratic. Memory is always linear.
+    Over a `Complete` it takes O(n log n + n C) time for each head, given self pairs, no dropout and
+    a slope from 0 to 1. Otherwise time is quadratic. Memory is always linear.
 
     Args:
         value: [sources, H, C].
@@ -42,6 +42,12 @@ def gat_attention(
 
     Returns:
         [targets, H, C] in the dtype of `value`.
+
+    Examples:
+        >>> value = torch.tensor([0.0, 8.0]).view(2, 1, 1)
+        >>> score = torch.tensor([[1.0], [3.0]]).log()  # for the weights 1/4 and 3/4
+        >>> ox.ops.gat_attention(value, score, score, ox.Complete.from_sizes([2])).flatten()
+        tensor([6.0000, 6.0000])
     """
     targets = _check_shared(value, "value", graph, edge_bias, dropout)
     check_shape(src_score, "src_score", value.shape[:2], graph)
@@ -73,11 +79,25 @@ def gatv2_attention(
 ) -> Tensor:
     """Attention with the score att · LeakyReLU(srcⱼ + dstᵢ) + edge_biasᵢⱼ, and `src` as the value.
 
-    `src` is [sources, H, C], `dst` is [targets, H, C] and `att` is [H, C]. The other arguments are
-    as in `gat_attention`. Returns [targets, H, C] in the promoted dtype of `src` and `dst`.
+    Args:
+        src: [sources, H, C].
+        dst: [targets, H, C].
+        att: [H, C].
+        graph: the connectivity. No self loops are added, and a node without sources gets zeros.
+        negative_slope: the negative slope of the LeakyReLU.
+        edge_bias: [E, H], in the order of `edge_index`. Minus infinity masks an edge.
+        dropout: the share of attention weights to drop. Pass 0 outside training.
+        edge_attr: gives each edge a vector, as in `dot_attention`. It is added inside the
+            LeakyReLU, and not to the value, as in `GATv2Conv`.
+        edge_map: [K, H C], as in `dot_attention`.
 
-    `edge_attr` and `edge_map` give each edge a vector, as in `dot_attention`. It is added inside
-    the LeakyReLU, and not to the value.
+    Returns:
+        [targets, H, C] in the promoted dtype of `src` and `dst`.
+
+    Examples:
+        >>> x, att = torch.tensor([1.0, 3.0]).view(2, 1, 1), torch.tensor([[50.0]])
+        >>> ox.ops.gatv2_attention(x, x, att, ox.Complete.from_sizes([2])).flatten()  # the larger
+        tensor([3., 3.])
     """
     targets = _check_shared(src, "src", graph, edge_bias, dropout)
     check_shape(dst, "dst", (targets, *src.shape[1:]), graph)
@@ -114,13 +134,36 @@ def dot_attention(
 ) -> Tensor:
     """Attention with the score scale · queryᵢ · keyⱼ + edge_biasᵢⱼ.
 
-    `query` is [targets, H, C], `key` and `value` are [sources, H, C], and `scale` is 1 / √C by
-    default. The other arguments are as in `gat_attention`. Returns [targets, H, C] in the promoted
-    dtype of the three.
+    Over an `Adjacency`, each edge may add a vector to its source's key and value, as in
+    `TransformerConv`. With `edge_map`, the kernels make each vector when they need it, so nothing
+    of size E H C is stored. Floats then add E K H C to the time: if K is as large as H C, multiply
+    first.
 
-    Over an `Adjacency`, each edge may add a vector to its source's key and value. It is the edge's
-    row of `edge_attr` [E, H, C]. With `edge_map` [K, H C], it is `edge_attr @ edge_map` for floats
-    [E, K], and the sum of the named rows of `edge_map` for integers [E] or [E, columns].
+    | `edge_attr`, in the order of `edge_index` | `edge_map` | the vector |
+    |---|---|---|
+    | floats [E, H, C] | None | the edge's row |
+    | floats [E, K] | [K, H C] | `edge_attr @ edge_map` |
+    | integers [E] or [E, columns] | a small table [K, H C] | the sum of the named rows |
+
+    Args:
+        query: [targets, H, C].
+        key: [sources, H, C].
+        value: [sources, H, C].
+        graph: the connectivity. No self loops are added, and a node without sources gets zeros.
+        scale: by default 1 / √C.
+        edge_bias: [E, H], in the order of `edge_index`. Minus infinity masks an edge.
+        dropout: the share of attention weights to drop. Pass 0 outside training.
+        edge_attr: see the table. Row numbers are checked on each call, which synchronises a GPU.
+        edge_map: see the table. Both get gradients.
+
+    Returns:
+        [targets, H, C] in the promoted dtype of `query`, `key` and `value`.
+
+    Examples:
+        >>> zeros, value = torch.zeros(3, 1, 1), torch.tensor([1.0, 3.0, 5.0]).view(3, 1, 1)
+        >>> graphs = ox.Complete(torch.tensor([0, 0, 1]))
+        >>> ox.ops.dot_attention(zeros, zeros, value, graphs).flatten()  # equal scores: the mean
+        tensor([2., 2., 5.])
     """
     targets = _check_shared(value, "value", graph, edge_bias, dropout)
     check_shape(key, "key", value.shape, graph)

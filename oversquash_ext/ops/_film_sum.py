@@ -25,9 +25,10 @@ def film_sum(
     activation: str = "relu",
     negative_slope: float = 0.01,
 ) -> Tensor:
-    """outᵢ = Σⱼ activation(gateᵢ ⊙ xⱼ + shiftᵢ) over each target's sources, in linear memory.
+    """Sums activation(gateᵢ ⊙ xⱼ + shiftᵢ) over the sources j of each target i.
 
-    This is the message of FiLM, and without a gate that of a one-layer edge MLP.
+    This is the message of FiLM, and without a gate that of a one-layer edge MLP. Nothing is stored
+    for each pair. Time is E C over edges, and n² C for each graph of a `Complete`.
 
     Args:
         x: [sources, C].
@@ -40,6 +41,11 @@ def film_sum(
 
     Returns:
         [targets, C] in the promoted dtype of the three tensors.
+
+    Examples:
+        >>> x = torch.tensor([[1.0], [2.0], [4.0]])
+        >>> ox.ops.film_sum(x, None, -x, ox.Complete.from_sizes([3])).flatten()  # Σ relu(xⱼ − xᵢ)
+        tensor([4., 2., 0.])
     """
     check_features(x, graph)
     if x.dim() != 2:

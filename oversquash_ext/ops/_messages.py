@@ -21,19 +21,26 @@ REDUCTIONS = ("sum", "add", "mean", "max", "min", "softmax")
 
 
 class MessageTerm(NamedTuple):
-    """activation(source[j] + target[i] + edge term), for each edge from j to i.
+    """Stands for activation(sourceⱼ + targetᵢ + edge term), on each edge from j to i.
 
-    Any part may be None, but not all.
+    Any of the three may be None, but not all.
 
     Attributes:
         source: [sources, C].
         target: [targets, C].
-        edge: floats [E, C], in the order of `edge_index`. With `edge_map`, floats [E, K], or
-            int32 or int64 row numbers [E, K].
-        edge_map: [K, C], which makes the edge term `edge @ edge_map`. For row numbers it is a
-            table [T, C], and the edge term is the sum of the K rows.
+        edge: floats [E, C], in the order of `edge_index`. With `edge_map`, floats [E, K], or int32
+            or int64 row numbers [E, K]. Those are checked on each call, which synchronises a GPU.
+        edge_map: [K, C], which makes the edge term `edge @ edge_map`. For row numbers it is a table
+            [T, C], and the edge term is the sum of the K rows. Beyond about 64 features or a few
+            hundred rows, fewer threads share its gradient.
         activation: one of those of `film_sum`, or "softplus".
         negative_slope: the negative slope of "leaky_relu".
+
+    Examples:
+        >>> x, bonds = torch.tensor([[1.0], [2.0]]), torch.tensor([[10.0], [-10.0]])
+        >>> gine = ox.ops.MessageTerm(source=x, edge=bonds, activation="relu")
+        >>> ox.ops.edge_messages(gine, ox.Adjacency(torch.tensor([[0, 1], [1, 0]]), 2)).tolist()
+        [[11.0], [0.0]]
     """
 
     source: Tensor | None = None
@@ -55,15 +62,16 @@ def aggregate_messages(
 ) -> Tensor:
     """Reduces edge_weight · gate ⊙ value over each target's edges, and stores no message.
 
-    No self loops are added. A node without sources gets zeros, and tied maxima or minima share the
+    The only tensor of E × C is the gradient of edge features of that shape. Backward makes each
+    message again, so time is E K C in each of up to three passes. Tied maxima or minima share the
     gradient equally.
 
     Args:
         value: the message.
-        graph: the connectivity.
-        reduce: "sum" (or "add"), "mean", "max", "min" or "softmax". The last is a sum in which
-            each channel of the gate is replaced by its softmax over the target's edges. Without a
-            gate, it takes the softmax of the value.
+        graph: the connectivity. No self loops are added, and a node without sources gets zeros.
+        reduce: "sum" (or "add"), "mean", "max", "min" or "softmax". The last is a sum in which each
+            channel of the gate is replaced by its softmax over the target's edges. Without a gate,
+            it takes the softmax of the value.
         gate: multiplies the value, channel by channel.
         edge_weight: [E], or [E, H] for H heads of C / H adjacent channels each.
         normalize: if given, a sum is divided by the sum of its gates plus this number, as in
@@ -71,6 +79,13 @@ def aggregate_messages(
 
     Returns:
         [targets, C] in the promoted dtype of the floating tensors.
+
+    Examples:
+        >>> graph = ox.Adjacency(torch.tensor([[0, 1], [2, 2]]), 3)
+        >>> x = torch.tensor([[1.0], [2.0], [4.0]])
+        >>> value, gate = ox.ops.MessageTerm(source=x), ox.ops.MessageTerm(target=x)
+        >>> ox.ops.aggregate_messages(value, graph, gate=gate).flatten()  # 4 · 1 + 4 · 2
+        tensor([ 0.,  0., 12.])
     """
     if reduce not in REDUCTIONS:
         raise ValueError(f"reduce must be one of {', '.join(REDUCTIONS)}, not {reduce!r}")
@@ -93,7 +108,7 @@ def edge_messages(
     gate: MessageTerm | None = None,
     heads: int | None = None,
 ) -> Tensor:
-    """Returns gate ⊙ value for each edge, in the order of `edge_index`.
+    """Computes gate ⊙ value for each edge, in the order of `edge_index`.
 
     Args:
         value: the message.
@@ -103,6 +118,13 @@ def edge_messages(
 
     Returns:
         [E, C] or [E, heads], in the promoted dtype of the floating tensors.
+
+    Examples:
+        >>> graph = ox.Adjacency(torch.tensor([[0, 1], [1, 1]]), 2)
+        >>> x = torch.tensor([[1.0, 2.0], [3.0, 4.0]])
+        >>> value, gate = ox.ops.MessageTerm(source=x), ox.ops.MessageTerm(target=x)
+        >>> ox.ops.edge_messages(value, graph, gate=gate, heads=1).tolist()  # xⱼ · xᵢ
+        [[11.0], [25.0]]
     """
     width = _check_terms(value, gate, graph)
     if heads is not None:

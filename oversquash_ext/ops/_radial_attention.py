@@ -36,23 +36,38 @@ def radial_attention(
 
     Each head's bias is a cubic B-spline, which is flat at distance 0 and constant from the cutoff
     on. It is twice differentiable in the positions, even where two nodes meet. Memory is linear in
-    the nodes, for second derivatives too.
+    the nodes, for training on forces too. A pair costs the same for any K; on a GPU, backward holds
+    K + 4 values for each node and head.
+
+    To use another function f of distance, such as Gaussians and an MLP, pass its values at the
+    distances k · cutoff / K as `radial`. The spline smooths them: away from both ends it differs
+    from f by about f″ · (cutoff / K)² / 6.
 
     Args:
         query: [targets, H, C].
         key: [sources, H, C].
         value: [sources, H, C].
         graph: the nodes of each graph. Pairs beyond the cutoff still attend to each other.
-        pos: [N, D], with D from 1 to 3, or for two sets of nodes (source_pos, target_pos). If it is
-            float64, the whole op runs in float64.
-        radial: [H, K], the spline's coefficients. Column k is close to the bias at the distance
-            k · cutoff / K, and the last column is the bias from the cutoff on.
+        pos: [N, D], with D from 1 to 3, or for two sets of nodes (source_pos, target_pos). There
+            are no periodic boundaries. Positions are subtracted in float32 or more, even under
+            autocast, and float64 ones make the whole op run in float64.
+        radial: [H, K], the spline's finite coefficients. Column k is close to the bias at the
+            distance k · cutoff / K, and the last column is the bias from the cutoff on.
         cutoff: a distance, in the unit of `pos`.
         scale: by default 1 / √C.
         dropout: the share of attention weights to drop. Pass 0 outside training.
 
     Returns:
         [targets, H, C] in the promoted dtype of `query`, `key` and `value`.
+
+    Examples:
+        >>> pos, graph = torch.randn(5, 3, requires_grad=True), ox.Complete.from_sizes([3, 2])
+        >>> radial = torch.nn.Parameter(torch.zeros(4, 32))
+        >>> out = ox.ops.radial_attention(*torch.randn(3, 5, 4, 16), graph, pos, radial, 6.0)
+        >>> (forces,) = torch.autograd.grad(-out.square().sum(), pos, create_graph=True)
+        >>> forces.square().mean().backward()  # a loss on the forces reaches the spline
+        >>> radial.grad.shape
+        torch.Size([4, 32])
     """
     _check(query, key, value, graph, radial, cutoff, dropout)
     pos = _joined_positions(pos, graph)

@@ -28,7 +28,22 @@ def scatter_sum(
     out: Tensor | None = None,
     dim_size: int | None = None,
 ) -> Tensor:
-    """`scatter` with `reduce="sum"`."""
+    """Sums the entries of `src` that share an `index` along `dim`, as `scatter` does.
+
+    Args:
+        src: floating-point or integer values, of any shape.
+        index: int32 or int64, [src.size(dim)] or broadcast to `src`.
+        dim: the dimension to sum along.
+        out: is added to in place, and returned.
+        dim_size: by default the largest index plus one.
+
+    Returns:
+        The shape and dtype of `src`, with `dim_size` entries along `dim`.
+
+    Examples:
+        >>> ox.ops.scatter_sum(torch.tensor([1, 2, 4]), torch.tensor([0, 0, 2]))
+        tensor([3, 0, 4])
+    """
     return scatter(src, index, dim, out, dim_size)
 
 
@@ -42,19 +57,30 @@ def scatter(
 ) -> Tensor:
     """Reduces the entries of `src` that share an `index` along `dim`.
 
-    A segment without entries gets 0, or 1 for "mul". The index is checked and sorted on every call:
-    to reuse it, build an `Adjacency` and call `aggregate`.
+    A segment without entries gets 0, or 1 for "mul". Ties and NaN are as in `aggregate`;
+    `oversquash_ext.torch_scatter` has torch_scatter's own rules. Integers and "mul" go through
+    torch's ops, so on CUDA "mul" is not bitwise repeatable.
+
+    The index is checked and sorted on every call, which synchronises a GPU. To reuse it, build an
+    `Adjacency` and call `aggregate`.
 
     Args:
-        src: floating-point or integer values. An integer mean is rounded down.
+        src: floating-point or integer values, of any shape. An integer mean is rounded down.
         index: int32 or int64. A 1-D index runs along `dim`. Any other gains trailing dimensions and
             is broadcast to the shape of `src`.
         dim: the dimension to reduce along.
         out: updated in place and returned. Its values join the reduction; for "mean" they join the
             sum but not the count.
-        dim_size: the size of the result along `dim`; by default the largest index plus one. `out`
-            overrides it.
+        dim_size: by default the largest index plus one. `out` overrides it.
         reduce: "sum" (or "add"), "mean", "max", "min" or "mul".
+
+    Returns:
+        The shape and dtype of `src`, with `dim_size` entries along `dim`.
+
+    Examples:
+        >>> src, index = torch.tensor([1.0, 3.0, 4.0]), torch.tensor([0, 0, 2])
+        >>> ox.ops.scatter(src, index, dim_size=4, reduce="mean")
+        tensor([2., 0., 4., 0.])
     """
     reduce = "sum" if reduce == "add" else reduce
     dim = _check_call(src, index, dim, reduce)
