@@ -27,8 +27,19 @@ def explain(model: torch.nn.Module) -> str:
 
     It reports each layer's latest call in training and in evaluation. For a mode that has not run,
     it gives the method that is expected, and says so. For a layer of several steps, it says which
-    still read the real edges. Costs leave out the linear maps: n is a graph's nodes, E its edges,
-    d the width and K the hops.
+    still read the real edges.
+
+    Args:
+        model: any module, changed or not.
+
+    Returns:
+        A few lines for each layer. Costs leave out the linear maps. In them, n is a graph's nodes,
+        E its edges, d the width and K the hops.
+
+    Examples:
+        >>> print(ox.explain(ox.nn.FullyAdjacent(ox.nn.SAGEConv(8, 8))))
+        model (SAGEConv): fully adjacent
+          pool, broadcast, add the node's own term; cost n d (expected: it has not run yet)
     """
     check_model(model)
     is_accelerated = any(own.is_accelerated for own in map(context_of, model.modules()) if own)

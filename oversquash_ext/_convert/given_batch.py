@@ -49,9 +49,15 @@ def graphs(batch: Any = None, *, mask: Tensor | None = None) -> Iterator[None]:
     layer is handed within the block comes first.
 
     Args:
-        batch: the graph of each node, a `Complete` or a PyG `Batch`. For two sets of nodes, a pair
-            of batches; for several node types, a `batch_dict`.
-        mask: the real nodes of padded input, for dense layers.
+        batch: [N], the graph of each node, a `Complete` or a PyG `Batch`. For two sets of nodes, a
+            pair of batches; for several node types, a `batch_dict`.
+        mask: [B, N], the real nodes of padded input, for dense layers.
+
+    Examples:
+        >>> layer = ox.nn.FullyAdjacent(ox.nn.GINConv(torch.nn.Identity()))  # xᵢ + Σⱼ xⱼ
+        >>> with ox.graphs(torch.tensor([0, 0, 1])):
+        ...     layer(torch.ones(3, 1)).tolist()
+        [[3.0], [3.0], [2.0]]
     """
     arguments = {} if mask is None and batch is None else _as_arguments(batch, mask)
     if not arguments:

@@ -22,7 +22,8 @@ class EdgesAndPairs(GraphValue):
     Examples:
         >>> edges = ox.Adjacency(torch.tensor([[0], [1]]), 2)
         >>> both = ox.EdgesAndPairs(edges, ox.Complete.from_sizes([2], self_pairs=False))
-        >>> ox.nn.GINConv(torch.nn.Identity())(torch.tensor([[1.0], [10.0]]), both).tolist()
+        >>> layer = ox.nn.GINConv(torch.nn.Identity())  # xᵢ + Σⱼ xⱼ
+        >>> layer(torch.tensor([[1.0], [10.0]]), both).tolist()  # node 1 hears node 0 twice
         [[11.0], [12.0]]
     """
 

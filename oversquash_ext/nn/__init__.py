@@ -1,4 +1,21 @@
-"""Layers that take any kind of graph. Each `*Conv` has PyG's constructor and parameter names."""
+"""Layers that need no PyG, and take a raw `edge_index` or any kind of graph.
+
+Each `*Conv` has the constructor and the parameter names of PyG's layer of that name. The attention
+layers do not return their weights; in FA, `attention_weights` gives them.
+
+Each `*Layer` but `GPSLayer` is a relational layer of Brockschmidt (ICML 2020), on which the paper's
+QM9 and VarMisuse results rest. In their formulas, Σ runs over the edges j → i of every relation r,
+and σ is `activation`: "identity", "relu", "leaky_relu", "elu", "gelu", "silu", "tanh" or "sigmoid".
+Their times over all pairs are for n nodes of width d, and leave out the linear maps of nodes.
+
+- Each matrix is a parameter [relations, inputs, outputs]. Only the cell and LayerNorm have biases.
+- A node without edges has the sum 0. No self loops are added: give them a relation.
+- The details are those of the authors' TensorFlow 1 code, as far as we know its defaults: Glorot
+  weights, a slope of 0.2, and ε = 10⁻¹² in LayerNorm. So they differ from PyG's layers.
+- Memory is n d, and a matrix meets each node that has an edge of its relation once. They share an
+  index, which an `Adjacency` keeps, so pass the same one to all layers. Building it does not
+  synchronise a GPU.
+"""
 
 from oversquash_ext._convert.module import FullyAdjacent
 from oversquash_ext._layers.encodings import laplacian_encoding, random_walk_encoding

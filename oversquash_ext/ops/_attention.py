@@ -46,8 +46,8 @@ def gat_attention(
     Examples:
         >>> value = torch.tensor([0.0, 8.0]).view(2, 1, 1)
         >>> score = torch.tensor([[1.0], [3.0]]).log()  # for the weights 1/4 and 3/4
-        >>> ox.ops.gat_attention(value, score, score, ox.Complete.from_sizes([2])).flatten()
-        tensor([6.0000, 6.0000])
+        >>> ox.ops.gat_attention(value, score, score, ox.Complete.from_sizes([2])).flatten().round()
+        tensor([6., 6.])
     """
     targets = _check_shared(value, "value", graph, edge_bias, dropout)
     check_shape(src_score, "src_score", value.shape[:2], graph)

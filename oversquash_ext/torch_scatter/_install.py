@@ -22,6 +22,12 @@ def install() -> None:
 
     Raises:
         RuntimeError: if the real package is already imported.
+
+    Examples:
+        >>> ox.torch_scatter.install()
+        >>> import torch_scatter
+        >>> torch_scatter is ox.torch_scatter
+        True
     """
     package = sys.modules[__package__]
     if (present := sys.modules.get(_NAME)) is package:

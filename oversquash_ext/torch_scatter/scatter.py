@@ -12,7 +12,23 @@ def scatter_sum(
     out: Tensor | None = None,
     dim_size: int | None = None,
 ) -> Tensor:
-    """Sums the entries of `src` that share an `index` along `dim`. See `scatter`."""
+    """Sums the entries of `src` that share an `index` along `dim`.
+
+    Args:
+        src: floating-point or integer values, of any shape.
+        index: [src.size(dim)], or broadcast to `src`.
+        dim: the dimension to reduce along.
+        out: joins the reduction, and is updated in place.
+        dim_size: the number of groups; by default the largest index plus one.
+
+    Returns:
+        The shape of `src`, with `dim_size` entries along `dim`.
+
+    Examples:
+        >>> src, index = torch.tensor([1, 5, 4]), torch.tensor([0, 0, 2])
+        >>> ox.torch_scatter.scatter_sum(src, index)
+        tensor([6, 0, 4])
+    """
     return run("scatter", "sum", src, index, dim, out, dim_size)[0]
 
 
@@ -23,7 +39,23 @@ def scatter_add(
     out: Tensor | None = None,
     dim_size: int | None = None,
 ) -> Tensor:
-    """Another name for `scatter_sum`."""
+    """Sums each group, as `scatter_sum` does.
+
+    Args:
+        src: floating-point or integer values, of any shape.
+        index: [src.size(dim)], or broadcast to `src`.
+        dim: the dimension to reduce along.
+        out: joins the reduction, and is updated in place.
+        dim_size: the number of groups; by default the largest index plus one.
+
+    Returns:
+        The shape of `src`, with `dim_size` entries along `dim`.
+
+    Examples:
+        >>> src, index = torch.tensor([1, 5, 4]), torch.tensor([0, 0, 2])
+        >>> ox.torch_scatter.scatter_add(src, index)
+        tensor([6, 0, 4])
+    """
     return run("scatter", "sum", src, index, dim, out, dim_size)[0]
 
 
@@ -34,7 +66,23 @@ def scatter_mul(
     out: Tensor | None = None,
     dim_size: int | None = None,
 ) -> Tensor:
-    """Multiplies each group. An empty one gives 1."""
+    """Multiplies each group. An empty one gives 1.
+
+    Args:
+        src: floating-point or integer values, of any shape.
+        index: [src.size(dim)], or broadcast to `src`.
+        dim: the dimension to reduce along.
+        out: joins the reduction, and is updated in place.
+        dim_size: the number of groups; by default the largest index plus one.
+
+    Returns:
+        The shape of `src`, with `dim_size` entries along `dim`.
+
+    Examples:
+        >>> src, index = torch.tensor([1, 5, 4]), torch.tensor([0, 0, 2])
+        >>> ox.torch_scatter.scatter_mul(src, index)
+        tensor([5, 1, 4])
+    """
     return run("scatter", "mul", src, index, dim, out, dim_size)[0]
 
 
@@ -45,7 +93,23 @@ def scatter_mean(
     out: Tensor | None = None,
     dim_size: int | None = None,
 ) -> Tensor:
-    """Averages each group. A mean of integers is rounded down."""
+    """Averages each group. A mean of integers is rounded down.
+
+    Args:
+        src: floating-point or integer values, of any shape.
+        index: [src.size(dim)], or broadcast to `src`.
+        dim: the dimension to reduce along.
+        out: joins the sum but not the count, and is updated in place.
+        dim_size: the number of groups; by default the largest index plus one.
+
+    Returns:
+        The shape of `src`, with `dim_size` entries along `dim`.
+
+    Examples:
+        >>> src, index = torch.tensor([1, 5, 4]), torch.tensor([0, 0, 2])
+        >>> ox.torch_scatter.scatter_mean(src, index)
+        tensor([3, 0, 4])
+    """
     return run("scatter", "mean", src, index, dim, out, dim_size)[0]
 
 
@@ -56,7 +120,23 @@ def scatter_min(
     out: Tensor | None = None,
     dim_size: int | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Returns each group's minimum and its place, as `scatter_max` does the maximum."""
+    """Finds each group's minimum and its place, as `scatter_max` does the maximum.
+
+    Args:
+        src: floating-point or integer values, of any shape.
+        index: [src.size(dim)], or broadcast to `src`.
+        dim: the dimension to reduce along.
+        out: joins the reduction, and is updated in place.
+        dim_size: the number of groups; by default the largest index plus one.
+
+    Returns:
+        (values, places), each in the shape of `src` with `dim_size` entries along `dim`.
+
+    Examples:
+        >>> src, index = torch.tensor([1, 5, 4]), torch.tensor([0, 0, 2])
+        >>> ox.torch_scatter.scatter_min(src, index)
+        (tensor([1, 0, 4]), tensor([0, 3, 2]))
+    """
     return run("scatter", "min", src, index, dim, out, dim_size)
 
 
@@ -67,10 +147,25 @@ def scatter_max(
     out: Tensor | None = None,
     dim_size: int | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Returns each group's maximum, and the first place along `dim` that has it.
+    """Finds each group's maximum, and the first place along `dim` that has it.
 
     That place gets the whole gradient. NaN, -inf and the type's lowest value never win. A group
     without a winner gives 0, and the place `src.size(dim)`.
+
+    Args:
+        src: floating-point or integer values, of any shape.
+        index: [src.size(dim)], or broadcast to `src`.
+        dim: the dimension to reduce along.
+        out: joins the reduction, and is updated in place.
+        dim_size: the number of groups; by default the largest index plus one.
+
+    Returns:
+        (values, places), each in the shape of `src` with `dim_size` entries along `dim`.
+
+    Examples:
+        >>> src, index = torch.tensor([1, 5, 4]), torch.tensor([0, 0, 2])
+        >>> ox.torch_scatter.scatter_max(src, index)
+        (tensor([5, 0, 4]), tensor([1, 3, 2]))
     """
     return run("scatter", "max", src, index, dim, out, dim_size)
 
@@ -86,15 +181,22 @@ def scatter(
     """Reduces the entries of `src` that share an `index` along `dim`.
 
     Args:
-        src: floating-point or integer values.
+        src: floating-point or integer values, of any shape.
         index: int64 or int32. A 1-D index runs along `dim`. Any other gains trailing dimensions and
             is broadcast to the shape of `src`.
         dim: the dimension to reduce along.
         out: updated in place and returned. Its values join the reduction; for "mean" they join the
             sum but not the count.
-        dim_size: the size of the result along `dim`; by default the largest index plus one. `out`
-            overrides it.
+        dim_size: the number of groups; by default the largest index plus one. `out` overrides it.
         reduce: "sum" (or "add"), "mean", "min", "max" or "mul".
+
+    Returns:
+        The shape of `src`, with `dim_size` entries along `dim`.
+
+    Examples:
+        >>> src, index = torch.tensor([[1, 2], [3, 4]]), torch.tensor([1, 1])
+        >>> ox.torch_scatter.scatter(src, index, dim=0, reduce="max").tolist()
+        [[0, 0], [3, 4]]
     """
     if reduce not in ["sum", "add", "mean", "min", "max", "mul"]:
         raise ValueError(

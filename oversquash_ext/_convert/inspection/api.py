@@ -63,16 +63,32 @@ def attention_weights(
 ) -> Iterator[AttentionWeights]:
     """Collects the attention weights of chosen targets from the fully-adjacent layers that run.
 
-    In `with attention_weights(model, targets) as weights:`, call the model by any method. Then
-    `weights[name]` is that layer's `(edge_index, alpha)`, of shapes [2, P] and [P, heads], for the
-    P edges and pairs into the targets. `alpha` is taken before dropout, and has no gradient. For a
-    layer that attended several times, `weights.runs(name)` lists them. Only this thread's calls
-    count, and the model's results stay as they are.
+    Within the block, call the model by any method. Only this thread's calls count, and the model's
+    results stay as they are. Layers have their names from `model.named_modules()`. One without
+    attention is left out, and it is an error if none has any.
+
+    With `keep_edges=True`, a real edge has a row of its own, just before that of its pair. With
+    `edge_weight="mean"`, a pair's 1/n is part of its weight, so each target's weights still sum to
+    1.
 
     Args:
         model: a model that `fully_adjacent` has changed, or that holds or is a `FullyAdjacent`.
-        targets: node numbers or a bool mask. A dict gives them by the name of each layer to look
-            at, as the node types of a heterogeneous model need.
+        targets: node numbers, or a bool [N]. Padded nodes are numbered as the rows of `x[mask]`. A
+            dict gives them by the name of each layer to look at, as the node types of a
+            heterogeneous model need.
+
+    Yields:
+        `weights`, where `weights[name]` is that layer's `(edge_index, alpha)`, of shapes [2, P] and
+        [P, heads], for the P edges and pairs into the targets, sorted by target and then by source.
+        `alpha` is taken before dropout, in 32 bits or more, and has no gradient. For a layer that
+        attended several times, `weights[name]` raises, and `weights.runs(name)` lists them.
+
+    Examples:
+        >>> layer = ox.nn.FullyAdjacent(ox.nn.GATConv(8, 8))
+        >>> with ox.attention_weights(layer, targets=[2]) as weights:
+        ...     out = layer(torch.ones(4, 8), batch=torch.tensor([0, 0, 1, 1]))
+        >>> [part.tolist() for part in weights[""]]  # the name of the model itself
+        [[[2, 3], [2, 2]], [[0.5], [0.5]]]
     """
     runners = _fully_adjacent_runners(model)
     by_name = targets if isinstance(targets, Mapping) else dict.fromkeys(runners, targets)

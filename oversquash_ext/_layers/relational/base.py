@@ -85,6 +85,17 @@ class RelationalLayer(GraphLayer):
     def forward(
         self, x: Features, edge_index: Graph | Tensor, edge_type: Tensor | int | None = None
     ) -> Tensor:
+        """Sums the messages of every relation, and updates each node.
+
+        Args:
+            x: [N, in_channels], or a pair (sources, targets).
+            edge_index: [2, E], which is sorted anew on each call, or any kind of graph.
+            edge_type: [E] beside a raw `edge_index`; an `Adjacency` brings its own. With a
+                `Complete` it is one number, by default 0.
+
+        Returns:
+            [targets, out_channels].
+        """
         return self._run(x, edge_index, edge_type)
 
     def _run(

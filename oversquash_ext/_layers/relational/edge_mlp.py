@@ -10,9 +10,23 @@ from oversquash_ext.ops._pool import broadcast, pool
 
 
 class EdgeMLPLayer(RelationalLayer):
-    """LayerNorm(Σ σ([xⱼ, xᵢ] Wᵣ)), or with one hidden layer LayerNorm(Σ σ(ELU([xⱼ, xᵢ] Wᵣ) Vᵣ)).
+    """Edge-MLP: LayerNorm(Σ σ([xⱼ, xᵢ] Wᵣ)), in n² d time over all pairs.
 
-    These are Edge-MLP0 and Edge-MLP1. `weight` is W, and `out_weight` is V.
+    With a hidden layer it is LayerNorm(Σ σ(ELU([xⱼ, xᵢ] Wᵣ) Vᵣ)). V works edge by edge, so that
+    takes n² d² time, and under `torch.compile` or `torch.func` it lists the pairs, up to 5 million.
+    `weight` is W, and `out_weight` is V.
+
+    Args:
+        in_channels: the input's width.
+        out_channels: the output's width.
+        num_relations: the number of edge types.
+        hidden_layers: 0 for Edge-MLP0, or 1 for Edge-MLP1.
+        activation: σ.
+
+    Examples:
+        >>> layer = ox.nn.EdgeMLPLayer(8, 16, hidden_layers=1)
+        >>> layer(torch.randn(5, 8), ox.Complete.from_sizes([3, 2])).shape
+        torch.Size([5, 16])
     """
 
     def __init__(

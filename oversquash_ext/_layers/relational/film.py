@@ -6,9 +6,21 @@ from oversquash_ext.graph._typed import TypedEdges
 
 
 class FiLMLayer(RelationalLayer):
-    """GNN-FiLM: LayerNorm(Σ σ(gate ⊙ xⱼ Wᵣ + shift)), where [gate, shift] = xᵢ `film_weight`ᵣ.
+    """GNN-FiLM: LayerNorm(Σ σ(gate ⊙ xⱼ Wᵣ + shift)), where [gate, shift] = xᵢ Fᵣ.
 
-    Unlike `FiLMConv`, it sums, normalises, and has no skip or bias.
+    `weight` is W, and `film_weight` is F. Unlike `FiLMConv`, it sums, normalises, and has no skip
+    or bias. Over all pairs it takes n² d time.
+
+    Args:
+        in_channels: the input's width.
+        out_channels: the output's width.
+        num_relations: the number of edge types.
+        activation: σ.
+
+    Examples:
+        >>> edges = ox.Adjacency(torch.tensor([[0, 1], [1, 2]]), 5, edge_type=torch.tensor([0, 2]))
+        >>> ox.nn.FiLMLayer(8, 16, num_relations=3)(torch.randn(5, 8), edges).shape
+        torch.Size([5, 16])
     """
 
     def __init__(

@@ -11,7 +11,20 @@ from oversquash_ext.ops import aggregate
 class GGNNLayer(RelationalLayer):
     """One step of a gated graph network: cell(Σ xⱼ Wᵣ, xᵢ).
 
-    `cell` is "gru", as Keras 2.2 defines it, or "rnn": σ(m A + xᵢ B + b).
+    `weight` is W. Over all pairs it takes n d time.
+
+    Args:
+        channels: the width of input and output.
+        num_relations: the number of edge types.
+        activation: σ, in the cell.
+        cell: "gru", as Keras 2.2 defines it, with hard-sigmoid gates and a reset before its matrix.
+            Or "rnn", which is σ(m A + xᵢ B + b) for the sum m.
+
+    Examples:
+        >>> edges = ox.Adjacency(torch.tensor([[0, 1], [1, 2]]), 5)
+        >>> both = ox.EdgesAndPairs(edges, ox.Complete.from_sizes([3, 2]))  # relations 0 and 1
+        >>> ox.nn.GGNNLayer(8, num_relations=2)(torch.randn(5, 8), both).shape
+        torch.Size([5, 8])
     """
 
     def __init__(

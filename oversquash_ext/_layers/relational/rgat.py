@@ -15,10 +15,21 @@ from oversquash_ext.reference import accumulator
 
 
 class RGATLayer(RelationalLayer):
-    """σ(Σ α xⱼ Wᵣ) in each head, with one softmax α over a node's edges of all relations.
+    """Relational GAT: σ(Σ α xⱼ Wᵣ), with one softmax α over a node's edges of all relations.
 
-    An edge's score is LeakyReLU(`att`ᵣ · [xⱼ Wᵣ, xᵢ Wᵣ]), on the head's own channels. The heads
-    divide `out_channels` between them.
+    An edge's score is LeakyReLU(`att`ᵣ · [xⱼ Wᵣ, xᵢ Wᵣ]), on the head's own channels. `weight` is
+    W. Over all pairs it takes n log n + n d time.
+
+    Args:
+        in_channels: the input's width.
+        out_channels: the output's width.
+        num_relations: the number of edge types.
+        heads: the number of heads, which divide `out_channels` between them.
+        activation: σ.
+
+    Examples:
+        >>> ox.nn.RGATLayer(8, 16, heads=4)(torch.randn(5, 8), ox.Complete.from_sizes([3, 2])).shape
+        torch.Size([5, 16])
     """
 
     def __init__(

@@ -10,9 +10,21 @@ from oversquash_ext.reference import accumulator
 
 
 class RGCNLayer(RelationalLayer):
-    """σ(Σ xⱼ Wᵣ / (cᵣᵢ + 10⁻⁷)), where cᵣᵢ counts the edges of relation r into node i.
+    """Relational GCN: σ(Σ xⱼ Wᵣ / (cᵣᵢ + 10⁻⁷)), where cᵣᵢ counts the edges of r into i.
 
-    Unlike `RGCNConv`, it has an activation, and no root weight or bias.
+    `weight` is W. Unlike `RGCNConv`, it has an activation, and no root weight or bias. Over all
+    pairs it takes n d time.
+
+    Args:
+        in_channels: the input's width.
+        out_channels: the output's width.
+        num_relations: the number of edge types.
+        activation: σ.
+
+    Examples:
+        >>> layer = ox.nn.RGCNLayer(8, 16, num_relations=3)
+        >>> layer(torch.randn(5, 8), torch.tensor([[0, 1], [1, 2]]), torch.tensor([0, 2])).shape
+        torch.Size([5, 16])
     """
 
     def __init__(

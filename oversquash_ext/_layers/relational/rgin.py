@@ -7,7 +7,20 @@ from oversquash_ext.ops import aggregate
 
 
 class RGINLayer(RelationalLayer):
-    """LayerNorm(σ(Σ σ(σ(xⱼ Wᵣ) Vᵣ))), with `weight` as W and `out_weight` as V."""
+    """Relational GIN: LayerNorm(σ(Σ σ(σ(xⱼ Wᵣ) Vᵣ))).
+
+    `weight` is W, and `out_weight` is V. Over all pairs it takes n d time.
+
+    Args:
+        in_channels: the input's width.
+        out_channels: the output's width.
+        num_relations: the number of edge types.
+        activation: σ.
+
+    Examples:
+        >>> ox.nn.RGINLayer(8, 16)(torch.randn(5, 8), ox.Complete.from_sizes([3, 2])).shape
+        torch.Size([5, 16])
+    """
 
     def __init__(
         self,

@@ -11,9 +11,23 @@ def scatter_std(
     dim_size: int | None = None,
     unbiased: bool = True,
 ) -> Tensor:
-    """The standard deviation of each group, whose divisor gains 1e-6.
+    """Takes the standard deviation of each group, whose divisor gains 1e-6.
 
-    The squared distances are added to `out`, and the result is a new tensor made from that sum.
+    Args:
+        src: floating-point or integer values, of any shape.
+        index: [src.size(dim)], or broadcast to `src`.
+        dim: the dimension to reduce along.
+        out: the squared distances are added to it. The result is a new tensor made from that sum.
+        dim_size: the number of groups; by default the largest index plus one.
+        unbiased: whether to divide by one less than the count.
+
+    Returns:
+        The shape of `src`, with `dim_size` entries along `dim`.
+
+    Examples:
+        >>> src, index = torch.tensor([1.0, 5.0, 4.0]), torch.tensor([0, 0, 1])
+        >>> ox.torch_scatter.scatter_std(src, index, unbiased=False)
+        tensor([2.0000, 0.0000])
     """
     values, option = src if src.is_floating_point() else src.float(), float(unbiased)
     if out is None:
