@@ -1,4 +1,4 @@
-"""Finds the pages of the manual, and reads and writes their Markdown."""
+"""Finds the pages of the manual, and reads their Markdown."""
 
 import re
 from typing import NamedTuple
@@ -7,7 +7,7 @@ import pytest
 
 from support import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 _FENCED = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.DOTALL | re.MULTILINE)
 
 
@@ -27,20 +27,6 @@ def blocks(page):
 
 def prose(page):
     return _FENCED.sub("", page.read_text(encoding="utf-8"))
-
-
-def anchor(heading):
-    """As GitHub makes it."""
-    return re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-")
-
-
-def link(text, heading):
-    return f"[{text}](#{anchor(heading)})"
-
-
-def table(header, rows):
-    lines = [header, ["---"] * len(header), *rows]
-    return "\n".join("| " + " | ".join(c.replace("|", r"\|") for c in row) + " |" for row in lines)
 
 
 def each_page(language=None):
