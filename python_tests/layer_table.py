@@ -1,6 +1,5 @@
-"""Writes docs/layers.md from what the adapters answer. Run it after changing one."""
+"""Writes the tables in docs/accelerate.md from the adapters. Run it after changing one."""
 
-import textwrap
 import warnings
 from collections import defaultdict
 
@@ -27,7 +26,8 @@ from pyg_support import (
 )
 from support import ROOT
 
-PAGE = ROOT / "docs" / "layers.md"
+PAGE = ROOT / "docs" / "accelerate.md"
+MARK = "<!-- python_tests/layer_table.py writes the rest of this page. -->"
 NEED_OTHER_LIBRARIES = ("CuGraph", "DynamicEdge", "FusedGAT", "GravNet", "Spline", "XConv")
 NEED_OTHER_LIBRARIES += ("PANConv",)
 BLOCKS = ("AntiSymmetricConv", "DirGNNConv", "GPSConv", "HeteroConv")
@@ -56,26 +56,17 @@ def _plan(layer):
     return FullyAdjacentForward(layer, values, "", self_pairs=True).static_plans(layer)[1]
 
 
-def _row(name, option, layer):
+def _cells(name, layer):
     plan, sparse = _plan(layer), plans_on_edges(layer)[1]
     how = (
         plan[1:3] if isinstance(plan, Plan) else ("its own code, in tiles", "n² d time, n d memory")
     )
-    cells = [
-        ", ".join(filter(None, [f"`{name}`", option])),
-        *how,
-        "fast form" if isinstance(sparse, Plan) else "" if name in DENSE else "its own code",
-        "yes" if name in ox.nn.__all__ else "",
-    ]
-    return f"| {' | '.join(cells)} |"
+    accelerated = "its own code" if name not in DENSE else "left alone"
+    return *how, "fast form" if isinstance(sparse, Plan) else accelerated
 
 
 def _listed(names):
     return ", ".join(f"`{name}`" for name in sorted(names))
-
-
-def _paragraph(start, names):
-    return textwrap.fill(f"{start} {_listed(names)}.", 100)
 
 
 def _cost_of_own_code(conv):
@@ -92,43 +83,34 @@ def _cost_of_own_code(conv):
 
 def page():
     fast = [name for name in FAST if " " not in name]
-    rows = [
-        _row(name, option, make())
-        for name in fast
-        for option, make in OPTIONS.get(name, {"": FAST[name]}).items()
-    ]
+    by_method = defaultdict(list)
+    for name in fast:
+        for option, make in OPTIONS.get(name, {"": FAST[name]}).items():
+            by_method[_cells(name, make())].append(
+                f"`{name}` ({option})" if option else f"`{name}`"
+            )
     for name in DENSE:
         arguments = [nn.Identity()] if name == "DenseGINConv" else [5, 6]
-        rows.append(_row(name, "", getattr(pyg, name)(*arguments)))
-    by_cost, refused = defaultdict(list), []
+        by_method[_cells(name, getattr(pyg, name)(*arguments))].append(f"`{name}`")
+    rows = [f"| {', '.join(names)} | {' | '.join(cells)} |" for cells, names in by_method.items()]
+    by_cost, by_refusal = defaultdict(list), defaultdict(list)
     for name in sorted(set(ALL_CLASSES) - {*fast, *BLOCKS}):
         if not name.startswith(NEED_OTHER_LIBRARIES):
             try:
                 by_cost[_cost_of_own_code(make_default(name))].append(name)
             except TypeError as error:
-                refused.append(f"| `{name}` | {str(error).partition(': ')[2].rstrip('.')} |")
-    lowered = [f"| {cost} | {_listed(names)} |" for cost, names in sorted(by_cost.items())]
+                by_refusal[str(error).partition(": ")[2].rstrip(".")].append(name)
+    by_cost.update({f"refused: {reason}": names for reason, names in by_refusal.items()})
+    lowered = [f"| {_listed(names)} | {cost} |" for cost, names in sorted(by_cost.items())]
     parts = [
-        "# Layers",
-        "`python python_tests/layer_table.py` writes this page from the adapters. For the layers "
-        "of your own\nmodel, with their options, call `explain`.",
-        "## With a fast form",
-        "Costs are for one graph of n nodes and width d, with K hops, and leave out the linear "
-        "maps. The\ncolumns on the right say how `accelerate` runs each, and which "
-        "`ox.nn` has too.",
-        "\n".join(
-            ["| layer | FA method | cost | `accelerate` | `ox.nn` |", "|---" * 5 + "|", *rows]
-        ),
-        "## By their own code",
-        "These run [on lazy edges](your-own-layer.md), as subclasses and your own layers do. The "
-        "costs are those of FA\nwith their default options.",
-        "\n".join(["| cost | layers |", "|---|---|", *lowered]),
-        _paragraph("These blocks are served through the layers within them:", BLOCKS),
-        "`accelerate` also speeds up the [attention of `GPSConv`](accelerate.md).",
-        "## Refused",
-        "\n".join(["| layer | reason |", "|---|---|", *refused]),
-        "Layers that need a library beside PyG are not listed. They run their own code if they "
-        "take an\n`edge_index`, and are refused otherwise.",
+        PAGE.read_text(encoding="utf-8").partition(MARK)[0] + MARK,
+        "These have a fast form under FA; their subclasses do not. Costs are for one graph of n "
+        "nodes and width d,\nwith K hops, and leave out the linear maps.",
+        "\n".join(["| layers | FA method | FA cost | `accelerate` |", "|---" * 4 + "|", *rows]),
+        "The others run [their own code](your-own-layer.md). With their default options:",
+        "\n".join(["| layers | FA cost |", "|---|---|", *lowered]),
+        f"{_listed(BLOCKS)} are served through the layers within them.\nLayers that need a library "
+        "beside PyG run their own code if they take an `edge_index`, and are refused otherwise.",
     ]
     return "\n\n".join(parts) + "\n"
 
