@@ -145,6 +145,23 @@ def add_self_loops(
 ) -> None: ...
 def check_batch(verdicts: Tensor, batch: Tensor, edge_index: Tensor, /) -> None: ...
 
+# host_edges.cpp
+class HostEdges: ...
+
+def host_edges(edge_index: Tensor, sources: int, targets: int, /) -> HostEdges | None: ...
+def host_slots(
+    edges: HostEdges, edge_type: Tensor, relations: int, /
+) -> tuple[list[int], list[int], HostEdges, HostEdges, HostEdges, HostEdges]: ...
+def sum_edges(
+    out: Tensor,
+    x: Tensor,
+    weight: Tensor | None,
+    edges: HostEdges,
+    is_mean: bool,
+    transposed: bool,
+    /,
+) -> None: ...
+
 # by_group.cpp
 class HostGroups:
     @property

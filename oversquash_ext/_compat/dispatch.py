@@ -10,6 +10,8 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.overrides import has_torch_function, has_torch_function_unary
 
+from oversquash_ext._compat.tensors import saved_tensor_hook
+
 # Within this context, a registered op skips its autograd kernel.
 below_autograd = torch._C._AutoDispatchBelowAutograd
 # A context that turns forward-mode derivatives on or off. torch turns them off inside a `jvp`.
@@ -76,6 +78,14 @@ def is_plain(tensor: Tensor) -> bool:
         or (_included_keys().raw_repr() | _keys_of(tensor).raw_repr()) & ~_PLAIN_KEYS
         or may_carry_tangents()
     )
+
+
+def is_unobserved(tensor: Tensor) -> bool:
+    """`is_plain`, where neither a profiler nor a hook on saved tensors would notice a shortcut.
+
+    Checkpointing is such a hook. Its replay must save what the first run did, under any mode.
+    """
+    return is_plain(tensor) and not is_profiling() and saved_tensor_hook() is None
 
 
 def may_carry_tangents() -> bool:

@@ -55,6 +55,11 @@ def is_observed(module: nn.Module) -> bool:
     return is_hooked(module) or any(global_hook_tables())
 
 
+def runs_bare(module: nn.Module) -> bool:
+    """Whether a call runs the `forward` of its class, and nothing else."""
+    return not (module._forward_pre_hooks or is_observed(module) or module._compiled_call_impl)
+
+
 def run_pre_hooks(module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
     """Runs a module's forward pre-hooks, and returns the arguments as they leave them."""
     for number, hook in list(module._forward_pre_hooks.items()):
@@ -77,6 +82,11 @@ def run_forward_hooks(module: nn.Module, args: Any, kwargs: Any, output: Any) ->
 def child_table(module: nn.Module) -> dict[str, Any]:
     """The live table of a module's children. Unlike `children`, it lists a shared one twice."""
     return module._modules
+
+
+def parameter_table(module: nn.Module) -> dict[str, Any]:
+    """The live table of a module's own parameters. It is quicker to read than an attribute."""
+    return module._parameters
 
 
 def share_members(module: nn.Module, source: nn.Module) -> None:

@@ -53,6 +53,11 @@ class LayerRunner(ABC):
         self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any], graph: Any = None
     ) -> Any:
         """Runs the layer on `graph`, or by default on the one that the call implies."""
+        if (ready := self.prepare_at_once(layer, args, kwargs)) is not None:
+            fast, graph, inputs = ready
+            assert fast.run is not None
+            out = fast.run(layer, _safe_to_save(args[0], fast, inputs), graph, **inputs)
+            return self.noted(layer, fast, _then(layer, fast, out))
         if LOOKING.is_anyone and torch.compiler.is_compiling():
             return uncompiled(self.run)(layer, args, kwargs, graph)
         bound = self.bind(layer, self.signature.bind_layer(args, kwargs), graph)
@@ -72,6 +77,12 @@ class LayerRunner(ABC):
             out = self.finish(layer, bound, plan, out)
         return self.noted(layer, plan, out)
 
+    def prepare_at_once(
+        self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Plan, Graph, dict[str, Any]] | None:
+        """Returns the plan, graph and inputs of a call so simple that it needs no binding."""
+        return None
+
     def noted(self, layer: Any, plan: Plan | Unsupported, out: Any) -> Any:
         """Records the route for `explain`, now that it has given `out`, and returns that."""
         route = (None, *plan[1:]) if isinstance(plan, Plan) else plan.reason
@@ -80,7 +91,7 @@ class LayerRunner(ABC):
 
     def finish(self, layer: Any, bound: Bound, plan: Plan, out: Tensor) -> Tensor:
         """Turns the result of `plan.run` into the layer's."""
-        return out if plan.then is None else getattr(layer, plan.then)(out)
+        return _then(layer, plan, out)
 
     @abstractmethod
     def static_plans(self, layer: Any) -> list[Plan | Unsupported]:
@@ -104,6 +115,10 @@ def is_features(x: Any) -> bool:
     """Whether the kernels take `x`: floats of shape [N, d] or [..., N, d]."""
     is_dense = isinstance(x, Tensor) and x.layout == torch.strided
     return is_dense and x.dim() >= 2 and x.dtype in FLOAT_TYPES
+
+
+def _then(layer: Any, plan: Plan, out: Tensor) -> Tensor:
+    return out if plan.then is None else getattr(layer, plan.then)(out)
 
 
 def _samples_as_graphs(

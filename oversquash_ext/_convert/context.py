@@ -15,6 +15,7 @@ from oversquash_ext._convert.arguments import model_signature
 from oversquash_ext._convert.batches import BatchContext, BatchRules, without_added
 from oversquash_ext._convert.dry_run import dry_run_of, tensors_in
 from oversquash_ext._convert.given_batch import current_block
+from oversquash_ext._convert.given_graphs import may_hold_graphs
 from oversquash_ext._convert.last_layer import LastLayerCheck
 from oversquash_ext._convert.pass_graphs import PassGraphs
 from oversquash_ext._convert.passes import ForwardPass, find_caller
@@ -77,6 +78,8 @@ class ModelContext:
         graphs = PassGraphs(is_running=True, builds_several=self.builds_several)
         block = None if self.rules is None else current_block()
         self.local.running = running = ForwardPass(model, graphs, block)
+        if self.rules is None and not may_hold_graphs(args, kwargs):
+            return args, kwargs
         call = self.signature.bind(args, kwargs)
         if self.unpacks_graphs:
             call = graphs.given.unpack(call)
@@ -104,13 +107,15 @@ class ModelContext:
         running, self.local.running = getattr(self.local, "running", None), None
         if running is None:
             return
-        running.graphs.given.put_back()
+        graphs = running.graphs
+        graphs.given.put_back()
         if running.replays:
             outputs = tensors_in([output, args])
             tensors.tag_autograd_nodes(outputs, running.first_node, id(self), running.replays)
-        if running.graphs.has_checked:
-            self.builds_several = running.graphs.builds_several
-        self.finish_checks(running.graphs)
+        if graphs.has_checked:
+            self.builds_several = graphs.builds_several
+        if graphs.checks or self.rules is not None:  # Only FA layers leave late checks.
+            self.finish_checks(graphs)
 
     def run_method(
         self, model: nn.Module, name: str, method: Any, args: Any, kwargs: dict[str, Any]

@@ -15,12 +15,22 @@ from oversquash_ext.graph import Adjacency
 from oversquash_ext.graph._cache import built_for_training
 
 
+def may_hold_graphs(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    for value in (*args, *kwargs.values()):
+        if value is not None and not isinstance(value, Tensor):
+            return True
+    return False
+
+
 class GivenGraphs:
     """The built graphs among the arguments of one forward pass."""
 
     def __init__(self) -> None:
         self._graphs: list[tuple[Tensor, Adjacency]] = []
         self._holders: list[tuple[Any, Tensor, Adjacency]] = []
+
+    def is_empty(self) -> bool:
+        return not self._graphs
 
     def unpack(self, call: Call) -> Call:
         """Replaces arguments whose names hold "edge_index", and that attribute of a `Data`."""

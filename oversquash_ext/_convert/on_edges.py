@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from oversquash_ext._compat.dispatch import watch
+from oversquash_ext._compat.dispatch import is_plain, watch
 from oversquash_ext._compat.pyg import cached_graph
 from oversquash_ext._compat.tracing import is_jit_tracing
 from oversquash_ext._convert.adapters import adapter_of
@@ -45,6 +45,7 @@ from oversquash_ext._convert.rules import RULES
 from oversquash_ext._layers.layer import GraphLayer, is_reversed
 from oversquash_ext.graph import Adjacency
 from oversquash_ext.graph._cache import GraphCache
+from oversquash_ext.ops._rows import FLOAT_TYPES
 
 # With fewer values in all messages, intercepting a layer's ops takes longer than fusing them saves.
 LEAST_VALUES = {"cpu": 2**18, "other": 2**22}
@@ -72,9 +73,27 @@ class AcceleratedForward(LayerRunner):
         # Each call's lazy edge_index is a new object, and may get the address of an earlier one.
         self.goes_by_identity = "id" in names_used(layer)
         self.kept_graphs = GraphCache()  # for a layer with cached=True
+        is_usual = self.signature.positional[:2] == ["x", "edge_index"]
+        self.has_usual_form = is_usual and adapter_of(layer) is not NO_ADAPTER
 
     def static_plans(self, layer: Any) -> list[Plan | Unsupported]:
         return plans_on_edges(layer)
+
+    def prepare_at_once(
+        self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Plan, Adjacency, dict[str, Any]] | None:
+        """Serves `layer(x, edge_index)` in eager code, as `bind`, `plan` and `graph` would."""
+        if len(args) != 2 or kwargs or not self.has_usual_form:
+            return None
+        x, edges = args
+        if not (is_plain(x) and x.dim() == 2 and x.dtype in FLOAT_TYPES and is_edge_index(edges)):
+            return None
+        plan = self.plans.get(layer, _ON_EDGES)
+        if isinstance(plan, Unsupported) or plan.only_if_small or plan.on_cached_graph:
+            return None
+        sizes = (x.shape[0],) * 2
+        graph = self.context.graphs().adjacency(edges, None, sizes, is_reversed(layer), id(self))
+        return plan, graph, dict.fromkeys(plan.arguments)
 
     def bind(self, layer: Any, call: Call, graph: None) -> Bound:
         given = call.arguments

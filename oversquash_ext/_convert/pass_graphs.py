@@ -10,14 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from oversquash_ext._compat.dispatch import is_plain
 from oversquash_ext._convert.arguments import as_edge_index, is_index
 from oversquash_ext._convert.given_graphs import GivenGraphs
 from oversquash_ext._layers.layer import complete_graph
 from oversquash_ext._library import is_eager
 from oversquash_ext.graph import Adjacency, Complete
-from oversquash_ext.graph._cache import GraphCache
+from oversquash_ext.graph._cache import GraphCache, Source
 from oversquash_ext.graph._crossing import CrossingCheck, checked_batch
 from oversquash_ext.graph._csr import MeasuredSegments, Segments, can_check_later
+from oversquash_ext.graph._host import HostAdjacency, sort_on_host
 from oversquash_ext.graph._sorting import Limit, RangeCheck, SegmentSort
 from oversquash_ext.graph._transfers import is_capturing
 
@@ -32,6 +34,7 @@ class PassGraphs:
         # Beside a built Complete the host must not wait, so these are read once they are ready.
         self.late_checks: list[CrossingCheck] = []
         self.has_checked = False
+        self._first: tuple[Source, tuple[int, int], HostAdjacency] | None = None
 
     def finish_checks(self) -> None:
         while self.checks:
@@ -45,6 +48,8 @@ class PassGraphs:
         reverse: bool,
         user: int,
     ) -> Adjacency:
+        if edge_type is None and not reverse and (first := self._first_small(edges, sizes)):
+            return first
         given = self.given.graph_of(edges)
         if given is not None and given is not edges:
             built_for = given.num_sources, given.num_targets
@@ -68,10 +73,25 @@ class PassGraphs:
             user,
         )
 
+    def _first_small(self, edges: Any, sizes: tuple[int, int]) -> HostAdjacency | None:
+        """Most passes have one graph. A small one is sorted in less time than the cache takes."""
+        if not (is_plain(edges) and self.given.is_empty()):
+            return None
+        if self._first is not None and self._first[0].tensor() is not None:
+            source, built_for, first = self._first
+            return first if built_for == sizes and source.matches(edges) else None
+        graph = sort_on_host(edges, *sizes)
+        self._first = None if graph is None else (Source(edges), sizes, graph)
+        return graph
+
     def _sorted(
         self, edges: Tensor, edge_type: Tensor | None, sizes: tuple[int, int], reverse: bool
     ) -> Adjacency:
         listed = edges.flip(0) if reverse else edges
+        if (small := sort_on_host(listed, *sizes)) is not None:
+            if edge_type is not None:
+                small._set_types(edge_type, None)
+            return small
         if not self.is_running or torch.compiler.is_compiling():
             return Adjacency(listed, sizes, edge_type=edge_type)
         graph, check = Adjacency._checked_later(listed, sizes, edge_type)

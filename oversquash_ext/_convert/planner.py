@@ -127,9 +127,11 @@ class _Inputs(NamedTuple):
 
     parts: list[nn.Module]
     tables: list[Iterable[Any]]
+    empty_tables: list[Any]  # Most are, and asking is quicker than reading them.
 
     def now(self, layer: nn.Module) -> Iterable[Any]:
-        return chain(vars(layer).values(), map(type, self.parts), *self.tables, _END)
+        last = any(self.empty_tables), _END
+        return chain(vars(layer).values(), map(type, self.parts), *self.tables, last)
 
 
 class _Kept(NamedTuple):
@@ -175,4 +177,5 @@ def _inputs(layer: nn.Module, spec: CallSpec) -> _Inputs:
     for part in parts:
         tables += [vars(part), modules.child_table(part), *modules.hook_tables(part)]
     lists = [value for part in parts for value in vars(part).values() if type(value) is list]
-    return _Inputs(parts, [*(table.values() for table in tables), *lists])
+    filled = [table.values() for table in tables if table]
+    return _Inputs(parts, [*filled, *lists], [table for table in tables if not table])

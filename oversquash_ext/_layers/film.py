@@ -1,18 +1,21 @@
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from oversquash_ext._compat.dispatch import is_unobserved
 from oversquash_ext._layers.layer import Features, GraphLayer, keep_in_backward, reset, widths
 from oversquash_ext._layers.linear import linear
 from oversquash_ext._layers.messages import fused_messages, reduce_messages
 from oversquash_ext._layers.neighbours import Graph, Reduce, is_linear, weigh_pairs
 from oversquash_ext._layers.relations import by_relation, typed_ends
 from oversquash_ext._layers.row_maps import is_linear_map, run_steps, sole_activation, steps_of
+from oversquash_ext.graph._host import HostAdjacency, HostSlots
 from oversquash_ext.graph._pairs import DEFAULT_MAX_PAIRS
+from oversquash_ext.ops import aggregate
 
 _RELU = torch.nn.ReLU()
 
@@ -96,6 +99,12 @@ def film(
     source, target, graph, relation = typed_ends(layer, x, graph, edge_type)
     out = _modulate(layer.film_skip(target), layer.lin_skip(target))
     out = out if layer.act is None else layer.act(out)
+    if type(graph) is HostAdjacency and _may_skip_nodes(layer, source):
+        slots = HostSlots.of(graph, layer.num_relations)
+        modulations = _at_slots(layer.films, target, slots.from_targets, slots.target_sizes)
+        values = _at_slots(layer.lins, source, slots.from_sources, slots.source_sizes)
+        heard = _messages(layer.act, modulations, values, max_pairs, slots.between, reduce)
+        return out + aggregate(heard, slots.to_targets)
     # With one relation, PyG's layer does not read the edge types.
     graphs = (
         by_relation(graph, layer.num_relations, relation) if layer.num_relations > 1 else {0: graph}
@@ -116,6 +125,18 @@ def film(
                 lin(source[:0] if is_linear_map(lin) else source),
             ]
     return keep_in_backward(out, unused)
+
+
+def _may_skip_nodes(layer: Any, x: Tensor) -> bool:
+    """Whether each relation's maps may run on only the nodes that have its edges."""
+    if layer.num_relations == 1 or not is_unobserved(x):
+        return False
+    return all(map(is_linear_map, (*layer.films, *layer.lins)))
+
+
+def _at_slots(maps: Iterable[Any], x: Tensor, to_slots: HostAdjacency, sizes: list[int]) -> Tensor:
+    parts = aggregate(x, to_slots).split_with_sizes(sizes)
+    return torch.cat([own(rows) for own, rows in zip(maps, parts, strict=False)])
 
 
 def _modulate(modulation: Tensor, value: Tensor) -> Tensor:

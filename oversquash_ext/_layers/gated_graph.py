@@ -14,6 +14,7 @@ from oversquash_ext._layers.neighbours import (
     is_linear,
 )
 from oversquash_ext._layers.row_maps import has_hooks
+from oversquash_ext._layers.small_graphs import gru_of_sum
 
 
 class GatedGraphConv(GraphLayer):
@@ -77,8 +78,14 @@ def gated_graph(
     if missing > 0:
         x = torch.nn.functional.pad(x, (0, missing))
     for step in range(layer.num_layers):
-        transform = partial(torch.matmul, other=layer.weight[step])
-        over = usual if real is None or real.on_pairs[step] else real[:3]
+        weight, over = (
+            layer.weight[step],
+            usual if real is None or real.on_pairs[step] else real[:3],
+        )
+        if (state := gru_of_sum(layer.rnn, weight, x, *over)) is not None:
+            x = state
+            continue
+        transform = partial(torch.matmul, other=weight)
         if is_linear(over[1]):
             message = aggregate_then(transform, x, *over)
         else:

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from oversquash_ext._layers.layer import Features, GraphLayer, as_bipartite, reset
 from oversquash_ext._layers.neighbours import Graph, Reduce, aggregate_then
+from oversquash_ext._layers.small_graphs import sum_with_own
 
 
 class GINConv(GraphLayer):
@@ -71,5 +72,7 @@ def gin_sum(
 ) -> Tensor:
     """Computes the input of GIN's network."""
     source, target, graph = as_bipartite(x, graph, size)
+    if (whole := sum_with_own(x, graph, reduce, layer.eps)) is not None:
+        return whole
     out = aggregate_then(None, source, graph, reduce)
     return out if target is None else torch.addcmul(out, 1 + layer.eps, target)

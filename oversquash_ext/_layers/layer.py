@@ -14,6 +14,7 @@ from oversquash_ext._compat.tracing import assume
 from oversquash_ext._layers.neighbours import Graph, pairs_of
 from oversquash_ext.graph import Adjacency, Complete, EdgesAndPairs
 from oversquash_ext.graph._checks import check_dense
+from oversquash_ext.graph._host import HostAdjacency
 from oversquash_ext.ops._checks import check_features, parse_reduce
 
 # Node features, or those of (sources, targets).
@@ -81,6 +82,8 @@ def as_bipartite(
     edge_type: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None, Graph]:
     """Returns the sources' features, the targets', and the graph."""
+    if type(graph) is HostAdjacency and type(x) is Tensor and x.is_cpu:
+        return x, x, graph  # The runner that built this graph has checked x, and took its size.
     source, target = x if isinstance(x, (tuple, list)) else (x, x)
     check_matrix(source)
     if target is not None:

@@ -9,6 +9,7 @@ from oversquash_ext._layers.layer import Features, both_ends
 from oversquash_ext._layers.neighbours import Graph
 from oversquash_ext.graph import Adjacency, Complete, EdgesAndPairs
 from oversquash_ext.graph._checks import as_count
+from oversquash_ext.graph._host import own_graph
 from oversquash_ext.graph._slots import edges_of_type
 
 
@@ -67,7 +68,7 @@ def _split(edges: Adjacency, count: int) -> list[Adjacency]:
     else:
         in_order = edges._edge_index.index_select(1, relations.perm)
         parts = list(in_order.split((sizes + [0] * count)[:count], 1))
-    return [Adjacency._unchecked(part, edges.num_sources, edges.num_targets) for part in parts]
+    return [own_graph(part, edges.num_sources, edges.num_targets) for part in parts]
 
 
 def into_relations(edges: Adjacency, count: int) -> Adjacency:
@@ -76,6 +77,6 @@ def into_relations(edges: Adjacency, count: int) -> Adjacency:
     def make() -> Adjacency:
         source, target = edges._edge_index.unbind()
         ends = torch.stack([source, edges._types_under(count).add(target, alpha=count)])
-        return Adjacency._unchecked(ends, edges.num_sources, edges.num_targets * count)
+        return own_graph(ends, edges.num_sources, edges.num_targets * count)
 
     return edges._derive(("rows", count), make)

@@ -12,7 +12,7 @@ from oversquash_ext.graph._checks import holds_for_certain
 from oversquash_ext.ops import aggregate
 
 # The most values to hold at once for all relations. More are taken one relation at a time.
-_MOST_VALUES = 2**28
+_MOST_VALUES, _MOST_CACHED_VALUES = 2**28, 2**19
 
 
 class RGCNConv(GraphLayer):
@@ -124,11 +124,13 @@ def rgcn(
 
 
 def _fits_at_once(layer: Any, source: Tensor, graph: Adjacency) -> bool:
-    """On a GPU, one product for all relations saves launches. A CPU's cache prefers the loop."""
-    if source.is_cpu or layer.num_relations == 1:
+    """One product for all relations saves calls. On a CPU, its rows must fit the cache."""
+    if layer.num_relations == 1 or (source.is_cpu and torch.compiler.is_compiling()):
         return False
-    fits = graph.num_targets * layer.num_relations * max(source.size(1), 1) <= _MOST_VALUES
-    return holds_for_certain(fits)
+    most = _MOST_CACHED_VALUES if source.is_cpu else _MOST_VALUES
+    return holds_for_certain(
+        graph.num_targets * layer.num_relations * max(source.size(1), 1) <= most
+    )
 
 
 def _times_all(weight: Tensor, rows: Tensor) -> Tensor:

@@ -46,7 +46,7 @@ def qualified_name(kind: type) -> str:
     return f"{kind.__module__}.{kind.__qualname__}"
 
 
-_LINEAR_MAPS = frozenset(
+LINEAR_MAPS = frozenset(
     [
         *map(qualified_name, (nn.Linear, nn.LazyLinear, *GLOROT_LINEARS)),
         f"{_PYG}dense.linear.Linear",
@@ -59,7 +59,7 @@ def is_linear_map(part: Any) -> bool:
     kind = type(part)
     if kind.__module__ == parametrize.__name__:  # It only computes its weight anew.
         kind = kind.__bases__[0]
-    return qualified_name(kind) in _LINEAR_MAPS and not is_observed(part)
+    return qualified_name(kind) in LINEAR_MAPS and not is_observed(part)
 
 
 def commutes_with_sums(part: Any) -> bool:

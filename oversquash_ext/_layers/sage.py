@@ -6,6 +6,7 @@ from torch import Tensor
 from oversquash_ext._layers.layer import Features, GraphLayer, as_bipartite, reset, widths
 from oversquash_ext._layers.linear import linear
 from oversquash_ext._layers.neighbours import Graph, Reduce, aggregate_then
+from oversquash_ext._layers.small_graphs import map_sum_and_own
 
 
 class SAGEConv(GraphLayer):
@@ -79,9 +80,11 @@ def sage(
     size: tuple[int, int] | None = None,
 ) -> Tensor:
     source, target, graph = as_bipartite(x, graph, size)
-    if layer.project:
-        source = layer.lin(source).relu()
-    out = aggregate_then(layer.lin_l, source, graph, reduce)
-    if layer.root_weight and target is not None:
-        out = out + layer.lin_r(target)
+    is_plain = layer.root_weight and not layer.project
+    out = map_sum_and_own(layer, "lin_l", "lin_r", x, graph, reduce) if is_plain else None
+    if out is None:
+        source = layer.lin(source).relu() if layer.project else source
+        out = aggregate_then(layer.lin_l, source, graph, reduce)
+        if layer.root_weight and target is not None:
+            out = out + layer.lin_r(target)
     return torch.nn.functional.normalize(out, dim=-1) if layer.normalize else out

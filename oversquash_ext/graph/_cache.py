@@ -25,17 +25,12 @@ def built_for_training(build: Callable[[], Built]) -> Built:
         return build()
 
 
-class _Source(NamedTuple):
+class Source:
     """Recognises a tensor again, unless it was changed in place. It does not keep it alive."""
 
-    tensor: weakref.ref[Tensor]
-    mark: Tensor | int
-
-    @staticmethod
-    def of(tensor: Tensor) -> "_Source":
-        return _Source(
-            weakref.ref(tensor), tensor.clone() if tensor.is_inference() else version(tensor)
-        )
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = weakref.ref(tensor)
+        self.mark = tensor.clone() if tensor.is_inference() else version(tensor)
 
     def matches(self, tensor: Tensor) -> bool:
         if self.tensor() is not tensor:
@@ -45,7 +40,7 @@ class _Source(NamedTuple):
 
 class _Entry(NamedTuple):
     value: Any
-    sources: list[_Source]
+    sources: list[Source]
     user: Hashable
 
 
@@ -82,7 +77,7 @@ class GraphCache:
             return build()
         place = stream_key(device), key, *map(id, sources)
         entry = self._entries.get(place)
-        if entry is not None and all(map(_Source.matches, entry.sources, sources)):
+        if entry is not None and all(map(Source.matches, entry.sources, sources)):
             return entry.value
         if is_capturing(device):
             return self._during_capture(place, build, sources)
@@ -92,7 +87,7 @@ class GraphCache:
         if is_comparable and not is_traced():
             if sources and self._entries:
                 self._make_room(user)
-            self._entries[place] = _Entry(value, list(map(_Source.of, sources)), user)
+            self._entries[place] = _Entry(value, list(map(Source, sources)), user)
         return value
 
     def _during_capture(
@@ -100,7 +95,7 @@ class GraphCache:
     ) -> Built:
         """A capture may read what a warm-up built. What it builds exists only in its replays."""
         for own, entry in list(self._entries.items()):
-            if own[1:] == place[1:] and all(map(_Source.matches, entry.sources, sources)):
+            if own[1:] == place[1:] and all(map(Source.matches, entry.sources, sources)):
                 return entry.value
         return build()
 

@@ -1,6 +1,6 @@
 """What all graphs share: they move as tensors do, and any CUDA stream may read them."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -34,7 +34,8 @@ class _Readers:
         self.joined.add(key)
 
 
-class GraphValue(ABC):
+class GraphValue:
+    # No ABC: that would make each `isinstance` of a graph a call into Python.
     _FIELDS: tuple[str, ...]
     _readers: _Readers | None = None
     # What belongs to one process, and is not pickled.

@@ -2,9 +2,11 @@ from torch import Tensor
 
 from oversquash_ext import _native, reference
 from oversquash_ext.graph import Adjacency, Complete
+from oversquash_ext.graph._host import HostAdjacency
 from oversquash_ext.ops._aggregate_complete import aggregate_complete
 from oversquash_ext.ops._aggregate_csr import aggregate_csr
 from oversquash_ext.ops._checks import check_edge_weight, check_features, parse_reduce
+from oversquash_ext.ops._host_sums import host_sum, suits_host_sum
 from oversquash_ext.ops._pool import broadcast, pool
 from oversquash_ext.ops._rows import as_dtype, as_matrix, shaped_like_rows_of
 
@@ -42,7 +44,9 @@ def aggregate(
         check_edge_weight(edge_weight, graph)
         edge_weight = as_dtype(edge_weight, reference.accumulator(x.dtype))
 
-    if _native.needs_reference(x.device):
+    if type(graph) is HostAdjacency and suits_host_sum(rows, edge_weight, reduce):
+        out = host_sum(rows, edge_weight, graph, reduce, 0.0)
+    elif _native.needs_reference(x.device):
         out = reference.aggregate(rows, graph, reduce, edge_weight)
     elif isinstance(graph, Adjacency):
         out = aggregate_csr(rows, edge_weight, reduce, False, graph._csr, None)

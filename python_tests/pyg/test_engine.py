@@ -19,7 +19,14 @@ from pyg_support import FAST, Holder, Mean, edge_inputs, in_all_steps, problem
 from support import complete_edges
 
 PACKAGE = Path(ox.__file__).parent
-KERNELS = ("aggregate", "aggregate_complete", "attend_edges", "attend_pairs", "film_sum")
+KERNELS = (
+    "aggregate",
+    "aggregate_complete",
+    "attend_edges",
+    "attend_pairs",
+    "film_sum",
+    "sum_edges",
+)
 
 
 @pytest.mark.parametrize("name", [name for name in FAST if " " not in name])

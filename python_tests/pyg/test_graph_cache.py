@@ -8,6 +8,7 @@ import torch
 import torch_geometric.nn as pyg
 
 import oversquash_ext as ox
+from oversquash_ext.graph import _host
 from oversquash_ext.graph._cache import ENTRIES_FOR_EACH_USER
 
 from pyg_support import FAST, Chain, Holder, edge_inputs, problem, twins, with_explicit_edges
@@ -64,14 +65,18 @@ class Rollout(Holder):
 
 
 @pytest.mark.parametrize(("keeps_edges", "most"), [(False, 2), (True, ENTRIES_FOR_EACH_USER)])
-def test_a_rollout_holds_few_graphs(monkeypatch, keeps_edges, most):
-    alive, counts, build = weakref.WeakSet(), [], ox.Adjacency._build
+@pytest.mark.parametrize("is_small", [False, True])
+def test_a_rollout_holds_few_graphs(monkeypatch, keeps_edges, most, is_small):
+    builder = (_host.HostAdjacency, "__init__") if is_small else (ox.Adjacency, "_build")
+    alive, counts, build = weakref.WeakSet(), [], getattr(*builder)
+    if not is_small:
+        monkeypatch.setattr(_host, "MOST_ON_HOST", 0)
 
     def counted(graph, *arguments):
         alive.add(graph)
         return build(graph, *arguments)
 
-    monkeypatch.setattr(ox.Adjacency, "_build", counted)
+    monkeypatch.setattr(*builder, counted)
     model, steps = twins(Rollout(pyg.GCNConv(5, 5)))[0], (problem()[1] for _ in range(40))
     model.conv.register_forward_hook(lambda *_: counts.append(len(alive)))
     gc.disable()
@@ -81,7 +86,8 @@ def test_a_rollout_holds_few_graphs(monkeypatch, keeps_edges, most):
         assert (len(counts), len(alive)) == (40, 0)
     finally:
         gc.enable()
-    assert 0 < max(counts) <= most
+    # The first small graph is held beside the cache.
+    assert 0 < max(counts) <= most + (is_small and keeps_edges)
 
 
 def test_many_graphs_in_turn_are_each_sorted_once():

@@ -34,7 +34,6 @@ from oversquash_ext._layers.neighbours import (
     scaled,
 )
 from oversquash_ext._layers.row_maps import (
-    IDENTITY,
     Step,
     is_linear_map,
     linear_then_steps,
@@ -145,6 +144,7 @@ def _pna(layer: Any, spec: CallSpec) -> Plan | Unsupported:
     if not splits and in_tiles is None:
         return no_fast_aggregation(layer)
     reductions = [as_reduce(part) for part in parts]
+    is_shifted = any(isinstance(reduce, str) for reduce in reductions)
 
     def run(layer: Any, x: Tensor, graph: Graph, pair_attr: Tensor | None) -> Tensor:
         towers: list[Any] = [linear_then_steps(network) for network in layer.pre_nns]
@@ -152,22 +152,28 @@ def _pna(layer: Any, spec: CallSpec) -> Plan | Unsupported:
         features = None if pair_attr is None else layer.edge_encoder(pair_attr)
         # The towers lie side by side, since each aggregation treats each channel on its own.
         own, other = _pna_ends([first for first, _ in towers], x, layer.divide_input, features)
+        degree = degrees(graph)
         if splits:
-            results = []
+            # A node without sources gets zeros from each reduction, and must not add to them.
+            shift, results = own.where(per_row(degree > 0, own), 0), []
             for reduce in reductions:
-                if isinstance(reduce, str):
-                    results.append(_split_reduce(own, other, graph, reduce, IDENTITY))
-                else:  # A shift by ownᵢ leaves the variance as it is.
-                    results.append(keep_in_backward(reduce(other, graph), [own[:0]]))
+                pooled = reduce_sources(other, graph, reduce)
+                if isinstance(reduce, str):  # A shift leaves the variance as it is.
+                    pooled = pooled + (scaled(own, degree) if reduce == "sum" else shift)
+                results.append(pooled)
             out = torch.cat(results, 1)
+            out = out if is_shifted else keep_in_backward(out, [own[:0]])
         else:
             assert in_tiles is not None
             message = partial(_tower_networks, [steps for _, steps in towers])
             out = reduce_messages(message, own, other, graph, in_tiles, spec.max_pairs)
-        out = scale_by_degree(scaler, out, degrees(graph))
-        by_tower = out.unflatten(1, (-1, layer.towers, layer.F_in)).unbind(2)
+        out = scale_by_degree(scaler, out, degree)
+        by_tower: Sequence[Tensor] = [out]
+        if layer.towers > 1:
+            apart = out.unflatten(1, (-1, layer.towers, layer.F_in)).unbind(2)
+            by_tower = [heard.flatten(1) for heard in apart]
         outs = [
-            network(torch.cat([own.unsqueeze(1), heard], 1).flatten(1))
+            network(torch.cat([own, heard], 1))
             for network, own, heard in zip(layer.post_nns, inputs, by_tower, strict=True)
         ]
         return layer.lin(_joined(outs, 1))

@@ -26,6 +26,7 @@ from oversquash_ext._layers.gin import GINConv, gin_sum
 from oversquash_ext._layers.layer import Features, as_bipartite, is_reversed
 from oversquash_ext._layers.neighbours import Graph, Reduce, Weight, aggregate_then
 from oversquash_ext._layers.sage import SAGEConv, sage
+from oversquash_ext._layers.small_graphs import map_sum_and_own
 
 
 def _pooled(
@@ -50,6 +51,10 @@ def _graph_conv(
     layer: Any, x: Features, graph: Graph, reduce: Reduce, edge_weight: Weight
 ) -> Tensor:
     source, target, graph = as_bipartite(x, graph, None)
+    if edge_weight is None:
+        whole = map_sum_and_own(layer, "lin_rel", "lin_root", x, graph, reduce)
+        if whole is not None:
+            return whole
     messages = aggregate_then(layer.lin_rel, source, graph, reduce, edge_weight)
     return messages if target is None else messages + layer.lin_root(target)
 
