@@ -24,18 +24,19 @@ class HostEdges {
   size_t length() const { return 6 * edges_ + nodes_[0] + nodes_[1] + 2; }
 
   // Returns false for an index out of range.
-  bool read(const IntegerRows& ends, Context& context) {
+  bool read(const IntegerRows& ends) {
     for (Index end = 0; end < 2; ++end) {
-      const auto [low, high] =
-          cpu::narrow_keys(ends.dtype, ends.row(end), row(end), edges_, context.threads);
+      const auto [low, high] = cpu::narrow_keys(ends.dtype, ends.row(end), row(end), edges_, 1);
       if (low < 0 || high >= nodes_[end]) return false;
     }
-    sort(context);
+    sort();
     return true;
   }
 
   // Sorts the edges that were written to the two rows.
-  void sort(Context& context) { cpu::counting_sort_both({sorting_by(1), sorting_by(0)}, context); }
+  void sort() {
+    for (Index end = 0; end < 2; ++end) cpu::counting_sort_alone(sorting_by(end));
+  }
 
   Index* row(Index end) const { return data() + end * edges_; }
 
@@ -43,6 +44,11 @@ class HostEdges {
   Csr csr_by(Index end) const {
     const cpu::CountingSortArgs own = sorting_by(end);
     return {own.ptr, own.sorted_payload, own.order, nodes_[end], nodes_[1 - end], own.count};
+  }
+
+  bool reaches_every_target() const {
+    const Index *const ptr = csr_by(1).ptr, *const end = ptr + nodes_[1] + 1;
+    return std::adjacent_find(ptr, end) == end;
   }
 
  private:
@@ -70,7 +76,7 @@ py::object host_edges(py::handle edge_index, int64_t sources, int64_t targets) {
   HostEdges edges(ends.size, static_cast<Index>(sources), static_cast<Index>(targets));
   const bool is_sound = [&] {
     const py::gil_scoped_release unlocked;
-    return edges.read(ends, call);
+    return edges.read(ends);
   }();
   return is_sound ? py::cast(std::move(edges)) : py::none();
 }
@@ -100,15 +106,21 @@ std::vector<Index> number_slots(const Csr& by_node, const std::vector<Index>& ty
   return nodes;
 }
 
-// A graph with an edge for each slot, which is at `end` of it, and its node at the other.
-HostEdges joining_slots(const std::vector<Index>& node_of_slot, Index nodes, Index end,
-                        Context& context) {
-  const Index slots = static_cast<Index>(node_of_slot.size());
-  HostEdges edges(slots, end == 0 ? slots : nodes, end == 0 ? nodes : slots);
-  std::iota(edges.row(end), edges.row(end) + slots, 0);
-  std::copy(node_of_slot.begin(), node_of_slot.end(), edges.row(1 - end));
-  edges.sort(context);
+// A graph that joins each item to its node. The items are its sources (0) or its targets (1).
+HostEdges joining(const Index* node_of_item, Index items, Index nodes, Index end) {
+  HostEdges edges(items, end == 0 ? items : nodes, end == 0 ? nodes : items);
+  std::iota(edges.row(end), edges.row(end) + items, 0);
+  std::copy_n(node_of_item, items, edges.row(1 - end));
+  edges.sort();
   return edges;
+}
+
+// See HostAdjacency.incidence in graph/_host.py.
+py::tuple host_incidence(const HostEdges& edges) {
+  const Csr csr = edges.csr_by(1);
+  return py::make_tuple(joining(edges.row(0), csr.entries, csr.columns, 1),
+                        joining(edges.row(1), csr.entries, csr.rows, 1),
+                        joining(edges.row(1), csr.entries, csr.rows, 0));
 }
 
 // Returns the fields of a HostSlots: see graph/_host.py.
@@ -133,10 +145,12 @@ py::tuple host_slots(const HostEdges& edges, py::handle edge_type, Index relatio
   for (Index end = 0; end < 2; ++end) {
     std::copy(of_edges[end].begin(), of_edges[end].end(), between.row(end));
   }
-  between.sort(call);
-  return py::make_tuple(sizes[0], sizes[1], joining_slots(nodes[0], by_end[0].rows, 1, call),
-                        joining_slots(nodes[1], by_end[1].rows, 1, call), std::move(between),
-                        joining_slots(nodes[1], by_end[1].rows, 0, call));
+  between.sort();
+  const auto of_slots = [&](Index side, Index end) {
+    return joining(nodes[side].data(), nodes[side].size(), by_end[side].rows, end);
+  };
+  return py::make_tuple(sizes[0], sizes[1], of_slots(0, 1), of_slots(1, 1), std::move(between),
+                        of_slots(1, 0));
 }
 
 // Sums or averages each target's sources. Transposed, each source gets its share of its targets.
@@ -162,10 +176,12 @@ void sum_edges(py::handle out, py::handle x, py::handle weight, const HostEdges&
 
 void define_host_edges(py::module_& module) {
   py::class_<HostEdges>(module, "HostEdges", py::module_local(), py::buffer_protocol())
+      .def("reaches_every_target", &HostEdges::reaches_every_target)
       .def_buffer([](const HostEdges& edges) {
         return py::buffer_info(edges.data(), static_cast<py::ssize_t>(edges.length()));
       });
   module.def("host_edges", host_edges);
+  module.def("host_incidence", host_incidence);
   module.def("host_slots", host_slots);
   module.def("sum_edges", sum_edges);
 }

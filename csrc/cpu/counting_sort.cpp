@@ -124,6 +124,8 @@ RunLengths counting_sort(const CountingSortArgs& args, Context& context) {
   return {static_cast<int64_t>(squares), longest, sorted};
 }
 
+void counting_sort_alone(const CountingSortArgs& args) { sort_alone(args, is_sorted(args)); }
+
 void counting_sort_both(const CountingSortArgs (&both)[2], Context& context) {
   if (parts_for(both[0], context.threads) + parts_for(both[1], context.threads) > 4) {
     for (const CountingSortArgs& args : both) counting_sort(args, context);

@@ -21,6 +21,9 @@ struct RunLengths {
 
 RunLengths counting_sort(const CountingSortArgs& args, Context& context);
 
+// Sorts on this thread.
+void counting_sort_alone(const CountingSortArgs& args);
+
 // Runs two sorts of one length, each on a thread of its own where that is quicker.
 void counting_sort_both(const CountingSortArgs (&both)[2], Context& context);
 

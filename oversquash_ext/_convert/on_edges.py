@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from oversquash_ext._compat.dispatch import is_plain, watch
+from oversquash_ext._compat.dispatch import is_plain, is_unobserved, watch
 from oversquash_ext._compat.pyg import cached_graph
 from oversquash_ext._compat.tracing import is_jit_tracing
 from oversquash_ext._convert.adapters import adapter_of
@@ -50,6 +50,7 @@ from oversquash_ext.ops._rows import FLOAT_TYPES
 # With fewer values in all messages, intercepting a layer's ops takes longer than fusing them saves.
 LEAST_VALUES = {"cpu": 2**18, "other": 2**22}
 _ON_EDGES = CallSpec(edges=True)
+_SMALL = [CallSpec(edges=True, has_edge_attr=own, is_small=True) for own in (False, True)]
 
 
 def plans_on_edges(layer: Any) -> list[Plan | Unsupported]:
@@ -75,6 +76,7 @@ class AcceleratedForward(LayerRunner):
         self.kept_graphs = GraphCache()  # for a layer with cached=True
         is_usual = self.signature.positional[:2] == ["x", "edge_index"]
         self.has_usual_form = is_usual and adapter_of(layer) is not NO_ADAPTER
+        self.has_small_form = adapter_of(layer).has_small_form
 
     def static_plans(self, layer: Any) -> list[Plan | Unsupported]:
         return plans_on_edges(layer)
@@ -82,18 +84,27 @@ class AcceleratedForward(LayerRunner):
     def prepare_at_once(
         self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[Plan, Adjacency, dict[str, Any]] | None:
-        """Serves `layer(x, edge_index)` in eager code, as `bind`, `plan` and `graph` would."""
-        if len(args) != 2 or kwargs or not self.has_usual_form:
+        """Serves `layer(x, edge_index)` in eager code, as `bind`, `plan` and `graph` would.
+
+        A layer with a small form may also get its `edge_attr`.
+        """
+        if len(args) < 2 or kwargs or not self.has_usual_form:
             return None
-        x, edges = args
+        x, edges, *others = args
         if not (is_plain(x) and x.dim() == 2 and x.dtype in FLOAT_TYPES and is_edge_index(edges)):
             return None
-        plan = self.plans.get(layer, _ON_EDGES)
+        given = dict(zip(self.signature.positional[2:], others, strict=False))
+        if self.has_small_form and len(given) == len(others) and _is_small(x, edges, given):
+            plan = self.plans.get(layer, _SMALL[given.get("edge_attr") is not None])
+        elif others:
+            return None
+        else:
+            plan = self.plans.get(layer, _ON_EDGES)
         if isinstance(plan, Unsupported) or plan.only_if_small or plan.on_cached_graph:
             return None
         sizes = (x.shape[0],) * 2
         graph = self.context.graphs().adjacency(edges, None, sizes, is_reversed(layer), id(self))
-        return plan, graph, dict.fromkeys(plan.arguments)
+        return plan, graph, {name: given.get(name) for name in plan.arguments}
 
     def bind(self, layer: Any, call: Call, graph: None) -> Bound:
         given = call.arguments
@@ -107,6 +118,8 @@ class AcceleratedForward(LayerRunner):
             has_samples=isinstance(x, Tensor) and x.dim() > 2,
             return_attention_weights=given.get("return_attention_weights"),
         )
+        if self.has_small_form and _is_small(x, given.get("edge_index"), given):
+            spec = spec._replace(is_small=True)
         return Bound(call, spec, x, given, self._sizes(given))
 
     def _sizes(self, given: dict[str, Any]) -> tuple[int, int] | Unsupported:
@@ -187,6 +200,24 @@ class AcceleratedForward(LayerRunner):
 def can_be_lowered(layer: Any) -> bool:
     """Our own layers are fused as they are, and one that caches would keep lazy tensors."""
     return not (isinstance(layer, GraphLayer) or getattr(layer, "cached", False) is True)
+
+
+def _is_small(x: Any, edges: Any, given: dict[str, Any]) -> bool:
+    """See `Adapter.has_small_form`."""
+    if not (is_unobserved(x) and x.is_cpu and x.dim() == 2) or torch.is_autocast_enabled("cpu"):
+        return False
+    if type(edges) is not Tensor or not is_edge_index(edges):
+        return False
+    count, width = edges.shape[1], x.shape[1]
+    for name, value in given.items():
+        if value is None or name in ("x", "edge_index"):
+            continue
+        if not (name == "edge_attr" and is_plain(value) and value.is_cpu and value.dim() == 2):
+            return False
+        if value.shape[0] != count or value.dtype != x.dtype:
+            return False
+        width = max(width, value.shape[1])
+    return count * width < LEAST_VALUES["cpu"]
 
 
 def _is_worth_lowering(edges: Tensor, given: dict[str, Any]) -> bool:

@@ -24,6 +24,7 @@ class CallSpec(NamedTuple):
     relation: int | None = None  # of a `Complete`
     max_pairs: int = DEFAULT_MAX_PAIRS
     has_samples: bool = False  # x is [..., N, d]
+    is_small: bool = False  # See `Adapter.has_small_form`.
     return_attention_weights: bool | None = None
     add_loop: bool = True  # of the dense layers
 
@@ -85,6 +86,9 @@ class Adapter(NamedTuple):
     is_dense: bool = False
     steps: Callable[[Any], int] = _one_step  # how often a call propagates
     takes_real_steps: bool = False  # Its fast form takes `real`, a `RealSteps`.
+    # On real edges, it leaves the layer to its own code, but for a call that `is_small`: an eager
+    # one on the CPU, too small to lower, with only x, edge_index and a matrix of edge features.
+    has_small_form: bool = False
 
 
 UNKNOWN_CLASS = Unsupported("no fast form is known for this class")

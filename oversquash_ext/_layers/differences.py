@@ -13,6 +13,7 @@ from torch import Tensor
 from oversquash_ext._layers.neighbours import Graph, pairs_of
 from oversquash_ext._library import is_eager
 from oversquash_ext.graph import Adjacency, Complete
+from oversquash_ext.graph._host import HostAdjacency
 from oversquash_ext.ops import aggregate
 from oversquash_ext.ops._rows import as_dtype
 
@@ -28,7 +29,8 @@ def keeps_digits(source: Tensor, target: Tensor, graph: Graph) -> bool:
     if not (source.is_cpu and is_eager((source,) if target is source else (source, target))):
         return False
     if isinstance(graph, Adjacency):  # On so few values, NumPy's calls are the quicker.
-        ends = graph._edge_index.numpy()[:, :: graph.num_edges // _SAMPLED_EDGES + 1]
+        listed = graph.as_numpy() if type(graph) is HostAdjacency else graph._edge_index.numpy()
+        ends = listed[:, :: graph.num_edges // _SAMPLED_EDGES + 1]
     else:
         ends = _sampled_pairs(pairs_of(graph))
     if len(ends[0]) == 0:

@@ -1,6 +1,6 @@
 """Several steps of a layer at once, where the graph is so small that each call counts.
 
-Each function takes what `as_bipartite` has checked, and gives None where it does not apply.
+Each function takes input that has been checked. Those that may give None then do not apply.
 """
 
 from functools import cache
@@ -9,12 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from oversquash_ext._compat.dispatch import is_plain, is_unobserved
 from oversquash_ext._compat.modules import child_table, parameter_table, runs_bare
 from oversquash_ext._layers.layer import Features
 from oversquash_ext._layers.neighbours import Graph, Reduce, Weight
 from oversquash_ext._layers.row_maps import LINEAR_MAPS, qualified_name
+from oversquash_ext.graph import Adjacency
 from oversquash_ext.graph._host import HostAdjacency
+from oversquash_ext.ops import MessageTerm, aggregate_messages
+from oversquash_ext.ops._host_messages import host_gated_sum, host_relu_sum
 from oversquash_ext.ops._host_sums import host_sum, mapped_host_sum, suits_host_sum
+from oversquash_ext.ops._pool import broadcast, pool
 
 
 def _suits(x: Features, graph: Graph, reduce: Reduce) -> bool:
@@ -23,11 +28,15 @@ def _suits(x: Features, graph: Graph, reduce: Reduce) -> bool:
 
 def sum_with_own(x: Any, graph: Graph, reduce: Reduce, eps: Tensor) -> Tensor | None:
     """(1 + eps) xᵢ + Σⱼ xⱼ, for an `eps` that is not trained."""
-    if not (_suits(x, graph, reduce) and type(eps) is Tensor and not eps.requires_grad):
-        return None
-    is_number = eps.is_cpu and eps.shape == (1,) and eps.dtype == x.dtype
-    own = is_number and 1 + eps.item()  # 0 would lose the NaN of 0 × ∞.
+    own = _suits(x, graph, reduce) and _own_factor(eps, x)
     return host_sum(x, None, graph, reduce, own) if own else None
+
+
+def _own_factor(eps: Tensor, x: Tensor) -> float:
+    """1 + eps, or 0 to leave that term to torch: if `eps` is trained, or would widen `x`."""
+    if type(eps) is not Tensor or eps.requires_grad or not eps.is_cpu:
+        return 0
+    return 1 + eps.item() if eps.shape == (1,) and eps.dtype == x.dtype else 0
 
 
 def map_sum_and_own(
@@ -58,6 +67,34 @@ def gru_of_sum(
     folded = nn.functional.linear(cell.weight_ih, matrix)
     sums = host_sum(x, None, graph, reduce, 0.0)
     return torch.gru_cell(sums, x, folded, cell.weight_hh, cell.bias_ih, cell.bias_hh)
+
+
+def relu_sum_with_own(
+    x: Tensor, features: Tensor, graph: Adjacency, reduce: str, eps: Tensor
+) -> Tensor:
+    """(1 + eps) xᵢ + Σⱼ relu(xⱼ + features), in eager code."""
+    if _suits(x, graph, reduce) and is_plain(features) and features.dtype == x.dtype:
+        own = _own_factor(eps, x)
+        out: Tensor = host_relu_sum(x, features, graph, reduce, own)
+    else:
+        messages = (broadcast(x, graph._edges_by(0)) + features).relu()
+        out, own = pool(messages, graph._edges_by(1), reduce), 0
+    return out if own else torch.addcmul(out, 1 + eps, x)
+
+
+def gated_over_edges(
+    key: Tensor, query: Tensor, value: Tensor, graph: Adjacency, reduce: str
+) -> Tensor:
+    """Σⱼ sigmoid(keyᵢ + queryⱼ) ⊙ valueⱼ, for three results of linear maps."""
+    if _suits(value, graph, reduce) and type(key) is type(query) is Tensor:
+        return host_gated_sum(key, query, value, graph, reduce)
+    gate = MessageTerm(query, key, activation="sigmoid")
+    return aggregate_messages(MessageTerm(value), graph, reduce, gate=gate)
+
+
+def reaches_every_target(graph: Graph, x: Tensor) -> bool:
+    """Whether each target is known to have a source."""
+    return type(graph) is HostAdjacency and is_unobserved(x) and graph.host.reaches_every_target()
 
 
 def _bare_linear(part: Any) -> tuple[Tensor | None, Tensor | None]:

@@ -47,6 +47,10 @@ NOT_FUSED = {
     *(name for name in FAST if name.startswith("ResGated")),
     *(name for name in PARTLY_FAST if name != "GATConv filled"),
 }
+FUSED_IF_SMALL = {
+    *("ChebConv", "GINEConv", "GINEConv plain", "GENConv", "GENConv semi_grad"),
+    "ResGatedGraphConv",
+}
 
 
 @pytest.mark.parametrize("name", FAST | PARTLY_FAST)
@@ -63,7 +67,8 @@ def test_each_layer_keeps_its_outputs_and_gradients(device, name):
             lambda x, o=others: plain(x, edge_index, o),
             x,
         )
-        assert ran_fast(model) != (name in NOT_FUSED), ox.explain(model)
+        is_small = device.type == "cpu" and name in FUSED_IF_SMALL and "edge_weight" not in others
+        assert ran_fast(model) == (is_small or name not in NOT_FUSED), ox.explain(model)
 
 
 @pytest.mark.parametrize("name", STOCK)

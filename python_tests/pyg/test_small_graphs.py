@@ -35,6 +35,10 @@ SHORTENED = {
     "GCNConv": lambda: pyg.GCNConv(5, 5, add_self_loops=False),
     "FiLMConv": lambda: pyg.FiLMConv(5, 5, 4, act=nn.Tanh()),
     "RGCNConv": lambda: pyg.RGCNConv(5, 5, 4),
+    "ChebConv": lambda: pyg.ChebConv(5, 5, 4),
+    "GENConv": lambda: pyg.GENConv(5, 5, t=0.7, learn_t=True, norm="layer"),
+    "GINEConv": lambda: pyg.GINEConv(nn.Linear(5, 5), eps=0.3, edge_dim=3),
+    "ResGatedGraphConv": lambda: pyg.ResGatedGraphConv(5, 5, aggr="mean", flow="target_to_source"),
 }
 
 
@@ -43,7 +47,8 @@ def small_case(name):
     x, edge_index, _ = problem((9, 1, 10))
     # The last relation has no edges.
     types = [torch.randint(3, (20,))] if name in ("FiLMConv", "RGCNConv") else []
-    return *twins(SHORTENED[name]()), x, (edge_index, *types)
+    features = [torch.randn(20, 3).double()] if name == "GINEConv" else []
+    return *twins(SHORTENED[name]()), x, (edge_index, *types, *features)
 
 
 @given(
@@ -96,8 +101,9 @@ def test_slots_are_the_distinct_relations_and_nodes(sources, targets, count, rel
 @pytest.mark.parametrize("name", SHORTENED)
 def test_a_shortcut_serves_and_keeps_two_derivatives(monkeypatch, name):
     (model, plain, x, graph), sums = small_case(name), []
-    sum_edges = _native.binary.sum_edges
-    monkeypatch.setattr(_native.binary, "sum_edges", lambda *args: sums.append(sum_edges(*args)))
+    kernel = "messages" if name == "GENConv" else "sum_edges"
+    run = getattr(_native.binary, kernel)
+    monkeypatch.setattr(_native.binary, kernel, lambda *args: sums.append(run(*args)))
     assert_same_training_step(
         model, plain, lambda x: model(x, *graph), lambda x: plain(x, *graph), x
     )
@@ -118,6 +124,7 @@ def test_a_shortcut_serves_and_keeps_two_derivatives(monkeypatch, name):
 def test_a_backward_pass_may_be_batched_or_under_autocast(name):
     model, plain, x, graph = small_case(name)
     x, upstream, found = x.float().requires_grad_(), torch.randn(3, 20, 5), []
+    graph = [own.float() if own.is_floating_point() else own for own in graph]
     for layer in (model.float(), plain.float()):
         out = layer(x, *graph)
 
@@ -169,6 +176,15 @@ def test_a_graph_that_is_not_small_gives_the_same(monkeypatch, name):
     others = edge_inputs(plain, 20)
     others.pop("edge_weight", None)
     runs = (lambda x, own=own: own(x, edge_index, **others) for own in (model, plain))
+    assert_same_training_step(model, plain, *runs, x)
+
+
+@pytest.mark.parametrize("lone", [[], [0], [4], [10]])
+def test_only_a_target_without_sources_gets_zeros(lone):
+    (model, plain), x = twins(FAST["EdgeConv min"]()), problem()[0]
+    targets = torch.tensor([node for node in range(11) if node not in lone] * 2)
+    edge_index = torch.stack([targets.roll(3), targets])
+    runs = (lambda x, own=own: own(x, edge_index).mul_(2) for own in (model, plain))
     assert_same_training_step(model, plain, *runs, x)
 
 

@@ -21,6 +21,7 @@ from oversquash_ext._convert.adapters.common import (
 )
 from oversquash_ext._convert.plans import Adapter, CallSpec, Plan, Unsupported
 from oversquash_ext._layers.gcn import GCNConv, gcn, loop_weight
+from oversquash_ext._layers.layer import is_reversed
 from oversquash_ext._layers.neighbours import (
     Graph,
     PairWeight,
@@ -171,6 +172,9 @@ def _laplacian_factor(
 
 
 def _cheb(layer: Any, spec: CallSpec) -> Plan | Unsupported:
+    is_usual = layer.normalization == "sym" and not is_reversed(layer)
+    if spec.is_small and is_usual and basic_reduce(layer) == "sum":
+        return Plan(_cheb_on_edges, "")
     if spec.edges:
         return Unsupported("its Laplacian has no fused form over listed edges")
     if basic_reduce(layer) != "sum":
@@ -190,11 +194,30 @@ def _cheb_formula(
 ) -> Tensor:
     others = graph._with_self_pairs(False)
     factor = _laplacian_factor(layer, others, accumulator(x.dtype), edge_weight, lambda_max, batch)
+    # Over all pairs, L h is its diagonal times h less the mean of the other nodes.
+    return _chebyshev(layer, x, lambda h: scaled(h - aggregate(h, others, "mean"), factor) - h)
+
+
+def _cheb_on_edges(layer: Any, x: Tensor, graph: Adjacency) -> Tensor:
+    """PyG's default λ is 2 here, so 2 L / λ − I is −D^-1/2 A D^-1/2, without self loops."""
+    dtype = accumulator(x.dtype)
+
+    def weights() -> Tensor:
+        source, target = graph._edge_index.unbind()
+        counts = (source != target).to(dtype)
+        degree = counts.new_zeros(graph.num_sources).index_add_(0, source, counts)
+        scale = degree.rsqrt_().nan_to_num_(posinf=0)
+        return counts.neg_().mul_(scale.index_select(0, source)).mul_(scale.index_select(0, target))
+
+    weight = graph._derive(("chebyshev", dtype), weights)
+    return _chebyshev(layer, x, partial(aggregate, graph=graph, edge_weight=weight))
+
+
+def _chebyshev(layer: Any, x: Tensor, hop: Hop) -> Tensor:
     first, *rest = layer.lins
     out, before, now = first(x), None, x
     for linear in rest:
-        # Over all pairs, L h is its diagonal times h less the mean of the other nodes.
-        step = scaled(now - aggregate(now, others, "mean"), factor) - now
+        step = hop(now)
         if before is None:
             before, now = now, step
             out = out + linear(now)
@@ -218,5 +241,7 @@ ADAPTERS = {
     **register_adapter("sg_conv.SGConv", _IN_HOPS(_sg, ("lin",))),
     **register_adapter("appnp.APPNP", _IN_HOPS(_appnp)),
     **register_adapter("tag_conv.TAGConv", _IN_HOPS(partial(_in_hops, _tag_formula), ("lins",))),
-    **register_adapter("cheb_conv.ChebConv", Adapter(_cheb, ("lins",), steps=_cheb_hops)),
+    **register_adapter(
+        "cheb_conv.ChebConv", Adapter(_cheb, ("lins",), steps=_cheb_hops, has_small_form=True)
+    ),
 }

@@ -42,6 +42,7 @@ from oversquash_ext._layers.row_maps import (
     steps_of,
     weight_of,
 )
+from oversquash_ext._layers.small_graphs import gated_over_edges, reaches_every_target
 from oversquash_ext.graph import Adjacency
 
 SPLIT = "the message splits into aᵢ + uⱼ; pool uⱼ"
@@ -54,11 +55,13 @@ _PER_EDGE = "the first linear map once for each node, the rest for each edge"
 
 def _split_reduce(own: Tensor, other: Tensor, graph: Graph, reduce: str, act: Step) -> Tensor:
     """Reduces act(ownᵢ + otherⱼ), for an `act` that may be applied after the reduction."""
-    degree = degrees(graph)
     pooled = reduce_sources(other, graph, reduce)
     if reduce == "sum":
-        return scaled(own, degree) + pooled
-    return act.apply(own + pooled).where(per_row(degree > 0, own), 0)
+        return scaled(own, degrees(graph)) + pooled
+    out = act.apply(own + pooled)
+    if reaches_every_target(graph, own):
+        return out.clone()  # The activation has saved it, and the caller may change it.
+    return out.where(per_row(degrees(graph) > 0, own), 0)
 
 
 def _edge_conv(layer: Any, spec: CallSpec) -> Plan | Unsupported:
@@ -157,10 +160,11 @@ def _pna(layer: Any, spec: CallSpec) -> Plan | Unsupported:
             # A node without sources gets zeros from each reduction, and must not add to them.
             shift, results = own.where(per_row(degree > 0, own), 0), []
             for reduce in reductions:
-                pooled = reduce_sources(other, graph, reduce)
-                if isinstance(reduce, str):  # A shift leaves the variance as it is.
-                    pooled = pooled + (scaled(own, degree) if reduce == "sum" else shift)
-                results.append(pooled)
+                if isinstance(reduce, str):
+                    added = scaled(own, degree) if reduce == "sum" else shift
+                    results.append(added + reduce_sources(other, graph, reduce))
+                else:  # A shift by ownᵢ leaves the variance as it is.
+                    results.append(reduce(other, graph))
             out = torch.cat(results, 1)
             out = out if is_shifted else keep_in_backward(out, [own[:0]])
         else:
@@ -217,7 +221,7 @@ def _pna_ends(
 
 
 def _res_gated(layer: Any, spec: CallSpec) -> Plan | Unsupported:
-    if not spec.pairs:
+    if not (spec.pairs or (spec.is_small and layer.edge_dim is None and not spec.has_edge_attr)):
         return OWN_MESSAGES
     steps = steps_of(layer.act)
     # With edge features, PyG runs these three for each edge.
@@ -234,7 +238,10 @@ def _res_gated(layer: Any, spec: CallSpec) -> Plan | Unsupported:
 
     basic, act = basic_reduce(layer), sole_activation(steps)
     is_gate = act is not None and act.activation == "sigmoid"
-    fused = basic if is_gate and basic in ("sum", "mean") and not spec.edges else None
+    is_mixed = spec.edges and spec.pairs
+    fused = basic if is_gate and basic in ("sum", "mean") and not is_mixed else None
+    if fused is None and not spec.pairs:
+        return OWN_MESSAGES
 
     def run(layer: Any, x: Features, graph: Any, pair_attr: Tensor | None) -> Tensor:
         def with_features(x: Tensor) -> Tensor:
@@ -244,7 +251,9 @@ def _res_gated(layer: Any, spec: CallSpec) -> Plan | Unsupported:
         h = with_features(source)
         key = layer.lin_key(h if target is source else with_features(target))
         query, value = layer.lin_query(h), layer.lin_value(h)
-        if fused is not None:
+        if fused is not None and isinstance(graph, Adjacency):
+            out = gated_over_edges(key, query, value, graph, fused)
+        elif fused is not None:
             out = gated_messages(key, query, value, graph, fused)
         else:
             at_sources = torch.cat([query, value], 1)
@@ -264,6 +273,7 @@ ADAPTERS = {
     **register_adapter("edge_conv.EdgeConv", Adapter(_edge_conv, inspects=("nn",))),
     **register_adapter("pna_conv.PNAConv", Adapter(_pna, ("post_nns", "lin"), ("pre_nns",))),
     **register_adapter(
-        "res_gated_graph_conv.ResGatedGraphConv", Adapter(_res_gated, ("lin_skip",), _GATES)
+        "res_gated_graph_conv.ResGatedGraphConv",
+        Adapter(_res_gated, ("lin_skip",), _GATES, has_small_form=True),
     ),
 }

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from oversquash_ext._convert.adapters.aggregations import (
+    basic_reduce,
     no_fast_aggregation,
     reduce_for,
     weighed_reduce_for,
@@ -24,9 +25,10 @@ from oversquash_ext._convert.plans import Adapter, CallSpec, Plan, Unsupported
 from oversquash_ext._layers.gated_graph import GatedGraphConv, gated_graph
 from oversquash_ext._layers.gin import GINConv, gin_sum
 from oversquash_ext._layers.layer import Features, as_bipartite, is_reversed
-from oversquash_ext._layers.neighbours import Graph, Reduce, Weight, aggregate_then
+from oversquash_ext._layers.neighbours import Graph, Reduce, Weight, aggregate_then, is_linear
 from oversquash_ext._layers.sage import SAGEConv, sage
-from oversquash_ext._layers.small_graphs import map_sum_and_own
+from oversquash_ext._layers.small_graphs import map_sum_and_own, relu_sum_with_own
+from oversquash_ext.graph import Adjacency
 
 
 def _pooled(
@@ -60,6 +62,11 @@ def _graph_conv(
 
 
 def _gine(layer: Any, spec: CallSpec) -> Plan | Unsupported:
+    if spec.is_small and spec.has_edge_attr and is_linear(reduce := basic_reduce(layer) or ""):
+        run = partial(_gine_on_edges, reduce=reduce)
+        return Plan(
+            run, "", on_edges="a message for each edge", arguments=("edge_attr",), then="nn"
+        )
     if spec.edges:
         return OWN_MESSAGES
     return _pooled(
@@ -73,13 +80,25 @@ def _gine_sum(layer: Any, x: Features, graph: Graph, reduce: Reduce, pair_attr: 
     return gin_sum(layer, (_add_features(source, features).relu(), target), graph, reduce)
 
 
+def _gine_on_edges(
+    layer: Any, x: Tensor, graph: Adjacency, reduce: str, edge_attr: Tensor
+) -> Tensor:
+    features = edge_attr if layer.lin is None else layer.lin(edge_attr)
+    _check_width(x, features)
+    return relu_sum_with_own(x, features, graph, reduce, layer.eps)
+
+
 def _add_features(x: Tensor, features: Any) -> Tensor:
+    _check_width(x, features)
+    return x + features
+
+
+def _check_width(x: Tensor, features: Tensor) -> None:
     if features.size(1) != x.size(1):
         raise ValueError(
             f"edge features of width {features.size(1)} cannot be added to node features of width "
             f"{x.size(1)}: build the layer with edge_dim"
         )
-    return x + features
 
 
 def _gen(layer: Any, spec: CallSpec) -> Plan | Unsupported:
@@ -128,7 +147,9 @@ ADAPTERS = {
     **register_adapter("sage_conv.SAGEConv", Adapter(_sage, ("lin", "lin_l", "lin_r")), SAGEConv),
     **register_adapter("graph_conv.GraphConv", Adapter(_GRAPH_CONV, ("lin_rel", "lin_root"))),
     **register_adapter("gin_conv.GINConv", Adapter(_GIN, ("nn",)), GINConv),
-    **register_adapter("gin_conv.GINEConv", Adapter(_gine, ("nn",), edge_width=_gine_width)),
+    **register_adapter(
+        "gin_conv.GINEConv", Adapter(_gine, ("nn",), edge_width=_gine_width, has_small_form=True)
+    ),
     **register_adapter(
         "gated_graph_conv.GatedGraphConv",
         Adapter(_GATED, ("rnn",), steps=_gated_steps, takes_real_steps=True),
@@ -136,6 +157,8 @@ ADAPTERS = {
     ),
     **register_adapter(
         "gen_conv.GENConv",
-        Adapter(_gen, _GEN_PARTS, edge_width=_gen_width, edge_attr_is_optional=True),
+        Adapter(
+            _gen, _GEN_PARTS, edge_width=_gen_width, edge_attr_is_optional=True, has_small_form=True
+        ),
     ),
 }
