@@ -1,68 +1,15 @@
 // A small graph that the binary holds itself, its slots, and the sums over it.
+#include "bindings/host_edges.h"
+
 #include <algorithm>
-#include <memory>
 #include <numeric>
 #include <utility>
 #include <vector>
 
-#include "bindings/call.h"
 #include "bindings/functions.h"
-#include "cpu/counting_sort.h"
 
 namespace ox::bindings {
 namespace {
-
-// Edges that are checked and sorted both ways on the CPU. On a small graph, seven tensors for these
-// arrays would take longer to allocate and to read than the kernels do to run.
-class HostEdges {
- public:
-  HostEdges(Index edges, Index sources, Index targets)
-      : edges_(edges), nodes_{sources, targets}, data_(new Index[length()]) {}
-
-  // The two rows of the edges, and then the six arrays of a CsrCsc.
-  Index* data() const { return data_.get(); }
-  size_t length() const { return 6 * edges_ + nodes_[0] + nodes_[1] + 2; }
-
-  // Returns false for an index out of range.
-  bool read(const IntegerRows& ends) {
-    for (Index end = 0; end < 2; ++end) {
-      const auto [low, high] = cpu::narrow_keys(ends.dtype, ends.row(end), row(end), edges_, 1);
-      if (low < 0 || high >= nodes_[end]) return false;
-    }
-    sort();
-    return true;
-  }
-
-  // Sorts the edges that were written to the two rows.
-  void sort() {
-    for (Index end = 0; end < 2; ++end) cpu::counting_sort_alone(sorting_by(end));
-  }
-
-  Index* row(Index end) const { return data() + end * edges_; }
-
-  // The rows are the sources (0) or the targets (1).
-  Csr csr_by(Index end) const {
-    const cpu::CountingSortArgs own = sorting_by(end);
-    return {own.ptr, own.sorted_payload, own.order, nodes_[end], nodes_[1 - end], own.count};
-  }
-
-  bool reaches_every_target() const {
-    const Index *const ptr = csr_by(1).ptr, *const end = ptr + nodes_[1] + 1;
-    return std::adjacent_find(ptr, end) == end;
-  }
-
- private:
-  cpu::CountingSortArgs sorting_by(Index end) const {
-    Index* const ptr = end == 1 ? row(2) : row(4) + nodes_[1] + 1;
-    Index* const others = ptr + nodes_[end] + 1;
-    return {static_cast<Index>(edges_), nodes_[end], row(end), row(1 - end), ptr,
-            others + edges_,            others};
-  }
-
-  size_t edges_;
-  Index nodes_[2];
-  std::unique_ptr<Index[]> data_;
-};
 
 // Sorts `edge_index` [2, E]. Returns None for an index out of range, which Python then names.
 py::object host_edges(py::handle edge_index, int64_t sources, int64_t targets) {
@@ -113,14 +60,6 @@ HostEdges joining(const Index* node_of_item, Index items, Index nodes, Index end
   std::copy_n(node_of_item, items, edges.row(1 - end));
   edges.sort();
   return edges;
-}
-
-// See HostAdjacency.incidence in graph/_host.py.
-py::tuple host_incidence(const HostEdges& edges) {
-  const Csr csr = edges.csr_by(1);
-  return py::make_tuple(joining(edges.row(0), csr.entries, csr.columns, 1),
-                        joining(edges.row(1), csr.entries, csr.rows, 1),
-                        joining(edges.row(1), csr.entries, csr.rows, 0));
 }
 
 // Returns the fields of a HostSlots: see graph/_host.py.
@@ -181,7 +120,6 @@ void define_host_edges(py::module_& module) {
         return py::buffer_info(edges.data(), static_cast<py::ssize_t>(edges.length()));
       });
   module.def("host_edges", host_edges);
-  module.def("host_incidence", host_incidence);
   module.def("host_slots", host_slots);
   module.def("sum_edges", sum_edges);
 }

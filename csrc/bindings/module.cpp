@@ -97,6 +97,7 @@ PYBIND11_MODULE(_C, module) {
   define_by_group(module);
   define_film_sum(module);
   define_host_edges(module);
+  define_host_messages(module);
   define_index_keys(module);
   define_messages(module);
   define_norm_relu(module);

@@ -9,17 +9,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from oversquash_ext._compat.dispatch import is_plain, is_unobserved
+from oversquash_ext._compat.dispatch import is_unobserved
 from oversquash_ext._compat.modules import child_table, parameter_table, runs_bare
 from oversquash_ext._layers.layer import Features
 from oversquash_ext._layers.neighbours import Graph, Reduce, Weight
 from oversquash_ext._layers.row_maps import LINEAR_MAPS, qualified_name
 from oversquash_ext.graph import Adjacency
 from oversquash_ext.graph._host import HostAdjacency
-from oversquash_ext.ops import MessageTerm, aggregate_messages
-from oversquash_ext.ops._host_messages import host_gated_sum, host_relu_sum
+from oversquash_ext.ops._host_messages import (
+    host_gated_sum,
+    host_relu_sum,
+    plain_gated_sum,
+    plain_relu_sum,
+)
 from oversquash_ext.ops._host_sums import host_sum, mapped_host_sum, suits_host_sum
-from oversquash_ext.ops._pool import broadcast, pool
 
 
 def _suits(x: Features, graph: Graph, reduce: Reduce) -> bool:
@@ -69,27 +72,27 @@ def gru_of_sum(
     return torch.gru_cell(sums, x, folded, cell.weight_hh, cell.bias_ih, cell.bias_hh)
 
 
-def relu_sum_with_own(
-    x: Tensor, features: Tensor, graph: Adjacency, reduce: str, eps: Tensor
-) -> Tensor:
+def relu_sum_with_own(x: Tensor, features: Tensor, graph: Adjacency, eps: Tensor) -> Tensor:
     """(1 + eps) xᵢ + Σⱼ relu(xⱼ + features), in eager code."""
-    if _suits(x, graph, reduce) and is_plain(features) and features.dtype == x.dtype:
+    if _suits_loops(graph, x, features):
         own = _own_factor(eps, x)
-        out: Tensor = host_relu_sum(x, features, graph, reduce, own)
+        out: Tensor = host_relu_sum(x, features, graph, own)
     else:
-        messages = (broadcast(x, graph._edges_by(0)) + features).relu()
-        out, own = pool(messages, graph._edges_by(1), reduce), 0
+        out, own = plain_relu_sum(x, features, graph), 0
     return out if own else torch.addcmul(out, 1 + eps, x)
 
 
-def gated_over_edges(
-    key: Tensor, query: Tensor, value: Tensor, graph: Adjacency, reduce: str
-) -> Tensor:
-    """Σⱼ sigmoid(keyᵢ + queryⱼ) ⊙ valueⱼ, for three results of linear maps."""
-    if _suits(value, graph, reduce) and type(key) is type(query) is Tensor:
-        return host_gated_sum(key, query, value, graph, reduce)
-    gate = MessageTerm(query, key, activation="sigmoid")
-    return aggregate_messages(MessageTerm(value), graph, reduce, gate=gate)
+def gated_over_edges(key: Tensor, query: Tensor, value: Tensor, graph: Adjacency) -> Tensor:
+    """Σⱼ sigmoid(keyᵢ + queryⱼ) ⊙ valueⱼ."""
+    is_alike = key.shape == query.shape == value.shape
+    run = host_gated_sum if is_alike and _suits_loops(graph, key, query, value) else plain_gated_sum
+    return run(key, query, value, graph)
+
+
+def _suits_loops(graph: Adjacency, x: Tensor, *others: Tensor) -> bool:
+    if not (_suits(x, graph, "sum") and x.dtype in (torch.float32, torch.float64)):
+        return False
+    return all(type(own) is Tensor and own.dtype == x.dtype for own in others)
 
 
 def reaches_every_target(graph: Graph, x: Tensor) -> bool:
@@ -99,12 +102,16 @@ def reaches_every_target(graph: Graph, x: Tensor) -> bool:
 
 def _bare_linear(part: Any) -> tuple[Tensor | None, Tensor | None]:
     """The weight and bias, if nothing could tell their product from a call of `part`."""
-    if not (_is_linear_class(type(part)) and runs_bare(part)):
+    if not (_is_linear_class(type(part)) and runs_bare(part)):  # type: ignore[arg-type]
         return None, None
     table = parameter_table(part)
     weight, bias = table.get("weight"), table.get("bias", ...)
-    is_plain = type(weight) is nn.Parameter and (bias is None or type(bias) is nn.Parameter)
-    return (weight, bias) if is_plain and weight.layout == torch.strided else (None, None)
+    is_dense = type(weight) is nn.Parameter and weight.layout == torch.strided
+    return (
+        (weight, bias)
+        if is_dense and (bias is None or type(bias) is nn.Parameter)
+        else (None, None)
+    )
 
 
 @cache

@@ -51,17 +51,9 @@ class HostAdjacency(Adjacency):
         starts = accumulate(lengths, initial=2 * edges)
         return built_for_training(lambda: CsrCsc(*map(self._read, starts, lengths)))
 
-    @cached_property
-    def incidence(self) -> list["HostAdjacency"]:
-        """Three graphs: from the sources to the edges, from the targets to them, and back."""
-        sources, targets, edges = self.num_sources, self.num_targets, self.num_edges
-        sizes = (sources, edges), (targets, edges), (edges, targets)
-        found = zip(binary.host_incidence(self.host), sizes, strict=True)
-        return [HostAdjacency(host, *own, edges) for host, own in found]
-
     def as_numpy(self) -> Any:
         """The edges [2, E], in less time than a tensor of them takes."""
-        return numpy.ndarray((2, self.num_edges), numpy.int32, self.host)
+        return numpy.ndarray((2, self.num_edges), numpy.int32, self.host)  # type: ignore[arg-type]
 
     def _read(self, start: int, length: int) -> Tensor:
         """Shares the binary's memory, and keeps it alive."""

@@ -4,7 +4,6 @@ These are bare autograd Functions, since on so few edges a registered op would c
 work. A backward pass that is itself differentiated or transformed takes the registered op.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,9 +16,6 @@ from oversquash_ext.graph._host import HostAdjacency
 from oversquash_ext.ops._aggregate_csr import aggregate_csr
 from oversquash_ext.ops._rows import dense_rows
 
-# Takes the rows, the edges' weights, the graph, the reduction, and whether to transpose it.
-Sum = Callable[[Tensor, Tensor | None, HostAdjacency, str, bool], Tensor]
-
 
 def suits_host_sum(x: Tensor, weight: Tensor | None, reduce: object) -> bool:
     if reduce not in ("sum", "mean") or not is_unobserved(x):
@@ -29,7 +25,7 @@ def suits_host_sum(x: Tensor, weight: Tensor | None, reduce: object) -> bool:
     return is_plain(weight) and weight.is_contiguous() and not weight.requires_grad
 
 
-def bare_sum(
+def _sum(
     x: Tensor, weight: Tensor | None, graph: HostAdjacency, reduce: str, transposed: bool
 ) -> Tensor:
     out = x.new_empty(graph.num_sources if transposed else graph.num_targets, x.shape[1])
@@ -43,8 +39,8 @@ def _registered_sum(
     return aggregate_csr(x, weight, reduce, transposed, graph._csr, None)
 
 
-def sum_for_backward(grad: Tensor) -> Sum:
-    return bare_sum if is_plain(grad) and not torch.is_grad_enabled() else _registered_sum
+def is_last_derivative(grad: Tensor) -> bool:
+    return is_plain(grad) and not torch.is_grad_enabled()
 
 
 class _HostSum(torch.autograd.Function):
@@ -56,20 +52,21 @@ class _HostSum(torch.autograd.Function):
     ) -> Tensor:
         ctx.call = graph, reduce, own
         ctx.save_for_backward(weight)
-        out = bare_sum(x, weight, graph, reduce, False)
+        out = _sum(x, weight, graph, reduce, False)
         return out.add_(x, alpha=own) if own else out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Grads:
         (graph, reduce, own), (weight,) = ctx.call, ctx.saved_tensors
-        grad_x = sum_for_backward(grad)(grad, weight, graph, reduce, True)
+        over = _sum if is_last_derivative(grad) else _registered_sum
+        grad_x = over(grad, weight, graph, reduce, True)
         return grad_x.add_(grad, alpha=own) if own else grad_x, None, None, None, None
 
 
 class _MappedHostSum(torch.autograd.Function):
     """linear(the sum or mean of `x`, `weight`, `bias`) + linear(`x`, `root`).
 
-    As one node of the autograd graph in the place of seven, it takes a quarter less time.
+    One node of the autograd graph, with sums in place, does the work of six.
     """
 
     @staticmethod
@@ -82,7 +79,7 @@ class _MappedHostSum(torch.autograd.Function):
         graph: HostAdjacency,
         reduce: str,
     ) -> Tensor:
-        sums = bare_sum(x, None, graph, reduce, False)
+        sums = _sum(x, None, graph, reduce, False)
         ctx.call = graph, reduce
         ctx.save_for_backward(x, sums, weight, root)
         return torch.nn.functional.linear(sums, weight, bias).addmm_(x, root.t())
@@ -91,12 +88,12 @@ class _MappedHostSum(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> Grads:
         (graph, reduce), (x, sums, weight, root) = ctx.call, ctx.saved_tensors
         needs_x, needs_weight, needs_bias, needs_root, _, _ = ctx.needs_input_grad
-        grad_x, by_channel, over = None, grad.t(), sum_for_backward(grad)
-        if over is not bare_sum or torch.is_autocast_enabled("cpu"):
-            sums = over(x, None, graph, reduce, False)  # A further derivative must see x.
-            grad_x = over(grad.mm(weight), None, graph, reduce, True).addmm(grad, root)
+        grad_x, by_channel = None, grad.t()
+        if not is_last_derivative(grad) or torch.is_autocast_enabled("cpu"):
+            sums = _registered_sum(x, None, graph, reduce, False)  # A further one must see x.
+            grad_x = _registered_sum(grad.mm(weight), None, graph, reduce, True).addmm(grad, root)
         elif needs_x:
-            grad_x = over(grad.mm(weight), None, graph, reduce, True).addmm_(grad, root)
+            grad_x = _sum(grad.mm(weight), None, graph, reduce, True).addmm_(grad, root)
         return (
             grad_x,
             by_channel.mm(sums) if needs_weight else None,

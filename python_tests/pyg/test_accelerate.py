@@ -48,7 +48,7 @@ NOT_FUSED = {
     *(name for name in PARTLY_FAST if name != "GATConv filled"),
 }
 FUSED_IF_SMALL = {
-    *("ChebConv", "GINEConv", "GINEConv plain", "GENConv", "GENConv semi_grad"),
+    *("ChebConv", "GINEConv", "GENConv", "GENConv semi_grad"),
     "ResGatedGraphConv",
 }
 

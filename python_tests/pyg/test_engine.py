@@ -25,7 +25,7 @@ KERNELS = (
     "attend_edges",
     "attend_pairs",
     "film_sum",
-    "sum_edges",
+    *("sum_edges", "messages", "relu_sum", "product_sum"),
 )
 
 

@@ -38,8 +38,9 @@ SHORTENED = {
     "ChebConv": lambda: pyg.ChebConv(5, 5, 4),
     "GENConv": lambda: pyg.GENConv(5, 5, t=0.7, learn_t=True, norm="layer"),
     "GINEConv": lambda: pyg.GINEConv(nn.Linear(5, 5), eps=0.3, edge_dim=3),
-    "ResGatedGraphConv": lambda: pyg.ResGatedGraphConv(5, 5, aggr="mean", flow="target_to_source"),
+    "ResGatedGraphConv": lambda: pyg.ResGatedGraphConv(5, 5, flow="target_to_source"),
 }
+KERNELS = {"GENConv": "messages", "GINEConv": "relu_sum", "ResGatedGraphConv": "product_sum"}
 
 
 def small_case(name):
@@ -101,7 +102,7 @@ def test_slots_are_the_distinct_relations_and_nodes(sources, targets, count, rel
 @pytest.mark.parametrize("name", SHORTENED)
 def test_a_shortcut_serves_and_keeps_two_derivatives(monkeypatch, name):
     (model, plain, x, graph), sums = small_case(name), []
-    kernel = "messages" if name == "GENConv" else "sum_edges"
+    kernel = KERNELS.get(name, "sum_edges")
     run = getattr(_native.binary, kernel)
     monkeypatch.setattr(_native.binary, kernel, lambda *args: sums.append(run(*args)))
     assert_same_training_step(
@@ -184,7 +185,7 @@ def test_only_a_target_without_sources_gets_zeros(lone):
     (model, plain), x = twins(FAST["EdgeConv min"]()), problem()[0]
     targets = torch.tensor([node for node in range(11) if node not in lone] * 2)
     edge_index = torch.stack([targets.roll(3), targets])
-    runs = (lambda x, own=own: own(x, edge_index).mul_(2) for own in (model, plain))
+    runs = (lambda x, own=own: own(x, edge_index) for own in (model, plain))
     assert_same_training_step(model, plain, *runs, x)
 
 
@@ -223,5 +224,9 @@ def test_the_binary_checks_what_it_is_handed():
         _native.binary.host_slots(edges, torch.full((4,), -1, dtype=torch.int32), 2)
     with pytest.raises(ValueError, match="does not fit the edges"):
         _native.binary.host_slots(edges, torch.zeros(3, dtype=torch.int32), 2)
+    with pytest.raises(ValueError, match="one row for each"):
+        _native.binary.add_ends(edges, x, x[:2], x)
+    with pytest.raises(ValueError, match="float32 or float64"):
+        _native.binary.add_ends(edges, torch.ones(4, 1).half(), x[:2].half(), x.half())
     with pytest.raises(ValueError, match="num_nodes"):
         _native.binary.host_edges(random_edges(3, 2, 4), -1, 2)

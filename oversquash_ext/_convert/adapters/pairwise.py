@@ -240,7 +240,7 @@ def _res_gated(layer: Any, spec: CallSpec) -> Plan | Unsupported:
     is_gate = act is not None and act.activation == "sigmoid"
     is_mixed = spec.edges and spec.pairs
     fused = basic if is_gate and basic in ("sum", "mean") and not is_mixed else None
-    if fused is None and not spec.pairs:
+    if fused != "sum" and not spec.pairs:
         return OWN_MESSAGES
 
     def run(layer: Any, x: Features, graph: Any, pair_attr: Tensor | None) -> Tensor:
@@ -252,7 +252,7 @@ def _res_gated(layer: Any, spec: CallSpec) -> Plan | Unsupported:
         key = layer.lin_key(h if target is source else with_features(target))
         query, value = layer.lin_query(h), layer.lin_value(h)
         if fused is not None and isinstance(graph, Adjacency):
-            out = gated_over_edges(key, query, value, graph, fused)
+            out = gated_over_edges(key, query, value, graph)
         elif fused is not None:
             out = gated_messages(key, query, value, graph, fused)
         else:

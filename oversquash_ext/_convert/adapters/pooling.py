@@ -25,7 +25,7 @@ from oversquash_ext._convert.plans import Adapter, CallSpec, Plan, Unsupported
 from oversquash_ext._layers.gated_graph import GatedGraphConv, gated_graph
 from oversquash_ext._layers.gin import GINConv, gin_sum
 from oversquash_ext._layers.layer import Features, as_bipartite, is_reversed
-from oversquash_ext._layers.neighbours import Graph, Reduce, Weight, aggregate_then, is_linear
+from oversquash_ext._layers.neighbours import Graph, Reduce, Weight, aggregate_then
 from oversquash_ext._layers.sage import SAGEConv, sage
 from oversquash_ext._layers.small_graphs import map_sum_and_own, relu_sum_with_own
 from oversquash_ext.graph import Adjacency
@@ -62,8 +62,8 @@ def _graph_conv(
 
 
 def _gine(layer: Any, spec: CallSpec) -> Plan | Unsupported:
-    if spec.is_small and spec.has_edge_attr and is_linear(reduce := basic_reduce(layer) or ""):
-        run = partial(_gine_on_edges, reduce=reduce)
+    if spec.is_small and spec.has_edge_attr and basic_reduce(layer) == "sum":
+        run = _gine_on_edges
         return Plan(
             run, "", on_edges="a message for each edge", arguments=("edge_attr",), then="nn"
         )
@@ -80,12 +80,10 @@ def _gine_sum(layer: Any, x: Features, graph: Graph, reduce: Reduce, pair_attr: 
     return gin_sum(layer, (_add_features(source, features).relu(), target), graph, reduce)
 
 
-def _gine_on_edges(
-    layer: Any, x: Tensor, graph: Adjacency, reduce: str, edge_attr: Tensor
-) -> Tensor:
+def _gine_on_edges(layer: Any, x: Tensor, graph: Adjacency, edge_attr: Tensor) -> Tensor:
     features = edge_attr if layer.lin is None else layer.lin(edge_attr)
     _check_width(x, features)
-    return relu_sum_with_own(x, features, graph, reduce, layer.eps)
+    return relu_sum_with_own(x, features, graph, layer.eps)
 
 
 def _add_features(x: Tensor, features: Any) -> Tensor:
