@@ -9,6 +9,7 @@ void define_attend_radial(pybind11::module_& module);
 void define_attention(pybind11::module_& module);
 void define_by_group(pybind11::module_& module);
 void define_film_sum(pybind11::module_& module);
+void define_gru_gates(pybind11::module_& module);
 void define_host_edges(pybind11::module_& module);
 void define_host_messages(pybind11::module_& module);
 void define_index_keys(pybind11::module_& module);

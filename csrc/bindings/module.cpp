@@ -96,6 +96,7 @@ PYBIND11_MODULE(_C, module) {
   define_attention(module);
   define_by_group(module);
   define_film_sum(module);
+  define_gru_gates(module);
   define_host_edges(module);
   define_host_messages(module);
   define_index_keys(module);

@@ -16,6 +16,7 @@ from oversquash_ext._layers.neighbours import Graph, Reduce, Weight
 from oversquash_ext._layers.row_maps import LINEAR_MAPS, qualified_name
 from oversquash_ext.graph import Adjacency
 from oversquash_ext.graph._host import HostAdjacency
+from oversquash_ext.ops._gru_gates import gru_gates
 from oversquash_ext.ops._host_messages import (
     host_gated_sum,
     host_relu_sum,
@@ -23,6 +24,8 @@ from oversquash_ext.ops._host_messages import (
     plain_relu_sum,
 )
 from oversquash_ext.ops._host_sums import host_sum, mapped_host_sum, suits_host_sum
+
+_LOOP_TYPES = (torch.float32, torch.float64)
 
 
 def _suits(x: Features, graph: Graph, reduce: Reduce) -> bool:
@@ -62,14 +65,18 @@ def map_sum_and_own(
 def gru_of_sum(
     cell: Any, matrix: Tensor, x: Tensor, graph: Graph, reduce: Reduce, weight: Weight
 ) -> Tensor | None:
-    """cell(Σⱼ xⱼ `matrix`, xᵢ), with `matrix` folded into the cell's 3 d rows of input weights."""
+    """cell(Σⱼ xⱼ `matrix`, xᵢ), for a GRU's cell."""
     if weight is not None or not _suits(x, graph, reduce) or torch.is_autocast_enabled("cpu"):
         return None
-    if type(cell) is not nn.GRUCell or not runs_bare(cell) or x.shape[0] < 3 * x.shape[1]:
+    if type(cell) is not nn.GRUCell or not runs_bare(cell) or x.dtype not in _LOOP_TYPES:
         return None
-    folded = nn.functional.linear(cell.weight_ih, matrix)
-    sums = host_sum(x, None, graph, reduce, 0.0)
-    return torch.gru_cell(sums, x, folded, cell.weight_hh, cell.bias_ih, cell.bias_hh)
+    sums, weights = host_sum(x, None, graph, reduce, 0.0), cell.weight_ih
+    if sums.shape[0] > weights.shape[0]:  # Then `matrix` multiplies fewer rows there.
+        weights = nn.functional.linear(weights, matrix)
+    else:
+        sums = sums @ matrix
+    driven = nn.functional.linear(sums, weights, cell.bias_ih)
+    return gru_gates(driven, nn.functional.linear(x, cell.weight_hh, cell.bias_hh), x)
 
 
 def relu_sum_with_own(x: Tensor, features: Tensor, graph: Adjacency, eps: Tensor) -> Tensor:
@@ -90,7 +97,7 @@ def gated_over_edges(key: Tensor, query: Tensor, value: Tensor, graph: Adjacency
 
 
 def _suits_loops(graph: Adjacency, x: Tensor, *others: Tensor) -> bool:
-    if not (_suits(x, graph, "sum") and x.dtype in (torch.float32, torch.float64)):
+    if not (_suits(x, graph, "sum") and x.dtype in _LOOP_TYPES):
         return False
     return all(type(own) is Tensor and own.dtype == x.dtype for own in others)
 

@@ -40,7 +40,12 @@ SHORTENED = {
     "GINEConv": lambda: pyg.GINEConv(nn.Linear(5, 5), eps=0.3, edge_dim=3),
     "ResGatedGraphConv": lambda: pyg.ResGatedGraphConv(5, 5, flow="target_to_source"),
 }
-KERNELS = {"GENConv": "messages", "GINEConv": "relu_sum", "ResGatedGraphConv": "product_sum"}
+KERNELS = {
+    "GatedGraphConv": "gru_gates_backward",
+    "GENConv": "messages",
+    "GINEConv": "relu_sum",
+    "ResGatedGraphConv": "product_sum",
+}
 
 
 def small_case(name):

@@ -17,9 +17,9 @@ from oversquash_ext._layers.neighbours import (
     reduce_sources,
     weigh_pairs,
 )
-from oversquash_ext.graph import Adjacency, Complete
+from oversquash_ext.graph import Complete
 from oversquash_ext.graph._csr import Segments
-from oversquash_ext.ops import MessageTerm, aggregate, aggregate_messages
+from oversquash_ext.ops import aggregate
 from oversquash_ext.ops._checks import parse_reduce
 from oversquash_ext.ops._pool import pool
 from oversquash_ext.reference import accumulator
@@ -94,8 +94,6 @@ def reduce_for(layer: Any, spec: CallSpec) -> Reduce | None:
     if spec.two_sets and torch.compiler.is_compiling() and _is_recurrent(layer.aggr_module):
         return None  # Its number of steps depends on which graphs have targets.
     needed = ON_ANY_GRAPH if spec.edges else ON_GROUPS if spec.self_pairs else ON_ALL_PAIRS
-    if spec.is_small and kind_of(layer.aggr_module) == "Softmax":
-        needed = ON_ALL_PAIRS
     return as_reduce(layer.aggr_module) if reach(layer.aggr_module) >= needed else None
 
 
@@ -200,10 +198,6 @@ def _softmax(module: Any, x: Tensor, over: Graph | Segments) -> Tensor:
     dtype = score.dtype
     score = (score.detach() if module.semi_grad else score).to(accumulator(dtype))
 
-    if isinstance(over, Adjacency):
-        return aggregate_messages(MessageTerm(x), over, "softmax", gate=MessageTerm(score)).to(
-            dtype
-        )
     if isinstance(over, Segments):
         weight = (score - pool(score.detach(), over, "max")[over.segment_of]).exp()
         return _normalised(pool(weight * x, over, "sum"), pool(weight, over, "sum")).to(dtype)
