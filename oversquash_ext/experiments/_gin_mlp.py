@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn import Linear, Module
 
 from oversquash_ext import _native
+from oversquash_ext._compat.dispatch import bare_apply
 from oversquash_ext.ops._rows import dense_rows, dense_vector
 from oversquash_ext.training._batch_norm import BatchNorm
 
@@ -21,7 +22,7 @@ class GinMlp(Module):
         is_plain_cpu = x.is_cpu and not torch.is_autocast_enabled("cpu") and x.size(0) > 0
         for lin, norm in ((self.lin1, self.norm1), (self.lin2, self.norm2)):
             if self.training and is_plain_cpu and not norm.spans_ranks:
-                x = _FusedStage.apply(x, lin.weight, lin.bias, norm.weight, norm.bias, counts, norm)
+                x = _fused_stage(x, lin.weight, lin.bias, norm.weight, norm.bias, counts, norm)
             else:
                 x = norm(lin(x), counts).relu_()
         return x
@@ -60,3 +61,6 @@ class _FusedStage(torch.autograd.Function):
         grad_x = grad_mapped.mm(matrix) if ctx.needs_input_grad[0] else None
         grad_matrix, grad_offset = grad_mapped.t().mm(x), torch.zeros_like(weight)
         return grad_x, grad_matrix, grad_offset, grad_weight, grad_bias, None, None
+
+
+_fused_stage = bare_apply(_FusedStage)
