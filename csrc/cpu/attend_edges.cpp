@@ -14,6 +14,13 @@ struct Outputs {
   int64_t first_width, second_width;
 
   Results<T> of(Index row) const { return {first.row<T>(row), second.row<T>(row)}; }
+
+  // Results with one value for each head are always stored as usual.
+  bool should_stream(const AttendEdgesArgs& args, Pass pass, Index rows) const {
+    const auto fits = [&](Matrix out) { return OX_ISA::should_stream<T>(out, rows, args.width); };
+    const bool first_is_wide = pass == Pass::kForward || args.score != Score::kGat;
+    return (!first_is_wide || fits(first)) && (pass != Pass::kBySource || fits(second));
+  }
 };
 
 template <class T>
@@ -78,9 +85,12 @@ void run_pass(const AttendEdgesArgs& args, Backward backward, Context& context) 
   const Outputs<T> outputs = outputs_of<T>(args, kPass);
   Outputs<T> partials{};
   if (splits > 0) {
-    const int64_t stride = outputs.first_width + outputs.second_width;
+    // In whole lines, since these may be streamed too.
+    constexpr int64_t kLine = kLineBytes / sizeof(T);
+    const int64_t second = ceil_div(outputs.first_width, kLine) * kLine;
+    const int64_t stride = second + ceil_div(outputs.second_width, kLine) * kLine;
     T* const data = static_cast<T*>(context.scratch(splits * stride * sizeof(T)));
-    partials = {{data, stride}, {data + outputs.first_width, stride}, 0, 0};
+    partials = {{data, stride}, {data + second, stride}, 0, 0};
   }
   const int64_t work = int64_t{csr.entries + csr.rows} * args.heads * (args.width + 16);
   const int threads = threads_for(work, context.threads);
@@ -96,6 +106,7 @@ void run_pass(const AttendEdgesArgs& args, Backward backward, Context& context) 
   const Matrix grad_weight_partials{
       kSumsWeight ? context.scratch(tasks * channels * sizeof(T)) : nullptr, channels};
   const EdgeVectorPass<T> shared(args, kPass, threads, sums_map ? tasks : 0, context);
+  const bool streams = outputs.should_stream(args, kPass, csr.rows);
   parallel_for(tasks, threads, [&](int64_t task) {
     Backward own = backward;
     if (kSumsWeight)
@@ -104,7 +115,7 @@ void run_pass(const AttendEdgesArgs& args, Backward backward, Context& context) 
     const SourceCopies<T> copies(shared, task);
     const bool is_copied = vectors.kind != EdgeVectors::Kind::kNone;
     EdgeBatch<Score, T, L, kPass> batch(is_copied ? copies.args() : args, csr, own,
-                                        is_copied ? &copies : nullptr);
+                                        is_copied ? &copies : nullptr, streams);
     const Span rows = share_of_rows(csr, task, tasks);
     for (Index row = rows.begin; row < rows.end; ++row) {
       const Span entries = csr.span(row);
@@ -116,6 +127,7 @@ void run_pass(const AttendEdgesArgs& args, Backward backward, Context& context) 
       if (batch.add(row, split_entries(entries, split), false, partials.of(split))) batch.run();
     });
     batch.run();
+    finish_streaming();
   });
   if (splits > 0) merge_splits(args, csr, kPass, partials, threads);
   if (kSumsWeight)
@@ -127,11 +139,13 @@ void run_pass(const AttendEdgesArgs& args, Backward backward, Context& context) 
 template <class Score, class T, int L>
 void run_passes(const AttendEdgesArgs& args, Context& context) {
   if (!args.backward) return run_pass<Score, T, L, Pass::kForward>(args, {}, context);
-  Backward backward{compute_deltas<T>(args, context), args.grad_bias, nullptr};
-  if (!backward.grad_raw.data) {
-    const size_t edges = args.by_target.entries + size_t{args.loops};
+  const size_t edges = args.by_target.entries + size_t{args.loops};
+  Backward backward{{}, args.grad_bias, nullptr};
+  // With few edges to a target, computing its delta for each costs less than a pass over memory.
+  if (args.grad_lse.data || 2 * edges > 7 * size_t{args.targets})
+    backward.deltas = compute_deltas<T>(args, context);
+  if (!backward.grad_raw.data)
     backward.grad_raw = {context.scratch(edges * args.heads * sizeof(T)), args.heads};
-  }
   run_pass<Score, T, L, Pass::kBySource>(args, backward, context);
   run_pass<Score, T, L, Pass::kByTarget>(args, backward, context);
 }

@@ -7,13 +7,14 @@
 #include "cpu/edge_list.h"
 #include "cpu/edge_vectors.h"
 #include "cpu/exp.h"
+#include "cpu/streaming.h"
 
 namespace ox::cpu::OX_ISA {
 
 // The buffers of the backward passes. The pass by source runs first, and leaves each raw score's
 // gradient for the pass by target.
 struct Backward {
-  Matrix deltas;      // [targets, heads]
+  Matrix deltas;      // [targets, heads]; if null, each edge computes its target's
   Matrix grad_raw;    // [edges + loops, heads]
   void* grad_weight;  // the task's own row, to add to
 };
@@ -23,8 +24,8 @@ class EdgeBatch : public EdgeList<T> {
  public:
   // `copies` is null without edge vectors.
   EdgeBatch(const AttendEdgesArgs& args, const Csr& csr, const Backward& backward,
-            const SourceCopies<T>* copies)
-      : EdgeList<T>(args, csr), backward_(backward), copies_(copies) {}
+            const SourceCopies<T>* copies, bool streams)
+      : EdgeList<T>(args, csr), backward_(backward), copies_(copies), streams_(streams) {}
 
   // Writes the results of all rows, and empties the list.
   __attribute__((noinline)) void run() {
@@ -121,15 +122,14 @@ class EdgeBatch : public EdgeList<T> {
                OX_LAMBDA_INLINE { return load<L>(matrix.row<T>(edge.column) + at); };
   }
 
-  static OX_INLINE auto into(T* row) {
-    return [row](int, int64_t at, Unit sum) OX_LAMBDA_INLINE { write_ahead(row + at, sum); };
-  }
-
-  // Stores a result and prefetches a later one. Results lie row after row, but come in bursts too
-  // short for the hardware prefetcher.
-  static OX_INLINE void write_ahead(T* to, Unit unit) {
-    __builtin_prefetch(reinterpret_cast<char*>(to) + 4096, 1);
-    write(to, unit);
+  // Returns what stores a row's results. Unless they are streamed, it prefetches later ones: they
+  // lie row after row, but come in bursts too short for the hardware prefetcher.
+  OX_INLINE auto into(T* row) const {
+    return [row, streams = streams_](int, int64_t at, Unit unit) OX_LAMBDA_INLINE {
+      if (streams) return write_streaming(row + at, unit);
+      __builtin_prefetch(reinterpret_cast<char*>(row + at) + 4096, 1);
+      write(row + at, unit);
+    };
   }
 
   template <int Run>
@@ -167,9 +167,10 @@ class EdgeBatch : public EdgeList<T> {
       const U inv_sum = reciprocal_or_zero(row_sums[local_row]);
       write(row.results.second + head, row_maxes[local_row]);
       write(row.results.second + heads + head, inv_sum);
+      const auto store = into(row.results.first);
       this->template sum_edges<Run, L>(edges, weights.at, head, &value, neighbour_rows(value),
                                        [&](int own, int64_t at, Unit sum) OX_LAMBDA_INLINE {
-                                         write_ahead(row.results.first + at, sum * inv_sum[own]);
+                                         store(own, at, sum * inv_sum[own]);
                                        });
     });
   }
@@ -178,7 +179,7 @@ class EdgeBatch : public EdgeList<T> {
   __attribute__((noinline)) void by_source(int64_t head) const {
     const size_t count = edge_count_;
     const Scorer scorer(args_);
-    const Matrix grad = args_.grad, value = args_.value, stats = args_.stats;
+    const Matrix grad = args_.grad, value = args_.value, stats = args_.stats, out = args_.out;
     const Backward backward = backward_;
     const int64_t heads = args_.heads, width = args_.width;
     PerEdge<Run> raws(count), grad_probs(count), row_maxes(count), inv_sums(count), deltas(count),
@@ -187,14 +188,20 @@ class EdgeBatch : public EdgeList<T> {
       const Edge edge = edges_[i], ahead = edges_[i + kLookahead];
       prefetch(grad.row<T>(ahead.column) + head * width, Run * width);
       __builtin_prefetch(stats.row<T>(ahead.column) + head);
-      __builtin_prefetch(backward.deltas.row<T>(ahead.column) + head);
       __builtin_prefetch(backward.grad_raw.row<T>(ahead.id) + head);
       write(raws.of(i), scorer.template raw<Run>(edge, ahead, head));
       write(grad_probs.of(i),
             head_dots<Run, L>(grad.row<T>(edge.column), value.row<T>(edge.row), head, width));
       write(row_maxes.of(i), load<Run>(stats.row<T>(edge.column) + head));
       write(inv_sums.of(i), load<Run>(stats.row<T>(edge.column) + heads + head));
-      write(deltas.of(i), load<Run>(backward.deltas.row<T>(edge.column) + head));
+      if (backward.deltas.data) {
+        __builtin_prefetch(backward.deltas.row<T>(ahead.column) + head);
+        write(deltas.of(i), load<Run>(backward.deltas.row<T>(edge.column) + head));
+      } else {
+        prefetch(out.row<T>(ahead.column) + head * width, Run * width);
+        write(deltas.of(i),
+              head_dots<Run, L>(grad.row<T>(edge.column), out.row<T>(edge.column), head, width));
+      }
     }
 
     const bool drops = args_.seed;
@@ -291,6 +298,7 @@ class EdgeBatch : public EdgeList<T> {
 
   const Backward backward_;
   const SourceCopies<T>* const copies_;
+  const bool streams_;
 };
 
 }  // namespace ox::cpu::OX_ISA

@@ -7,6 +7,7 @@
 #include "common/splits.h"
 #include "cpu/parallel.h"
 #include "cpu/prefetch.h"
+#include "cpu/streaming.h"
 #include "cpu/validate.h"
 
 namespace ox::cpu::OX_ISA {
@@ -88,7 +89,8 @@ class RowReduction final : RowSchedule {
   OX_INLINE void reduce_light_row(Index row, Span entries, int64_t tiles) const {
     const Index ahead = min(row + kOutputsAhead, csr_.rows - 1);
     for (int64_t tile = 0; tile < tiles; ++tile) {
-      prefetch_tile<Tile, true>(job_.args.out, ahead, tile_start<Tile>(tile, width()));
+      if constexpr (!kIsStreamed<Tile>)
+        prefetch_tile<Tile, true>(job_.args.out, ahead, tile_start<Tile>(tile, width()));
       job_.finish(row, entries.size(), tile, reduce(row, entries, tile));
     }
   }
@@ -101,6 +103,7 @@ class RowReduction final : RowSchedule {
       const Span entries = ptr ? Span{ptr[row], ptr[row + 1]} : Span{row, row + 1};
       if (!is_heavy(entries)) self.reduce_light_row(row, entries, self.tiles());
     }
+    if constexpr (kIsStreamed<Tile>) finish_streaming();
   }
 
   void reduce_split(Index row, Span entries, Index split) const override {
@@ -117,6 +120,7 @@ class RowReduction final : RowSchedule {
         state.merge(partial(split, tile));
       job_.finish(row, entries.size(), tile, state);
     }
+    if constexpr (kIsStreamed<Tile>) finish_streaming();
   }
 
   Job job_;
