@@ -1,11 +1,9 @@
 """Measures over-squashing in a graph, in a model, and in the paper's trees.
 
-An edge goes from source to target, as messages do; weights, self loops and repeats do not count.
-`symmetrize=True` reads every edge as going both ways. Without it, a measure of undirected graphs
-raises a `ValueError` for an edge that lacks its reverse.
-
-`edge_index` is [2, E], `batch` is [N], the graph of each node, and `pairs` is [2, P]. Results are
-float64, on the device of `edge_index`.
+An edge goes from source to target, as messages do, so an undirected graph lists each edge both
+ways or needs `symmetrize=True`. Weights, self loops and repeats do not count. The work is done on
+the CPU with SciPy. Results are float64, on the device of `edge_index`, and a graph without nodes
+gets zeros.
 """
 
 from oversquash_ext.diagnostics._curvature import balanced_forman_curvature

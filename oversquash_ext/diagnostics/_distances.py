@@ -22,10 +22,28 @@ def receptive_field(
     seed: int = 0,
     symmetrize: bool = False,
 ) -> Estimate:
-    """[graphs, hops + 1]: the mean count of nodes that a node hears in 0, 1, ... hops, itself too.
+    """Counts the nodes that a node hears within each number of hops, itself included.
 
-    A graph of more than `samples` nodes is searched from about that many random ones, and `error`
-    is then half a 95% interval. Without `batch` there is one graph. A graph without nodes gets 0.
+    A large graph is searched from a sample of its nodes. Those that may hear far more than the
+    others, and those that hear nobody, are drawn apart, so a hub is not missed. A sample without
+    any spread still gets an error, for rare nodes that it may lack.
+
+    Args:
+        edge_index: [2, E], sources above targets.
+        num_nodes: N.
+        hops: the greatest number of hops.
+        batch: [N], the graph of each node. Without it there is one graph.
+        samples: a graph of more nodes is searched from about this many.
+        seed: decides that sample.
+        symmetrize: read every edge as going both ways.
+
+    Returns:
+        [graphs, hops + 1], the mean over each graph's nodes. `error` is half a 95% interval.
+
+    Examples:
+        >>> path = torch.tensor([[0, 1, 2], [1, 2, 3]])
+        >>> ox.diagnostics.receptive_field(path, 4, hops=2).value.tolist()
+        [[1.0, 1.75, 2.25]]
     """
     graph, hops = Graph(edge_index, num_nodes, batch, symmetrize), count_of(hops, "hops")
     sample = Sample(graph, hops, samples, seed)
@@ -45,9 +63,28 @@ def under_reaching(
     seed: int = 0,
     symmetrize: bool = False,
 ) -> Estimate:
-    """[graphs]: the share of ordered pairs of distinct nodes with no path of at most `depth` hops.
+    """Measures the share of ordered pairs of distinct nodes that `depth` layers cannot join.
 
-    A graph without a pair gets 0. Sampling and `error` are as in `receptive_field`.
+    A pair in two components is beyond every depth. A graph without a pair gets 0.
+
+    Args:
+        edge_index: [2, E], sources above targets.
+        num_nodes: N.
+        depth: the most hops that a message may take.
+        batch: [N], the graph of each node. Without it there is one graph.
+        samples: a graph of more nodes is searched from about this many, as in `receptive_field`.
+        seed: decides that sample.
+        symmetrize: read every edge as going both ways.
+
+    Returns:
+        [graphs]. `error` is half a 95% interval.
+
+    Examples:
+        >>> inwards = torch.tensor([[1, 2, 3, 4], [0, 0, 0, 0]])  # Only the hub hears anyone.
+        >>> ox.diagnostics.under_reaching(inwards, 5, depth=2).value.item()
+        0.8
+        >>> ox.diagnostics.under_reaching(inwards, 5, depth=2, symmetrize=True).value.item()
+        0.0
     """
     graph = Graph(edge_index, num_nodes, batch, symmetrize)
     depth, sizes = count_of(depth, "depth"), graph.graphs.sizes
@@ -69,10 +106,24 @@ def diameter(
     samples: int = SEARCHES,
     symmetrize: bool = False,
 ) -> Estimate:
-    """[graphs]: the most hops from one node to another that a path leads to; 0 without edges.
+    """Finds the most hops from one node to another that a path leads to; 0 without edges.
 
-    After `samples` searches in each component, the diameter is certain to lie between `value` and
-    `value + error`. It is exact up to `samples` nodes, and usually far beyond.
+    Args:
+        edge_index: [2, E], sources above targets.
+        num_nodes: N.
+        batch: [N], the graph of each node. Without it there is one graph.
+        samples: the most searches in each component. The result is exact up to this many nodes,
+            and usually far beyond.
+        symmetrize: read every edge as going both ways.
+
+    Returns:
+        [graphs]. The diameter is certain to lie between `value` and `value + error`.
+
+    Examples:
+        >>> edge_index = torch.tensor([[0, 1, 3], [1, 2, 4]])
+        >>> batch = torch.tensor([0, 0, 0, 1, 1])
+        >>> ox.diagnostics.diameter(edge_index, 5, batch=batch).value.tolist()
+        [2.0, 1.0]
     """
     graph = Graph(edge_index, num_nodes, batch, symmetrize)
     return Estimate(*map(graph.tensor, diameters(graph, samples)))

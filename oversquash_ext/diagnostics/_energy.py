@@ -19,20 +19,33 @@ def dirichlet_energy(
     symmetrize: bool = False,
     **keywords: Any,
 ) -> dict[str, float]:
-    """How much neighbours differ, in the "input" and after each graph layer, in running order.
+    """Measures how much neighbours differ after each layer. A fall towards 0 is over-smoothing.
 
     The energy is Σ ‖hᵤ/√(1 + dᵤ) − hᵥ/√(1 + dᵥ)‖² over the edges, divided by Σ ‖hᵥ‖².
-    So it lies between 0 and 2, whatever the features' scale. A fall towards 0 is over-smoothing.
-    Features that are all zero get 0. A layer's second call is listed as "name#2".
+    So it lies between 0 and 2, whatever the features' scale. Features that are all zero get 0.
 
     In a directed graph, d is the in-degree, and a one-way edge counts half. The divisor's terms
     are then weighed by (1 + the mean of in- and out-degree) / (1 + d), which keeps the bounds.
 
     Args:
-        inputs, keywords, symmetrize: as in `jacobian_sensitivity`.
-        layers: names of any modules to measure in place of the graph layers.
+        model: a PyG or `ox.nn` model. A copy of it runs, in evaluation mode.
+        *inputs: the model's own: `x` [N, C], `edge_index` [2, E] and so on, or a PyG `Data`.
+        layers: names of any modules to measure in place of the graph layers, such as the norm
+            after a residual connection.
         by_degree: smooth features grow with √(1 + d) under GCN, but are equal under a mean or
             attention. For those pass False, to get Σ ‖hᵤ − hᵥ‖² over Σ (1 + dᵥ) ‖hᵥ‖².
+        symmetrize: read every edge as going both ways.
+        **keywords: the model's own.
+
+    Returns:
+        The energy of the "input" and of each layer's output, by name, in running order. A second
+            call is "name#2". Outputs without a row for each node are left out.
+
+    Examples:
+        >>> edge, x = torch.tensor([[0, 1], [1, 0]]), torch.tensor([[3.0], [1.0]])
+        >>> energies = ox.diagnostics.dirichlet_energy(ox.nn.GCNConv(1, 4), x, edge)
+        >>> {name: round(energy, 3) for name, energy in energies.items()}
+        {'input': 0.2, 'model': 0.0}
     """
     probe = Probe(model, inputs, keywords, symmetrize)
     energies, calls = dict[str, float](), Counter[str]()

@@ -8,7 +8,18 @@ from oversquash_ext._topology.partition import Floats
 
 
 class Estimate(NamedTuple):
-    """Two tensors of one shape. `error` is 0 where `value` is exact; each function defines it."""
+    """A measure and how far off it may be.
+
+    Attributes:
+        value: the measure, in the shape that its function states.
+        error: of the same shape. It is 0 where `value` is exact; each function defines it.
+
+    Examples:
+        >>> path = torch.tensor([[0, 1, 2], [1, 2, 3]])
+        >>> value, error = ox.diagnostics.diameter(path, 4)
+        >>> value.tolist(), error.tolist()
+        ([3.0], [0.0])
+    """
 
     value: Tensor
     error: Tensor

@@ -10,11 +10,25 @@ from oversquash_ext._topology.partition import BLOCK_ENTRIES, Matrix, Partition
 def source_share(
     edge_index: Tensor, num_nodes: int, pairs: Tensor, steps: int, *, symmetrize: bool = False
 ) -> Tensor:
-    """[P]: the weight of `pairs[0]` in `pairs[1]` after `steps` rounds of GCN's propagation.
+    """Finds the exact weight of a source in a target after some rounds of GCN's propagation.
 
-    That is an entry of Â^steps, with Â = D^-½ (A + I) D^-½ and the in-degrees in D. It is
-    exact, and 0 for a pair that is farther apart. The time is steps × edges for each distinct
-    source within one component.
+    That is an entry of Â^steps, with Â = D^-½ (A + I) D^-½ and the in-degrees in D. The time is
+    steps × edges for each distinct source within one component.
+
+    Args:
+        edge_index: [2, E], sources above targets.
+        num_nodes: N.
+        pairs: [2, P], sources above targets.
+        steps: the number of rounds.
+        symmetrize: read every edge as going both ways.
+
+    Returns:
+        [P], with 0 for a pair that is more than `steps` hops apart.
+
+    Examples:
+        >>> path = torch.tensor([[0, 1, 1, 2], [1, 0, 2, 1]])
+        >>> ox.diagnostics.source_share(path, 3, torch.tensor([[0], [2]]), steps=2)
+        tensor([0.1667], dtype=torch.float64)
     """
     graph = Graph(edge_index, num_nodes, symmetrize=symmetrize)
     sources, targets = graph.node_pairs(pairs, "pairs")

@@ -38,18 +38,31 @@ def effective_resistance(
     seed: int = 0,
     symmetrize: bool = False,
 ) -> Tensor:
-    """[P]: the resistance between the two nodes of each pair, when every edge is one ohm.
+    """Finds the resistance between the two nodes of each pair, when every edge is one ohm.
 
-    It is 0 from a node to itself, and infinite between components, so a batch needs no `batch`.
-
-    A one-way edge needs `symmetrize=True`, unless every node has as many edges in as out, as on a
-    ring. Every cut is then crossed equally often each way, so direction hides no bottleneck.
+    In a component of over 1,000 nodes, exact results take a sparse solve for each pair or for
+    each of their nodes, whichever are fewer, or one dense inverse up to 4,000 nodes.
 
     Args:
-        relative_error: by default, results are exact. In a large component, that takes a sparse
-            solve for each pair or for each of their nodes, whichever are fewer. With e > 0, more
-            than 2 / e² solves give way to that many random projections (Spielman & Srivastava,
-            2008). They have no bias, and a standard deviation of at most e times the true value.
+        edge_index: [2, E], sources above targets.
+        num_nodes: N.
+        pairs: [2, P], the nodes to measure between.
+        relative_error: with e > 0, more than 2 / e² solves give way to that many random
+            projections (Spielman & Srivastava, 2008). They have no bias, and a standard deviation
+            of at most e times the true value; the worst of thousands is 3 to 4 times as far off.
+        seed: decides those projections.
+        symmetrize: read every edge as going both ways. Without it, a one-way edge is refused,
+            unless every node has as many edges in as out, as on a ring. Every cut is then crossed
+            equally often each way, so direction hides no bottleneck.
+
+    Returns:
+        [P]. It is 0 from a node to itself and infinite between components, as between graphs.
+
+    Examples:
+        >>> path = torch.tensor([[0, 1, 1, 2], [1, 0, 2, 1]])
+        >>> pairs = torch.tensor([[0, 0], [1, 2]])
+        >>> ox.diagnostics.effective_resistance(path, 3, pairs).round(decimals=6).tolist()
+        [1.0, 2.0]
     """
     graph = Graph(edge_index, num_nodes, symmetrize=symmetrize)
     if graph.is_directed and (degrees(graph.matrix) == degrees(graph.incoming)).all():
@@ -67,9 +80,25 @@ def commute_time(
     seed: int = 0,
     symmetrize: bool = False,
 ) -> Tensor:
-    """[P]: the expected steps of a random walk from one node of each pair to the other and back.
+    """Finds the expected steps of a random walk from one node of each pair to the other and back.
 
-    That is the resistance times twice the component's edges. See `effective_resistance`.
+    That is the resistance times twice the component's edges.
+
+    Args:
+        edge_index: [2, E], sources above targets.
+        num_nodes: N.
+        pairs: [2, P], the ends of each walk.
+        relative_error: 0 for exact results, or a bound as in `effective_resistance`.
+        seed: decides the draws that a `relative_error` allows.
+        symmetrize: read every edge as going both ways. Without it, a one-way edge is refused.
+
+    Returns:
+        [P]. It is 0 from a node to itself, and infinite between components.
+
+    Examples:
+        >>> path = torch.tensor([[0, 1, 1, 2], [1, 0, 2, 1]])
+        >>> round(ox.diagnostics.commute_time(path, 3, torch.tensor([[0], [2]])).item(), 6)
+        8.0
     """
     graph = Graph(edge_index, num_nodes, symmetrize=symmetrize)
     graph.check_undirected("The commute time")

@@ -21,21 +21,35 @@ def jacobian_sensitivity(
     symmetrize: bool = False,
     **keywords: Any,
 ) -> Estimate:
-    """Entry r is the mean Frobenius norm of ∂hᵥ/∂xᵤ over the pairs with r hops from u to v.
+    """Measures how much a node's input moves another node's output, by their distance.
 
-    It runs up to the greatest distance that was met; pairs without a path are left out. The model
-    is copied, and runs in evaluation mode.
+    Zeros beyond the model's depth are under-reaching, and a steep fall before it is
+    over-squashing. A copy of the model runs, in evaluation mode. Hops follow the `flow` of PyG's
+    layers, and pairs without a path are left out.
 
     Args:
-        inputs, keywords: the model's own: `x, edge_index, ...` or a PyG `Data`. With a `batch`, the
-            model must keep its graphs apart, and one backward pass serves them all. If x holds
-            integers, the input of the first graph layer takes its place.
+        model: a PyG or `ox.nn` model. With a `batch`, it must keep its graphs apart, since one
+            backward pass serves them all.
+        *inputs: the model's own: `x` [N, C], `edge_index` [2, E] and so on, or a PyG `Data`. If x
+            holds integers, the input of the first graph layer takes its place.
         layer: the module whose output is h. By default h is the model's output or, if that has no
             row for each node, the last such output of a graph layer.
         samples: about this many targets v in each graph. Each takes a backward pass for each
-            channel of h. If a graph has more nodes, `error` is half a 95% interval, and infinite
-            at a distance that only one target met.
+            channel of h.
+        seed: decides that sample.
         symmetrize: count hops along edges either way, for a model that passes messages both ways.
+        **keywords: the model's own.
+
+    Returns:
+        [R + 1], for the greatest distance R that was met. Entry r is the mean Frobenius norm of
+            ∂hᵥ/∂xᵤ over the pairs with r hops from u to v. `error` is half a 95% interval, and
+            infinite at a distance that only one sampled target met.
+
+    Examples:
+        >>> path = torch.tensor([[0, 1, 2], [1, 2, 3]])
+        >>> model, x = ox.nn.GCNConv(8, 2), torch.randn(4, 8)
+        >>> (ox.diagnostics.jacobian_sensitivity(model, x, path).value > 0).tolist()
+        [True, True, False, False]
     """
     samples, seed = count_of(samples, "samples", 2), seed_of(seed)
     with torch.inference_mode(False), torch.enable_grad():

@@ -12,11 +12,24 @@ _TOLERANCE = 1e-3
 def spectral_gap(
     edge_index: Tensor, num_nodes: int, *, batch: Tensor | None = None, symmetrize: bool = False
 ) -> Estimate:
-    """[graphs]: the second eigenvalue of the normalised Laplacian. A small one means a thin cut.
+    """Finds the second eigenvalue of the normalised Laplacian. A small one means a thin cut.
 
     It is 0 for a graph that is disconnected, if only by an isolated node, or has under two nodes.
-    Above 1,000 nodes it is found by iteration: `value` is then an upper bound, and `error` is the
-    residual, within which an eigenvalue lies. The iteration aims for a thousandth of `value`.
+
+    Args:
+        edge_index: [2, E], sources above targets.
+        num_nodes: N.
+        batch: [N], the graph of each node. Without it there is one graph.
+        symmetrize: read every edge as going both ways. Without it, a one-way edge is refused.
+
+    Returns:
+        [graphs], exact up to 1,000 nodes. Above that, `value` is an upper bound, and an eigenvalue
+            lies within `error` of it. The iteration aims for a thousandth of `value`.
+
+    Examples:
+        >>> path = torch.tensor([[0, 1, 2], [1, 2, 3]])
+        >>> ox.diagnostics.spectral_gap(path, 4, symmetrize=True).value
+        tensor([0.5000], dtype=torch.float64)
     """
     graph = Graph(edge_index, num_nodes, batch, symmetrize)
     graph.check_undirected("The spectral gap")

@@ -9,10 +9,20 @@ _EXACT_LEAVES = 2**12
 
 
 def leaf_share(depth: int, *, arity: int = 2) -> float:
-    """The weight of one leaf in the root after `depth` rounds of GCN's propagation.
+    """Gives the weight of one leaf in the root after `depth` rounds of GCN's propagation.
 
-    That is the entry of Â^depth on an undirected full tree with self loops. Only the direct walk is
-    short enough, and each of its edges weighs 1 / √(dᵤ dᵥ).
+    Only the direct walk is short enough, and each of its edges weighs 1 / √(dᵤ dᵥ).
+
+    Args:
+        depth: hops from a leaf to the root.
+        arity: the children of each inner node.
+
+    Returns:
+        That entry of Â^depth, on an undirected full tree with self loops.
+
+    Examples:
+        >>> [round(ox.diagnostics.leaf_share(depth), 4) for depth in range(2, 6)]
+        [0.1021, 0.0255, 0.0064, 0.0016]
     """
     depth, arity = count_of(depth, "depth"), count_of(arity, "arity", 1)
     if depth == 0:
@@ -22,10 +32,22 @@ def leaf_share(depth: int, *, arity: int = 2) -> float:
 
 
 def min_hidden_size(depth: int, *, arity: int = 2, bits: int = 32) -> int:
-    """The least d for which d numbers of `bits` bits can tell all labellings of the leaves apart.
+    """Gives the least width that can tell all labellings of a full tree's leaves apart.
 
     With L leaves and I inner nodes, that is the paper's Eq. 4: 2^(bits d) > L! / (arity!)^I. The
     paper writes L − 1 for I, which holds for binary trees only; we use (L − 1) / (arity − 1).
+
+    Args:
+        depth: hops from a leaf to the root. There may be at most 2⁴⁰ leaves.
+        arity: the children of each inner node.
+        bits: in each number of the hidden vector.
+
+    Returns:
+        The least such d.
+
+    Examples:
+        >>> [ox.diagnostics.min_hidden_size(depth) for depth in range(4, 10)]
+        [1, 3, 8, 19, 45, 106]
     """
     depth, arity = count_of(depth, "depth"), count_of(arity, "arity", 2)
     bits = count_of(bits, "bits", 1)

@@ -20,9 +20,26 @@ def expander(
 ) -> Rewired:
     """Lays a random expander over each graph, which brings its diameter down to O(log n).
 
-    The expander is `degree` / 2 random cycles through all nodes, as in Exphormer (Shirzad et al.,
-    ICML 2023). Each step is added in those directions that the graph lacks, so the graph may be
-    directed. The keywords are as in `fosr`.
+    The expander is random cycles through all nodes, as in Exphormer (Shirzad et al., ICML 2023).
+
+    Args:
+        edge_index: [2, E], sources above targets.
+        num_nodes: N.
+        degree: twice the number of cycles.
+        batch: [N], the graph of each node.
+        edge_type: [E], the relation of each given edge; 0 by default.
+        num_types: the number of given relations, which becomes the relation of the new edges. By
+            default it is the largest `edge_type` plus one.
+        seed: decides the cycles.
+        symmetrize: take every given edge to go both ways, so that none gets its reverse added.
+
+    Returns:
+        The given edges, and then each step of the cycles, in the directions that the graph lacks.
+
+    Examples:
+        >>> no_edges = torch.zeros(2, 0, dtype=torch.int64)
+        >>> ox.rewiring.expander(no_edges, 5, degree=2).edge_index[0].bincount().tolist()
+        [2, 2, 2, 2, 2]
     """
     original = Original(edge_index, num_nodes, batch, edge_type, num_types, symmetrize)
     return original.after(expander_change(original.graph, degree, seed))

@@ -26,21 +26,32 @@ def fosr(
     seed: int = 0,
     symmetrize: bool = False,
 ) -> Rewired:
-    """First-order spectral rewiring (Karhadkar et al., ICLR 2023), which widens the spectral gap.
+    """Widens the spectral gap by first-order spectral rewiring (Karhadkar et al., ICLR 2023).
 
     Each new edge is the missing pair with the least xᵤ xᵥ / √((1 + dᵤ)(1 + dᵥ)), where x estimates
-    the second eigenvector of the normalised adjacency matrix.
+    the second eigenvector of the normalised adjacency matrix. Unlike the paper's, the power
+    iteration is shifted, so that a bipartite graph does not lead it to the eigenvalue −1.
 
     Args:
+        edge_index: [2, E], sources above targets.
+        num_nodes: N.
         num_edges: undirected edges to add to each graph, unless it becomes complete first.
-        power_steps: of the power iteration that updates x before each edge.
-        batch: [N], the graph of each node. Each graph is rewired as it would be alone.
+        power_steps: of the iteration before each edge. Raise it on graphs with a very small gap.
+        batch: [N], the graph of each node.
         edge_type: [E], the relation of each given edge; 0 by default.
         num_types: the number of given relations, which becomes the relation of the new edges. By
             default it is the largest `edge_type` plus one.
-        seed: torch's own random state is left alone.
+        seed: decides where the iteration starts.
         symmetrize: choose the new edges as if every given edge went both ways. The given edges
-            stay as they are. Without it, an edge that lacks its reverse is a `ValueError`.
+            stay as they are. Without it, a one-way edge is refused.
+
+    Returns:
+        The given edges, and then each new one in both directions.
+
+    Examples:
+        >>> path = torch.tensor([[0, 1, 1, 2], [1, 0, 2, 1]])
+        >>> ox.rewiring.fosr(path, 3, num_edges=1).edge_index.shape
+        torch.Size([2, 6])
     """
     original = Original(edge_index, num_nodes, batch, edge_type, num_types, symmetrize)
     return original.after(fosr_change(original.graph, num_edges, power_steps, seed))

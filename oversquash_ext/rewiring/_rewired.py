@@ -12,7 +12,18 @@ from oversquash_ext.graph._checks import check_edge_type, check_range
 
 
 class Rewired(NamedTuple):
-    """The given edges in their order, and then the new ones."""
+    """A rewired graph: the given edges in their order, and then the new ones.
+
+    Attributes:
+        edge_index: [2, E + added], in the dtype and on the device of the given one.
+        edge_type: [E + added], the relation of each edge. New edges have `num_types`.
+
+    Examples:
+        >>> path = torch.tensor([[0, 1, 1, 2], [1, 0, 2, 1]])
+        >>> edge_index, edge_type = ox.rewiring.fosr(path, 3, num_edges=1)
+        >>> edge_type.tolist()
+        [0, 0, 0, 0, 1, 1]
+    """
 
     edge_index: Tensor
     edge_type: Tensor

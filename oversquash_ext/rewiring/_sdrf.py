@@ -29,16 +29,34 @@ def sdrf(
     seed: int = 0,
     symmetrize: bool = False,
 ) -> Rewired:
-    """Stochastic discrete Ricci flow (Topping et al., ICLR 2022), which lifts the least curvature.
+    """Lifts the least curvature by stochastic discrete Ricci flow (Topping et al., ICLR 2022).
 
     Each step takes a graph's most negatively curved edge, and adds a pair that closes a triangle
-    or a 4-cycle over it. The other keywords are as in `fosr`.
+    or a 4-cycle over it. Unlike the paper, it draws only among pairs that change that edge's
+    curvature, and refuses an edge with more than 2²⁴ of them.
 
     Args:
+        edge_index: [2, E], sources above targets.
+        num_nodes: N.
         num_edges: steps for each graph, unless its components become complete first.
         tau: a pair's chance is softmax(tau × the curvature that it gives that edge).
-        remove_above: each step also removes the most curved edge, if its curvature exceeds this.
-            It must be at least 0, so that no bridge is removed.
+        remove_above: the paper's C⁺. Each step also removes the most curved edge, if its curvature
+            exceeds this. It must be at least 0, so that no bridge is removed.
+        batch: [N], the graph of each node.
+        edge_type: [E], the relation of each given edge; 0 by default.
+        num_types: the number of given relations, which becomes the relation of the new edges. By
+            default it is the largest `edge_type` plus one.
+        seed: decides the draws.
+        symmetrize: choose the new edges as if every given edge went both ways. The given edges
+            stay as they are. Without it, a one-way edge is refused.
+
+    Returns:
+        The given edges that stay, and then each new one in both directions.
+
+    Examples:
+        >>> path = torch.tensor([[0, 1, 2], [1, 2, 3]])
+        >>> ox.rewiring.sdrf(path, 4, num_edges=1, symmetrize=True).edge_type.tolist()
+        [0, 0, 0, 1, 1]
     """
     original = Original(edge_index, num_nodes, batch, edge_type, num_types, symmetrize)
     return original.after(sdrf_change(original.graph, num_edges, tau, remove_above, seed))

@@ -43,7 +43,21 @@ class _Transform(ABC):
     def _change(self, graph: Graph) -> Change: ...
 
     def __call__(self, data: Any) -> Any:
-        """A rewired copy of one PyG `Data`. If that has an `edge_type`, `num_types` is needed."""
+        """Rewires one graph.
+
+        Args:
+            data: a PyG `Data` with an `edge_index` [2, E], and not a `Batch`.
+
+        Returns:
+            A shallow copy, with the new `edge_index`, `edge_type` and attributes of the edges.
+
+        Examples:
+            >>> from torch_geometric.data import Data
+            >>> path = torch.tensor([[0, 1, 1, 2], [1, 0, 2, 1]])
+            >>> data = Data(edge_index=path, num_nodes=3)
+            >>> ox.rewiring.FoSR(num_edges=1)(data).num_edges, data.num_edges
+            (6, 4)
+        """
         self._check(data)
         types = getattr(data, "edge_type", None)
         original = Original(
@@ -73,13 +87,32 @@ class _Transform(ABC):
 
 @dataclass(frozen=True)
 class FoSR(_Transform):
-    """Applies `fosr` to a PyG `Data`. Sets `edge_type`, and extends the edges' attributes.
+    """Applies `fosr` to a PyG `Data`: sets `edge_type`, and extends the edges' attributes.
 
-    New edges get an `edge_weight` of 1, and zeros in the other attributes.
+    New edges get an `edge_weight` of 1, zeros in other tensors, arrays and lists of numbers, and
+    None in other lists. A length cannot show what an attribute belongs to, so without
+    `edge_attrs` its name decides:
+
+    - One with the word "edge", such as `edge_attr`, is extended.
+    - One of a second set of edges, such as `edge_label` or `edge_attr_2` beside `edge_index_2`,
+      is left alone. So is `x`, `pos`, `z`, `batch`, `n_id`, or one with the word "node".
+    - Any other is a `ValueError` if it has as many rows as there are edges. In a large data set
+      that happens by chance, so give `edge_attrs` if you have attributes under your own names.
 
     Args:
-        edge_attrs: all the attributes that have a row for each edge. By default those with the
-            word "edge" in their names; any other that might have one is then a `ValueError`.
+        num_edges: undirected edges to add.
+        power_steps: of the power iteration before each edge.
+        num_types: the number of given relations, which data with an `edge_type` needs.
+        seed: decides the draws.
+        edge_attrs: all the attributes that have a row for each edge. Others are left alone.
+        symmetrize: choose the new edges as if every given edge went both ways.
+
+    Examples:
+        >>> from torch_geometric.data import Data
+        >>> path = torch.tensor([[0, 1, 1, 2], [1, 0, 2, 1]])
+        >>> data = Data(edge_index=path, num_nodes=3, length=torch.ones(4))
+        >>> ox.rewiring.FoSR(num_edges=1, edge_attrs=["length"])(data).length.tolist()
+        [1.0, 1.0, 1.0, 1.0, 0.0, 0.0]
     """
 
     num_edges: int = 10
@@ -92,7 +125,25 @@ class FoSR(_Transform):
 
 @dataclass(frozen=True)
 class SDRF(_Transform):
-    """Applies `sdrf` to a PyG `Data`, in the manner of `FoSR`."""
+    """Applies `sdrf` to a PyG `Data`, whose attributes it treats as `FoSR` does.
+
+    If edges are removed, an `edge_label` with a row for each edge must be named in `edge_attrs`.
+
+    Args:
+        num_edges: the number of steps, each of which adds an undirected edge.
+        tau: a pair's chance is softmax(tau × the curvature that it gives the worst edge).
+        remove_above: each step also removes the most curved edge, if its curvature exceeds this.
+        num_types: the number of given relations, which data with an `edge_type` needs.
+        seed: decides the draws.
+        edge_attrs: all the attributes that have a row for each edge, as in `FoSR`.
+        symmetrize: choose the new edges as if every given edge went both ways.
+
+    Examples:
+        >>> from torch_geometric.data import Data
+        >>> path = torch.tensor([[0, 1, 1, 2], [1, 0, 2, 1]])
+        >>> ox.rewiring.SDRF(num_edges=1)(Data(edge_index=path, num_nodes=3))
+        Data(edge_index=[2, 6], num_nodes=3, edge_type=[6])
+    """
 
     num_edges: int = 10
     _: KW_ONLY
@@ -105,7 +156,21 @@ class SDRF(_Transform):
 
 @dataclass(frozen=True)
 class Expander(_Transform):
-    """Applies `expander` to a PyG `Data`, in the manner of `FoSR`."""
+    """Applies `expander` to a PyG `Data`, whose attributes it treats as `FoSR` does.
+
+    Args:
+        degree: twice the number of cycles.
+        num_types: the number of given relations, which data with an `edge_type` needs.
+        seed: decides the draws.
+        edge_attrs: all the attributes that have a row for each edge, as in `FoSR`.
+        symmetrize: choose the new edges as if every given edge went both ways.
+
+    Examples:
+        >>> from torch_geometric.data import Data
+        >>> path = torch.tensor([[0, 1, 1, 2], [1, 0, 2, 1]])
+        >>> ox.rewiring.Expander(degree=2)(Data(edge_index=path, num_nodes=3))
+        Data(edge_index=[2, 6], num_nodes=3, edge_type=[6])
+    """
 
     degree: int = 4
 

@@ -58,22 +58,33 @@ def compare(
     """Trains your model with each remedy for over-squashing, and says which ones help.
 
     All variants of a seed share their split, first weights and batches. Validation data chooses
-    the epoch to test. What cannot work is a `ValueError`, before any training.
+    the epoch to test. What cannot work is a `ValueError`, before any training. Your graphs and
+    the global random state are left as they were.
 
     Args:
-        make_model: builds a fresh model, which takes a PyG `Batch` and returns a row for each
-            graph or for each node.
+        make_model: builds a fresh model, which takes a PyG `Batch` and returns [graphs, outputs]
+            or [nodes, outputs].
         graphs: a PyG data set, a list of `Data`, one `Data`, or a dict of the data sets "train",
-            "val" and "test". The labels are in `y`.
-        loss: `loss(out, y)`, the mean over a batch. By default it suits the labels.
-        metric: `metric(out, y)` over a whole split, or one of "accuracy", "average_precision",
-            "roc_auc", "mae" and "rmse". By default it suits the labels.
+            "val" and "test". The labels are in `y`. A data set is read into memory once, so a
+            random transform of its own is drawn once.
+        loss: `loss(out, y)`, the mean over a batch. By default it suits the labels. It never gets
+            a row without any label. If it does not mask other NaNs, it gets only the known
+            entries, flattened.
+        metric: `metric(out, y)` over a whole split on the CPU, or one of "accuracy",
+            "average_precision", "roc_auc", "mae" and "rmse". By default it suits the labels. A
+            function must mask the NaNs in rows that have some of their labels.
         higher_is_better: of a metric that is a function; by default True.
-        variants: what to try beside the plain model: names, and `Variant`s of your own.
-        seeds: how many paired runs of each variant. Each takes the next fold. `range(n)` means n.
+        variants: what to try beside the plain model: names, and `Variant`s of your own. By default
+            "fa", "fa-beside", "virtual-node", "fosr" and "expander", where they apply.
+        seeds: how many paired runs of each variant. Each takes the next fold, and the folds start
+            again when they run out. `range(n)` means n.
+        epochs: of every run.
         splits: a dict or tuple of training, validation and test numbers or masks, or a list of
-            such folds. By default the data's own, or else ten drawn folds.
+            such folds. The keys are "train", "val" or "valid", and "test". They number the graphs,
+            or the nodes if there is one graph; only folds of nodes may share what they test. By
+            default the data's own, or else ten drawn folds.
         split_copies: let copies of a graph lie in different parts of a split.
+        batch_size: in graphs.
         learning_rate: of Adam, unless `optimizer` is given.
         optimizer: builds an optimiser from the model's parameters.
         scheduler: builds a scheduler from the optimiser. It steps after each epoch.
@@ -87,6 +98,22 @@ def compare(
         workers: how many local processes train side by side.
         dask: the address of a Dask scheduler, whose workers all see `out`.
         quiet: show no progress.
+
+    Returns:
+        Each variant's scores, its difference from the plain model, and the verdict.
+
+    Examples:
+        >>> from torch_geometric.data import Data
+        >>> from torch_geometric.nn import GCN
+        >>> class Net(GCN):  # Predicts a number for each node.
+        ...     def forward(self, batch):
+        ...         return super().forward(batch.x, batch.edge_index)
+        >>> ring = torch.stack([torch.arange(30), torch.arange(30).roll(1)])
+        >>> graph = Data(torch.randn(30, 4), ring, y=torch.randn(30, 1))
+        >>> briefly = {"seeds": 1, "epochs": 1, "quiet": True}
+        >>> result = ox.compare(lambda: Net(4, 1, 2), graph, variants=["fa"], **briefly)
+        >>> [(row["variant"], row["verdict"]) for row in result.to_dict()["variants"]]
+        [('plain', None), ('fa', 'too few seeds')]
     """
     with _as_value_error(), _leaving_no_trace(device), ExitStack() as held:
         chosen = by_name(MODEL_DEFAULTS if variants is None else variants)

@@ -15,17 +15,61 @@ if TYPE_CHECKING:
 
 
 class Comparison:
-    """The result of `compare`. It prints as a table, and a notebook shows its figure too."""
+    """The result of `compare`. It prints as a table, and a notebook shows its figure too.
+
+    Examples:
+        >>> from torch_geometric.datasets import KarateClub
+        >>> class Net(ox.nn.GCNConv):
+        ...     def forward(self, batch):
+        ...         return super().forward(batch.x, batch.edge_index)
+        >>> brief = dict(splits=torch.arange(34).chunk(3), seeds=1, epochs=1, quiet=True)
+        >>> result = ox.compare(lambda: Net(34, 4), KarateClub(), variants=[], **brief)
+        >>> "plain" in str(result)
+        True
+    """
 
     def __init__(self, report: dict[str, Any]) -> None:
         self._report = report
 
     def to_dict(self) -> dict[str, Any]:
-        """What `oversquash compare --json` prints."""
+        """Gives the result as plain values.
+
+        `ok` is false if a run diverged, and that variant's means are None. `metric` names the
+        metric, and is "score" for a function. With "accuracy", each row of `variants` has
+        `variant`, `verdict`, `test_accuracy`, `test_accuracy_std`, `validation_accuracy`,
+        `difference`, `half_interval`, `diverged_seeds`, `parameters`, and each seed's `runs`.
+
+        Returns:
+            A copy of what `oversquash compare --json` prints.
+
+        Examples:
+            >>> from torch_geometric.datasets import KarateClub
+            >>> class Net(ox.nn.GCNConv):
+            ...     def forward(self, batch):
+            ...         return super().forward(batch.x, batch.edge_index)
+            >>> brief = dict(splits=torch.arange(34).chunk(3), seeds=1, epochs=1, quiet=True)
+            >>> result = ox.compare(lambda: Net(34, 4), KarateClub(), variants=[], **brief)
+            >>> result.to_dict()["metric"], result.to_dict()["variants"][0]["parameters"]
+            ('accuracy', 140)
+        """
         return copy.deepcopy(self._report)
 
     def figure(self) -> "Figure":
-        """Each seed's score, the differences from plain, and the times, as a Matplotlib figure."""
+        """Draws each seed's score, the differences from plain, and the times.
+
+        Returns:
+            A new Matplotlib figure, which its `savefig` writes to a file.
+
+        Examples:
+            >>> from torch_geometric.datasets import KarateClub
+            >>> class Net(ox.nn.GCNConv):
+            ...     def forward(self, batch):
+            ...         return super().forward(batch.x, batch.edge_index)
+            >>> brief = dict(splits=torch.arange(34).chunk(3), seeds=1, epochs=1, quiet=True)
+            >>> result = ox.compare(lambda: Net(34, 4), KarateClub(), variants=[], **brief)
+            >>> result.figure()
+            <Figure size ...>
+        """
         return plot(self._report)
 
     def __repr__(self) -> str:

@@ -36,6 +36,11 @@ class Variant:
         change_model: gets each fresh model, and returns another or changes it in place.
         transform: gets a copy of each graph, once, and returns the graph to use. It must keep `y`.
             If the nodes have labels, any new nodes come last, and are not scored.
+
+    Examples:
+        >>> first = ox.Variant("FA first", change_model=lambda net: ox.fully_adjacent(net, "conv1"))
+        >>> rewired = ox.Variant("3 edges", transform=ox.rewiring.FoSR(3))
+        >>> variants = ["fa", first, rewired]  # For compare(..., variants=variants).
     """
 
     name: str

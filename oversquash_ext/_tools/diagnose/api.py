@@ -38,15 +38,26 @@ def diagnose(
     are. The measures of undirected graphs are left out if an edge lacks its reverse.
 
     Args:
-        graphs: a PyG `Data` or `Batch`, a NetworkX graph, a sequence or data set of those, or the
-            path of a file or folder.
+        graphs: a PyG `Data` or `Batch`, a NetworkX graph, a sequence, data set or loader of those,
+            or the path of a file or folder. For a `HeteroData`, pass its `to_homogeneous()`. The
+            result numbers graphs from 1, and PyG's nodes from 0 within their graph.
         layers: the depth of your model, from 1 to 32.
         symmetrize: read every edge as going both ways.
         seed: for the samples taken of large graphs.
         out: a folder for the plots. Without it, no file is written.
         progress: whether long work shows a bar on standard error.
-        reading: the command's flags for reading a file, such as `columns=("from", "to")`. Graphs in
-            memory take `weight`: the edge attribute in which 0 means no edge, or "none".
+        **reading: the command's flags for reading a file, such as `columns=("from", "to")`. Graphs
+            in memory take `weight`: the edge attribute in which 0 means no edge, or "none". By
+            default that is PyG's `edge_weight`, or NetworkX's `weight`.
+
+    Returns:
+        The summary, its figures and its plots.
+
+    Examples:
+        >>> import networkx as nx
+        >>> found = ox.diagnose(nx.path_graph(5), layers=2).to_dict()
+        >>> round(found["under_reaching"]["value"][2], 3)
+        0.3
     """
     if symmetrize and reading.setdefault("direction", "undirected") != "undirected":
         raise ValueError(f"symmetrize=True contradicts direction={reading['direction']!r}")

@@ -11,17 +11,42 @@ from oversquash_ext._tools.diagnose import summary
 
 
 class Diagnosis:
-    """What `diagnose` found. It prints as a summary, and a notebook shows a table and the plots."""
+    """What `diagnose` found. It prints as a summary, and a notebook shows a table and the plots.
+
+    Examples:
+        >>> import networkx as nx
+        >>> "The diameter is 4." in str(ox.diagnose(nx.path_graph(5)))
+        True
+    """
 
     def __init__(self, report: Record, draw: Callable[[], dict[str, Figure]]) -> None:
         self._report, self._draw = report, draw
 
     def to_dict(self) -> Record:
-        """What `oversquash diagnose --json` prints."""
+        """Gives the figures as plain values.
+
+        Returns:
+            A copy of what `oversquash diagnose --json` prints. The manual lists its keys.
+
+        Examples:
+            >>> import networkx as nx
+            >>> found = ox.diagnose(nx.DiGraph([("a", "b"), ("b", "c")])).to_dict()
+            >>> found["edges"], found["directed"], "curvature" in found["left_out"]
+            (2, True, True)
+        """
         return copy.deepcopy(self._report)
 
     def figures(self) -> dict[str, Figure]:
-        """New Matplotlib figures: "overview" and, for undirected graphs, "bottlenecks"."""
+        """Draws the plots.
+
+        Returns:
+            New Matplotlib figures: "overview" and, for undirected graphs, "bottlenecks".
+
+        Examples:
+            >>> import networkx as nx
+            >>> list(ox.diagnose(nx.barbell_graph(3, 0)).figures())
+            ['overview', 'bottlenecks']
+        """
         return self._draw()
 
     def __repr__(self) -> str:
