@@ -31,13 +31,18 @@ _COMMANDS = {
     "sweep": _sweep,
     "report": _report_command,
 }
+_STATUSES = (
+    "The exit status is 0, 1 if a check or a training failed, 2 if the command could not run, "
+    "or 130 after Ctrl-C."
+)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Returns 0, 1 if a check or a training failed, or 2 if the command could not run."""
+    """Runs one command, and returns its exit status."""
     parser = argparse.ArgumentParser(
         prog="oversquash",
         description="Fully-adjacent graph layers for PyTorch.",
+        epilog=_STATUSES,
         allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=f"oversquash-ext {__version__}")

@@ -17,13 +17,14 @@ def add_arguments(parser: argparse.ArgumentParser, preset: str | None) -> None:
     group = parser.add_argument_group("the run")
     add = group.add_argument
     if preset is not None:
-        add("--preset", type=str.lower, choices=PRESETS, default=preset, help=f"default: {preset}")
-    add("--seed", type=int)
+        meaning = f"gives a value to each flag that states no default; default: {preset}"
+        add("--preset", type=str.lower, choices=PRESETS, default=preset, help=meaning)
+    add("--seed", type=int, help="decides the data or folds, the weights, the batches and dropout")
     add("--precision", choices=PRECISIONS, help="16 bits mean mixed precision; default: float32")
     add("--out", type=Path, metavar="DIR", help=f"default: a folder in {RUNS}/")
-    add("--device", default="cpu", help="default: cpu")
+    add("--device", default="cpu", help="cpu, cuda or cuda:N; default: cpu")
     add("--minutes", type=float, help="a time budget, over all starts of the run")
-    add("--threads", type=int, help="CPU threads")
+    add("--threads", type=int, help="CPU threads; by default, a resumed run keeps its number")
     add("--checkpoint-seconds", type=float, default=30, metavar="S", help="default: 30")
     add("--tensorboard", action="store_true", help="also log for TensorBoard")
     add("--quiet", action="store_true", help="show no progress")

@@ -19,10 +19,11 @@ _MAX_NODES = 500_000
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--device", help="cpu, cuda or cuda:N; by default a GPU, if there are kernels for one")
-    add("--sizes", type=int, nargs="+", default=_SIZES, metavar="N", help="nodes in each graph")
-    add("--epochs", type=int, default=14, help="for each model; 0 skips training")
-    add("--seed", type=int, default=0, help="of the training run")
-    add("--out", type=Path, default="oversquash-demo", metavar="DIR", help="folder for the plot")
+    sizes = f"nodes in each graph; default: {' '.join(map(str, _SIZES))}"
+    add("--sizes", type=int, nargs="+", default=_SIZES, metavar="N", help=sizes)
+    add("--epochs", type=int, default=14, help="for each model; 0 skips training; default: 14")
+    add("--seed", type=int, default=0, help="of the training run; default: 0")
+    add("--out", type=Path, default="oversquash-demo", metavar="DIR", help="default: %(default)s")
 
 
 def run(options: argparse.Namespace) -> Record:

@@ -12,7 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("path", metavar="PATH", help="a graph file, or a TU, OGB or molecule data set")
     add("--layers", type=int, default=4, metavar="K", help="of your model; default: 4")
     add("--out", type=Path, metavar="DIR", help="default: a folder in oversquash-diagnose/")
-    add("--seed", type=int, default=0, help="for the samples taken of large graphs")
+    add("--seed", type=int, default=0, help="for the samples taken of large graphs; default: 0")
     add("--quiet", action="store_true", help="show no progress")
     add_reading_arguments(parser)
 
