@@ -18,8 +18,9 @@ ROOT = Path(__file__).resolve().parent.parent
 DIST = ROOT / "dist"
 PACKAGE = "oversquash_ext"
 NOT_IN_SDIST = (".ci/",)
-TEST_TOOLS = ["torch-geometric", "pytest", "hypothesis"]
+TEST_TOOLS = ["torch-geometric", "pytest", "hypothesis", "pyyaml"]
 TESTS = ["python_tests/ops", "python_tests/graph", "python_tests/test_import.py"]
+TESTS += ["python_tests/test_release.py"]
 
 
 def run(
