@@ -2,13 +2,12 @@
 
 import statistics
 import sys
-import timeit
 
 import torch
 from matplotlib.figure import Figure
 
 import oversquash_ext as ox
-from oversquash_ext._common.measure import peak_bytes
+from oversquash_ext._common.measure import peak_bytes, take_turns
 
 from layers import LAYERS
 from racing import forward_and_backward
@@ -29,8 +28,8 @@ def measure(layer, nodes, is_ours):
         module, graph = conv, torch.cartesian_prod(*[torch.arange(nodes)] * 2).T.contiguous()
     step = forward_and_backward(lambda x: module(x, graph), [x], conv.parameters())
     peak = peak_bytes(step, x.device) + 2 * x.nbytes + graph.nbytes
-    repeats = max(3, int(0.5 / timeit.timeit(step, number=1)))
-    return 1e3 * statistics.median(timeit.repeat(step, number=1, repeat=repeats)), peak / 1e6
+    times = take_turns({layer: step}, x.device, turns=3, seconds=0.15)[layer]
+    return 1e3 * statistics.median(times), peak / 1e6
 
 
 def main(path):

@@ -27,13 +27,13 @@ def cost_of(score, inputs, pairs, indices, target=None):
 @pytest.mark.parametrize(("score", "least"), [("gat", 7), ("gatv2", 7), ("dot", 6)])
 def test_over_edges(race, device, score, least, name):
     data = workloads.load(name, device)
-    inputs = inputs_for(score, data)
+    inputs, share = inputs_for(score, data), 0.6 if name in ("molecules", "peptides") else None
     race(
         f"{score}_attention, edges",
         name,
         ours(score, ox.Adjacency(data.edge_index, data.nodes), inputs),
         {"PyG": forward_and_backward(as_pyg_does(score, data), inputs)},
-        cost=cost_of(score, inputs, data.edge_index.size(1), data.csr_size),
+        cost=cost_of(score, inputs, data.edge_index.size(1), data.csr_size, share),
         cpu=Target(mean=least),
         cuda=Target(mean=3),
     )
@@ -131,7 +131,7 @@ def test_cross_attention(race, device, sources, targets, width):
 
 @pytest.mark.parametrize("name", ["peptides-32", "cora"])
 def test_dot_with_heads_of_width_64(race, device, name):
-    data = replace(workloads.load(name, device), width=64 * HEADS)
+    data = workloads.load(name, device, width=64 * HEADS)
     inputs = inputs_for("dot", data)
     race(
         "dot_attention, width 64",

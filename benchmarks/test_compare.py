@@ -1,8 +1,7 @@
 """`ox.compare` beside the loop that a user would write: the same model, steps and evaluations."""
 
 import copy
-import statistics
-import time
+import itertools
 
 import pytest
 import torch
@@ -12,6 +11,8 @@ from torch_geometric.loader import DataLoader
 from torch_geometric.nn import GCN, GIN, global_mean_pool
 
 import oversquash_ext as ox
+
+from racing import Target
 
 SEEDS, TURNS, MOST = 3, 3, 1.10
 
@@ -69,31 +70,24 @@ def plain_loop(graphs, splits, epochs):
 
 
 @pytest.mark.parametrize("labels", ["graphs", "nodes"])
-def test_the_time_over_a_plain_loop(benchmark, note, tmp_path, labels):
-    torch.manual_seed(0)
+def test_the_time_over_a_plain_loop(race, device, tmp_path, labels):
+    if device != "cpu":
+        pytest.skip("the plain loop is the CPU's")
     pools, count, epochs = (True, 1000, 10) if labels == "graphs" else (False, 3000, 100)
     graphs = [graph(25, 1) for _ in range(count)] if pools else [graph(count, count)]
     splits = torch.arange(count).split([count * 8 // 10, count // 10, count // 10])
     options = {"loss": cross_entropy, "metric": accuracy, "variants": [], "splits": splits}
+    options["quiet"] = True
+    folders = (tmp_path / str(number) for number in itertools.count())
 
-    def ours(out):
+    def ours(epochs=epochs):
         ox.compare(
-            lambda: Net(pools), graphs, **options, seeds=SEEDS, epochs=epochs, out=out, quiet=True
+            lambda: Net(pools), graphs, **options, seeds=SEEDS, epochs=epochs, out=next(folders)
         )
 
-    def seconds(work, *arguments):
-        wall, cpu = time.perf_counter(), time.process_time()
-        work(*arguments)
-        return torch.tensor([time.perf_counter() - wall, time.process_time() - cpu])
-
-    def turn(number):
-        theirs = seconds(plain_loop, graphs, splits, epochs)
-        return (seconds(ours, tmp_path / str(number)) / theirs).tolist()
-
-    ox.compare(lambda: Net(pools), graphs, **options, seeds=SEEDS, epochs=1, quiet=True)  # Imports.
-    ratios = benchmark.pedantic(lambda: list(map(turn, range(TURNS))))
-    wall, cpu = map(statistics.median, zip(*ratios, strict=True))
-    note(
-        f"compare, labels on {labels}: {wall:.2f} of a plain loop's time, and {cpu:.2f} of its CPU "
-        f"time ({MOST}: {'met' if wall <= MOST else 'MISSED'})."
+    ours(epochs=1)  # Imports.
+    peers, target = (
+        {"plain loop": lambda: plain_loop(graphs, splits, epochs)},
+        Target(each=1 / MOST),
     )
+    race("compare", f"labels on {labels}", ours, peers, cpu=target, same_result=False, turns=TURNS)

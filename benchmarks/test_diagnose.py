@@ -1,7 +1,5 @@
 """The whole `diagnose` command, from the start of Python to the saved plots, and how it grows."""
 
-import time
-
 import numpy as np
 import pytest
 import torch
@@ -30,18 +28,16 @@ def path():
 
 
 @pytest.fixture
-def diagnose(benchmark, note, tmp_path):
+def diagnose(stopwatch, report, tmp_path):
     def run(name, data, most_seconds, most_gigabytes=None):
-        def once():
-            start = time.perf_counter()
-            gigabytes = peak_gigabytes("diagnose", data, "--out", tmp_path)
-            return time.perf_counter() - start, gigabytes
+        peaks = []
 
-        seconds, gigabytes = benchmark.pedantic(once)
-        is_met = seconds <= most_seconds and gigabytes <= (most_gigabytes or gigabytes)
-        target = f"{most_seconds} s" + (f", {most_gigabytes} GB" if most_gigabytes else "")
-        verdict = "met" if is_met else "MISSED"
-        note(f"diagnose, {name}: {seconds:.0f} s, {gigabytes:.2f} GB ({target}: {verdict}).")
+        def command():
+            peaks.append(peak_gigabytes("diagnose", data, "--out", tmp_path))
+
+        seconds = stopwatch({"ours": command})["ours"]
+        report("diagnose", name, "seconds", seconds, at_most=most_seconds)
+        report("diagnose", name, "peak GB", max(peaks), at_most=most_gigabytes)
 
     return run
 
@@ -49,7 +45,7 @@ def diagnose(benchmark, note, tmp_path):
 @pytest.mark.skipif(workloads.DATA is None, reason="OVERSQUASH_DATA is not set")
 @pytest.mark.parametrize("name", ["planetoid/pubmed_edges.txt", "NCI1"])
 def test_real_data(diagnose, name):
-    diagnose(name, workloads.DATA / name, 60)
+    diagnose(name, workloads.real(name), 60)
 
 
 @pytest.mark.parametrize("edges", [hubs, mesh, path])
@@ -59,20 +55,17 @@ def test_a_million_edges(diagnose, tmp_path, edges):
 
 
 @pytest.mark.parametrize("degree", [3, 10])
-def test_ten_times_the_nodes(benchmark, note, degree):
+def test_ten_times_the_nodes(stopwatch, report, degree):
     """Leaves out Python's start and the plots, whose fixed cost would flatter the ratio."""
 
-    def seconds(nodes):
+    def on(nodes):
         edges = np.random.default_rng(0).integers(nodes, size=(2, nodes * degree // 2))
         graph = Data(edge_index=torch.from_numpy(edges), num_nodes=nodes)
-        start = time.perf_counter()
-        ox.diagnose(graph, symmetrize=True, progress=False)
-        return time.perf_counter() - start
+        return lambda: ox.diagnose(graph, symmetrize=True, progress=False)
 
-    seconds(100)  # Loads SciPy.
-    small, large = benchmark.pedantic(lambda: (seconds(20_000), seconds(200_000)))
-    note(
-        f"diagnose, random graph of degree {degree}: {small:.1f} s for 20,000 nodes and "
-        f"{large:.1f} s for 200,000, {large / small:.1f} times as long "
-        f"(15: {'met' if large <= 15 * small else 'MISSED'})."
-    )
+    on(100)()  # Loads SciPy.
+    medians = stopwatch({f"{nodes:,} nodes": on(nodes) for nodes in (200_000, 20_000)})
+    work, (large, small) = f"diagnose, degree {degree}", medians.values()
+    for workload, seconds in medians.items():
+        report(work, workload, "seconds", seconds)
+    report(work, "200,000 nodes", "times that of a tenth", large / small, at_most=15)

@@ -1,7 +1,6 @@
 """The experiments' training beside the same models in plain PyG, from the same weights."""
 
 from dataclasses import replace
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -73,18 +72,18 @@ def test_a_tree_step_beside_separate_ops(race, device, type, depth):
 
 @linux_only
 @pytest.mark.parametrize("type", ["gcn", "gat", "ggnn", "gin"])
-def test_the_memory_of_a_run_at_depth_eight(note, tmp_path, type):
+def test_the_memory_of_a_run_at_depth_eight(stopwatch, report, tmp_path, type):
     flags = f"tree --type {type} --depth 8 --minutes 0.1 --quiet --out".split()
-    peak = peak_gigabytes(*flags, tmp_path)
-    verdict = "met" if peak <= 2 else "MISSED"
-    note(f"tree, {type} at depth 8: the process peaks at {peak:.2f} GB (at most 2: {verdict}).")
+    peaks = []
+    stopwatch({"ours": lambda: peaks.append(peak_gigabytes(*flags, tmp_path / str(len(peaks))))})
+    report("tree, the whole process", f"{type}, depth 8", "peak GB", max(peaks), at_most=2)
 
 
 @pytest.mark.skipif(not workloads.DATA, reason="the gain depends on the real molecules")
 @pytest.mark.parametrize("width", [32, 64])
 @pytest.mark.parametrize("batch_size", [32, 128])
 def test_a_gin_epoch_on_nci1(race, device, batch_size, width):
-    data = read_dataset(Path(workloads.DATA) / "NCI1", seed=0)
+    data = read_dataset(workloads.real("NCI1"), seed=0)
     every = as_pyg_graphs(data.graphs)
     data = replace(data, graphs=data.graphs.to(torch.device(device)))
     grid = preset_grid("quick", "gin", False, batch_size=batch_size, width=width, pooling="sum")

@@ -5,7 +5,6 @@ import torch
 from torch.nn.functional import leaky_relu
 
 import oversquash_ext as ox
-from oversquash_ext._common.measure import peak_bytes
 
 from racing import Target, forward_and_backward
 from workloads import HEADS
@@ -55,19 +54,9 @@ def explicit_bias(pos, radial):
     return bias
 
 
-@pytest.fixture
-def race_with_memory(race, note, device):
-    def run(work, workload, ours, dense, **targets):
-        race(work, workload, ours, {"dense torch": dense}, **targets)
-        own, peer = (peak_bytes(step, torch.device(device)) / 1e6 for step in (ours, dense))
-        note(f"{work}, {workload}, {device}: a peak of {own:.0f} MB, beside {peer:.0f} MB.")
-
-    return run
-
-
 @pytest.mark.parametrize("name", SIZES)
 @pytest.mark.parametrize("score", ["dot", "gat"])
-def test_second_derivatives(race_with_memory, device, score, name):
+def test_second_derivatives(race, device, score, name):
     graphs, size = SIZES[name]
     graph = ox.Complete.from_sizes([size] * graphs).to(device)
     widths = [[WIDTH]] * 3 if score == "dot" else [[WIDTH], [], []]
@@ -80,18 +69,19 @@ def test_second_derivatives(race_with_memory, device, score, name):
         scores = by_graph(b, graphs).unsqueeze(2) + by_graph(c, graphs).unsqueeze(3)
         return weighted(leaky_relu(scores, 0.2), a)
 
-    race_with_memory(
+    race(
         f"{score}_attention, second derivatives",
         name,
         on_forces(lambda *inputs: op(*inputs, graph), inputs, 0),
-        on_forces(dense, inputs, 0),
+        {"dense torch": on_forces(dense, inputs, 0)},
+        weigh=True,
         cpu=Target(named={"600 nodes": 0.7, "1,500 nodes": 0.7} if score == "dot" else {}),
     )
 
 
 @pytest.mark.parametrize("name", SIZES)
 @pytest.mark.parametrize("work", ["forward and backward", "second derivatives"])
-def test_radial_attention(race_with_memory, device, work, name):
+def test_radial_attention(race, device, work, name):
     graphs, size = SIZES[name]
     graph = ox.Complete.from_sizes([size] * graphs).to(device)
     # An atom in 10 Å³, as in water.
@@ -106,10 +96,10 @@ def test_radial_attention(race_with_memory, device, work, name):
         bias = explicit_bias(pos.view(graphs, size, 3), radial)
         return dense_dot(graphs, query, key, value, bias)
 
-    steps = (
+    step, peer = (
         on_forces(function, inputs, 3)
         if work == "second derivatives"
         else forward_and_backward(function, inputs)
         for function in (ours, dense)
     )
-    race_with_memory(f"radial_attention, {work}", name, *steps)
+    race(f"radial_attention, {work}", name, step, {"dense torch": peer}, weigh=True)

@@ -40,7 +40,7 @@ def test_beside_the_sparse_layer_it_replaces(race, device, layer, name):
     race(f"FA {layer} / sparse", name, *entrants, cpu=Target(each=1), same_result=False)
 
 
-def test_gat_on_a_million_nodes(race, note, device):
+def test_gat_on_a_million_nodes(race, report, device):
     """The target is at most 20 times the time of a tenth of the nodes, and under 4 GB."""
     layer = ox.nn.FullyAdjacent(LAYERS["GATConv"](64)).to(device)
 
@@ -54,5 +54,4 @@ def test_gat_on_a_million_nodes(race, note, device):
     race("FA GATConv / itself", "1,000,000 nodes", million, peers, cpu=target, same_result=False)
     inputs = 2 * 1_000_000 * 64 * 4  # x and the upstream gradient
     peak = (peak_bytes(million, torch.device(device)) + inputs) / 1e9
-    verdict = "met" if peak < 4 else "MISSED"
-    note(f"FA GATConv, 1,000,000 nodes, {device}: {peak:.2f} GB of tensors (under 4: {verdict}).")
+    report("FA GATConv / itself", "1,000,000 nodes", "peak GB", peak, at_most=4)

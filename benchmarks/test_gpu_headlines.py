@@ -1,6 +1,5 @@
 """The races that gpu_check.py runs, forward and backward. "Large" workloads exceed the L2 cache."""
 
-from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -115,7 +114,7 @@ def test_aggregate(race, device, dtype, name):
     ("name", "width"), [("molecules", 128), ("peptides", 256), ("cora", 256), ("large graphs", 512)]
 )
 def test_dot_attention_over_all_pairs(race, device, name, width):
-    data = replace(workloads.load(name, device), width=width)
+    data = workloads.load(name, device, width)
     inputs, graph = [x.bfloat16() for x in inputs_for("dot", data)], ox.Complete(data.batch)
     peers = sdpa_peers(data, inputs)
     if device == "cuda" and _flash._has_flash_attention(graph.device):

@@ -1,7 +1,5 @@
 """`aggregate_messages`, forward and backward, beside listed messages, plain and compiled."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 from torch.nn.functional import softplus
@@ -55,7 +53,7 @@ MESSAGES = {
 @pytest.mark.parametrize("message", MESSAGES)
 def test_with_narrow_features(race, benchmark, device, message, name):
     ours, plain, node_tensors, maps = MESSAGES[message]
-    data = replace(workloads.load(name, device), width=WIDTH)
+    data = workloads.load(name, device, WIDTH)
     edges, edge = data.edge_index, data.features(data.edge_index.size(1), FEATURES)
     inputs = [data.features() for _ in range(node_tensors)]
     inputs += [data.features(FEATURES, WIDTH) / FEATURES**0.5 for _ in range(maps)]

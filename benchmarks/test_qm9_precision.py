@@ -16,7 +16,7 @@ import workloads
 @pytest.mark.skipif(not workloads.DATA, reason="it needs the real molecules")
 @pytest.mark.parametrize(("width", "batch_nodes"), [(64, 2500), (128, 2500), (128, 30_000)])
 def test_a_step_in_bfloat16(race, device, width, batch_nodes):
-    molecules = read_molecules(workloads.DATA / "qm9/valid.jsonl.gz").select(torch.arange(2000))
+    molecules = read_molecules(workloads.real("qm9/valid.jsonl.gz")).select(torch.arange(2000))
 
     def step_in(precision):
         sizes = {"width": width, "batch_nodes": batch_nodes, "divide_by_size": True}

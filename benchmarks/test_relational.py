@@ -5,7 +5,6 @@ import copy
 import pytest
 import torch
 
-from oversquash_ext._common.measure import peak_bytes
 from oversquash_ext._data.qm9.files import read_molecules
 from oversquash_ext.experiments._relational.optimizers import RMSProp, clip_each_tensor
 from oversquash_ext.experiments.qm9._config import preset
@@ -20,10 +19,10 @@ from racing import Target
 
 @pytest.mark.skipif(not workloads.DATA, reason="needs the real molecules' types of bond")
 @pytest.mark.parametrize("model", ["rgcn", "film"])
-def test_a_qm9_step_with_fa(race, note, device, model):
+def test_a_qm9_step_with_fa(race, device, model):
     """Ours builds and indexes its batch in every step. The peer gets its edges ready-made."""
     config, examples = preset("paper", model, "fa", ("U0",)), torch.arange(1660)
-    molecules = read_molecules(workloads.DATA / "qm9/valid.jsonl.gz").select(examples)
+    molecules = read_molecules(workloads.real("qm9/valid.jsonl.gz")).select(examples)
     task = QM9Task(config, {"train": molecules}, torch.device(device))
     stepper, plain = Stepper(task, torch.device(device)), copy.deepcopy(task.model)
     optimizer = RMSProp(plain.parameters(), config.learning_rate)
@@ -47,7 +46,5 @@ def test_a_qm9_step_with_fa(race, note, device, model):
         task.model.eval(), plain.eval()
         racing.assert_agree(task.model(batch), predict())
         task.model.train(), plain.train()
-    race(task.label, "molecules", ours, {"per edge": theirs}, cpu=Target(each=2), same_result=False)
-    own, other = (peak_bytes(step, torch.device(device)) / 1e6 for step in (ours, theirs))
-    verdict = "met" if own <= other / 2 else "MISSED"
-    note(f"{task.label}: a step peaks at {own:.0f} MB, per edge {other:.0f} (half: {verdict}).")
+    peers, target = {"per edge": theirs}, Target(each=2, memory=0.5)
+    race(task.label, "molecules", ours, peers, cpu=target, same_result=False, weigh=True)

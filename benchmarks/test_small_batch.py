@@ -5,7 +5,6 @@ Ours builds its graph in every call, and PyG is handed its edges.
 
 import copy
 import inspect
-from dataclasses import replace
 
 import pytest
 import torch
@@ -35,11 +34,11 @@ def listed(conv, edge_index, relations):
 
 
 def molecules(width, device):
-    return replace(workloads.load("molecules-32", device), width=width)
+    return workloads.load("molecules-32", device, width)
 
 
 @pytest.mark.parametrize("width", WIDTHS)
-@pytest.mark.parametrize("layer", FUSED_ON_EDGES)
+@pytest.mark.parametrize("layer", LAYERS)
 def test_accelerated(race, device, layer, width):
     data, conv = molecules(width, device), LAYERS[layer](width).to(device)
     graph = listed(conv, data.edge_index, RELATIONS)

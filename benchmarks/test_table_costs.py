@@ -1,12 +1,13 @@
 """The time of a training step with the `paper` presets, from which the docs estimate each table."""
 
+import itertools
 import random
-import time
+from functools import partial
 
 import pytest
 import torch
 
-from oversquash_ext._common.measure import median_seconds, peak_bytes
+from oversquash_ext._common.measure import TURN_SECONDS, peak_bytes
 from oversquash_ext._data.qm9.files import read_molecules
 from oversquash_ext._data.varmisuse.store import Store, prepare
 from oversquash_ext.experiments._relational.config import NAMES
@@ -19,23 +20,33 @@ from oversquash_ext.training._stepper import Stepper
 import workloads
 from relational_support import toy_programs, write_records
 
-NODES, PROGRAMS = 3000, 10
+NODES, PROGRAMS, TURNS = 3000, 10, 3
 
 
-def first_step(task, device):
-    stepper, batches = Stepper(task, device), task.steps(0, torch.Generator())[0]
-    return lambda: stepper.step(batches), len(batches[0])
+def first_steps(tasks):
+    """For each task, a step on its first batch, and the graphs in that."""
+    steps, graphs = {}, {}
+    for name, task in tasks.items():
+        batches = task.steps(0, torch.Generator())[0]
+        steps[name] = partial(Stepper(task, task.device).step, batches)
+        graphs[name] = len(batches[0])
+    return steps, graphs
 
 
 @pytest.mark.skipif(not workloads.DATA, reason="needs the real molecules' types of bond")
 @pytest.mark.parametrize("model", NAMES)
-def test_an_epoch_of_qm9(note, device, model):
-    splits, minutes = {"train": read_molecules(workloads.DATA / "qm9/valid.jsonl.gz")}, []
-    for variant in ("base", "fa"):
-        config, on = qm9.preset("paper", model, variant, ("U0",)), torch.device(device)
-        step, molecules = first_step(QM9Task(config, splits, on), on)
-        minutes.append(f"{variant} {median_seconds(step, on) * 110_462 / molecules / 60:.1f}")
-    note(f"QM9, {NAMES[model]}, minutes for 110,462 molecules: {', '.join(minutes)}.")
+def test_an_epoch_of_qm9(stopwatch, report, device, model):
+    splits, on = (
+        {"train": read_molecules(workloads.real("qm9/valid.jsonl.gz"))},
+        torch.device(device),
+    )
+    configs = {variant: qm9.preset("paper", model, variant, ("U0",)) for variant in ("base", "fa")}
+    steps, molecules = first_steps(
+        {name: QM9Task(own, splits, on) for name, own in configs.items()}
+    )
+    for variant, seconds in stopwatch(steps, device, TURNS, TURN_SECONDS).items():
+        minutes = seconds * 110_462 / molecules[variant] / 60
+        report(f"QM9, {NAMES[model]}", variant, "minutes for 110,462 molecules", minutes)
 
 
 def large_program(seed):
@@ -53,23 +64,27 @@ def large_program(seed):
 
 
 @pytest.mark.parametrize("model", NAMES)
-def test_a_step_of_varmisuse(note, device, model, tmp_path, monkeypatch):
+def test_a_step_of_varmisuse(stopwatch, report, device, model, tmp_path, monkeypatch):
     monkeypatch.setenv("OVERSQUASH_CACHE", str(tmp_path))
     path = write_records(tmp_path / "large.jsonl", list(map(large_program, range(PROGRAMS))))
-    splits, costs, on = {"train": Store([path])}, [], torch.device(device)
-    for fa in ("none", "star", "all"):
-        config = varmisuse.preset("paper", model, fa=fa)
-        step, graphs = first_step(VarMisuseTask(config, splits, on), on)
-        seconds, peak = median_seconds(step, on), peak_bytes(step, on)
-        costs.append(f"{fa} {1e3 * seconds / graphs:.0f} ms and {peak / graphs / 1e6:.0f} MB")
-    note(f"VarMisuse, {NAMES[model]}, for each graph of {NODES:,} nodes: {'; '.join(costs)}.")
+    splits, on = {"train": Store([path])}, torch.device(device)
+    configs = {fa: varmisuse.preset("paper", model, fa=fa) for fa in ("none", "star", "all")}
+    steps, graphs = first_steps({fa: VarMisuseTask(own, splits, on) for fa, own in configs.items()})
+    for fa, seconds in stopwatch(steps, device, TURNS, TURN_SECONDS).items():
+        work, workload = f"VarMisuse, {NAMES[model]}", f"{NODES:,} nodes, FA: {fa}"
+        report(work, workload, "ms for each graph", 1e3 * seconds / graphs[fa])
+        report(work, workload, "MB for each graph", peak_bytes(steps[fa], on) / graphs[fa] / 1e6)
 
 
-def test_preparing_varmisuse(note, tmp_path, monkeypatch):
-    monkeypatch.setenv("OVERSQUASH_CACHE", str(tmp_path))
-    count = 10 * PROGRAMS
+def test_preparing_varmisuse(stopwatch, report, tmp_path, monkeypatch):
+    count, caches, sizes = 10 * PROGRAMS, itertools.count(), []
     path = write_records(tmp_path / "large.jsonl.gz", list(map(large_program, range(count))))
-    start = time.perf_counter()
-    size = prepare(path).stat().st_size
-    milliseconds = 1e3 * (time.perf_counter() - start) / count
-    note(f"VarMisuse, preparing a graph: {milliseconds:.0f} ms and {size / count / 1e3:.0f} kB.")
+
+    def into_an_empty_cache():
+        monkeypatch.setenv("OVERSQUASH_CACHE", str(tmp_path / str(next(caches))))
+        sizes.append(prepare(path).stat().st_size)
+
+    seconds = stopwatch({"ours": into_an_empty_cache})["ours"]
+    work, workload = "VarMisuse, preparing", f"{NODES:,} nodes"
+    report(work, workload, "ms for each graph", 1e3 * seconds / count)
+    report(work, workload, "kB for each graph", sizes[0] / count / 1e3)

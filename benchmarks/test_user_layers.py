@@ -74,15 +74,18 @@ def route_over_pairs(case):
 
 
 @pytest.mark.parametrize("group", SETS)
-def test_fully_adjacent_saves_nothing_for_each_pair(note, group):
-    torch.manual_seed(0)
-    routes = {name: route_over_pairs(case) for name, case in SETS[group].items()}
+def test_fully_adjacent_saves_nothing_for_each_pair(stopwatch, report, group):
+    routes = {}
+
+    def try_every_layer():
+        torch.manual_seed(0)
+        routes.update((name, route_over_pairs(case)) for name, case in SETS[group].items())
+
+    stopwatch({"ours": try_every_layer})
     others = [f"{name} ({route})" for name, route in routes.items() if route != "linear"]
+    workload = ", but not ".join([f"{len(routes)} layers", *others])
     share = 1 - len(others) / len(routes)
-    note(
-        f"{group}: FA is exact in linear memory for {share:.0%} of {len(routes)} layers (at least "
-        f"85%: {'met' if share >= 0.85 else 'MISSED'}). The others: {', '.join(others) or 'none'}."
-    )
+    report(f"{group}: FA", workload, "share exact in linear memory", share, at_least=0.85)
 
 
 @each_layer(lambda case: case.source_only)

@@ -4,7 +4,7 @@ import gzip
 import itertools
 import json
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
@@ -17,6 +17,9 @@ EDGE_WIDTH = 16
 SPARSE = ["molecules", "peptides", "citations", "hubs"]
 # Small enough that a peer can build every pair.
 ALL_PAIRS = ["molecules", "peptides-32", "cora"]
+ALWAYS_GENERATED = ["hubs", "large hubs", "mesh", "large mesh", "large graphs"]
+# What the running benchmark has loaded, for its record.
+USED = {}
 
 
 @dataclass(frozen=True)
@@ -52,11 +55,25 @@ class Workload:
         return torch.cat([torch.cartesian_prod(own, own) for own in graphs]).T.contiguous()
 
 
-def load(name, device):
+def load(name, device, width=None):
     workload = _on_cpu(name)
-    return replace(
-        workload, edge_index=workload.edge_index.to(device), batch=workload.batch.to(device)
-    )
+    edge_index, batch, width = workload.edge_index, workload.batch, width or workload.width
+    USED[name] = {
+        "data": "real" if DATA and name not in ALWAYS_GENERATED else "generated",
+        "graphs": int(batch[-1]) + 1,
+        "nodes": workload.nodes,
+        "edges": edge_index.size(1),
+        "width": width,
+    }
+    return Workload(edge_index.to(device), batch.to(device), width)
+
+
+def real(name):
+    """The path of a file or folder of real data."""
+    path = DATA / name
+    files = filter(Path.is_file, [path, *path.rglob("*")])
+    USED[name] = {"data": "real", "bytes": sum(file.stat().st_size for file in files)}
+    return path
 
 
 @cache

@@ -2,26 +2,52 @@
 
 import itertools
 import math
-import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from oversquash_ext._compat.profiler import cpu_allocations
 
+TURNS, TURN_SECONDS = 7, 0.1
 
-def median_seconds(work: Callable[[], object], device: torch.device, budget: float = 0.5) -> float:
-    """Runs `work` at least three times, and until `budget` seconds are spent."""
-    times, synchronize = list[float](), torch.get_device_module(device).synchronize
-    while len(times) < 3 or sum(times) < budget:
-        synchronize(device)
-        start = time.perf_counter()
+
+def finished(work: Callable[[], object], device: torch.device) -> Callable[[], None]:
+    """Makes `work` wait for its device, and drop its result before the next call allocates one."""
+    synchronize = torch.get_device_module(device).synchronize
+    synchronize(device)
+
+    def call() -> None:
         work()
         synchronize(device)
-        times.append(time.perf_counter() - start)
-    return statistics.median(times)
+
+    return call
+
+
+def one_turn(
+    work: Callable[[], None], seconds: float, clock: Callable[[], float] = time.perf_counter
+) -> list[float]:
+    """Calls `work` until `seconds` are spent, and at least once. Returns each call's time."""
+    times, spent = list[float](), 0.0
+    while not times or spent < seconds:
+        start = clock()
+        work()
+        times.append(clock() - start)
+        spent += times[-1]
+    return times
+
+
+def take_turns(
+    entrants: Mapping[str, Callable[[], object]], device: torch.device, turns: int, seconds: float
+) -> dict[str, list[float]]:
+    """Returns the time of each entrant's calls. They alternate, so that a slow spell hits all."""
+    calls = {name: finished(work, device) for name, work in entrants.items()}
+    times: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(turns):
+        for name, call in calls.items():
+            times[name] += one_turn(call, seconds)
+    return times
 
 
 def peak_bytes(work: Callable[[], object], device: torch.device) -> int:

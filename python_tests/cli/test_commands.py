@@ -1,14 +1,12 @@
 import json
 import os
 import sys
-from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 
 from oversquash_ext import _native
-from oversquash_ext._common.measure import median_seconds
 from oversquash_ext._tools.demo import command as demo
 from oversquash_ext._tools.demo import race as demo_race
 from oversquash_ext._tools.demo import trees as demo_trees
@@ -23,7 +21,7 @@ from run_support import refuse
 @pytest.fixture
 def run(capsys, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(demo_race, "median_seconds", partial(median_seconds, budget=0))
+    monkeypatch.setattr(demo_race, "_TURN_SECONDS", 0)
     return lambda *arguments: (main(arguments), *capsys.readouterr())
 
 

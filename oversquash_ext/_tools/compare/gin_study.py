@@ -9,7 +9,7 @@ from torch.nn.functional import one_hot
 
 from oversquash_ext._common import Record
 from oversquash_ext._common.errors import UserError
-from oversquash_ext._common.measure import median_seconds, peak_bytes
+from oversquash_ext._common.measure import peak_bytes, take_turns
 from oversquash_ext._common.seeds import seeded_generator
 from oversquash_ext._data.copies import copy_groups
 from oversquash_ext._data.graph_set import GraphSet
@@ -30,7 +30,7 @@ from oversquash_ext.training import _ranks as ranks
 from oversquash_ext.training._display import say
 from oversquash_ext.training._task import PRECISIONS, Settings, Task
 
-_TURNS = 9
+_TURNS = 27
 _FEW_CLASSES = 1000  # A small set may lack most of that many.
 
 
@@ -56,21 +56,18 @@ class _GinStudy(Study):
         return ranks.from_first(self._costs)
 
     def _costs(self) -> dict[str, Record]:
-        """Measures a step on one batch. The variants take turns, so a slow spell hits all."""
+        """Measures a step on one batch."""
         if self.threads:
             torch.set_num_threads(self.threads)  # `settle` sets it back.
         tasks = {variant: self.task(variant, 0) for variant in self.config.variants}
         steps = {variant: self._step_of(task) for variant, task in tasks.items()}
-        turns = [
-            {variant: median_seconds(step, self.device, 0) for variant, step in steps.items()}
-            for _ in range(_TURNS)
-        ]
+        times = take_turns(steps, self.device, _TURNS, 0)
         return {
             variant: {
                 "layers": self.shapes[variant].layers,
                 "width": self.shapes[variant].width,
                 "parameters": sum(weight.numel() for weight in task.model.parameters()),
-                "step_seconds": statistics.median(turn[variant] for turn in turns),
+                "step_seconds": statistics.median(times[variant]),
                 "peak_bytes": peak_bytes(steps[variant], self.device),
                 "preparation_seconds": self.inputs[variant].seconds,
             }

@@ -2,6 +2,7 @@
 
 import copy
 import importlib
+import statistics
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from oversquash_ext._common import Record
-from oversquash_ext._common.measure import median_seconds, peak_bytes, relative_error
+from oversquash_ext._common.measure import peak_bytes, relative_error, take_turns
 from oversquash_ext._common.output import progress, table
 from oversquash_ext._convert.api import fully_adjacent
 
@@ -18,6 +19,7 @@ _MODELS = {"GCN": {"num_layers": 3}, "GAT": {"num_layers": 3, "heads": 4}}
 # In float64, GAT on explicit edges takes about 1.2 kB for each pair.
 _MAX_PAIRS = 2_000_000
 _TOLERANCE = 1e-9
+_TURNS, _TURN_SECONDS = 3, 0.15
 
 
 def run(sizes: Sequence[int], device: torch.device) -> Record:
@@ -52,19 +54,24 @@ def _compare(stock: Any, size: int, device: torch.device) -> Record:
 
         return step
 
-    def cost(model: torch.nn.Module) -> Record:
-        step = training_step(model)
-        return {"peak_bytes": peak_bytes(step, device), "seconds": median_seconds(step, device)}
+    def costs(**models: torch.nn.Module) -> Record:
+        steps = {name: training_step(model) for name, model in models.items()}
+        peaks = {name: peak_bytes(step, device) for name, step in steps.items()}
+        times = take_turns(steps, device, _TURNS, _TURN_SECONDS)
+        return {
+            name: {"peak_bytes": peaks[name], "seconds": statistics.median(times[name])}
+            for name in steps
+        }
 
     ours = fully_adjacent(copy.deepcopy(stock))
-    row = {"nodes_per_graph": size, "pairs": pairs, "ours": cost(ours)}
+    row: Record = {"nodes_per_graph": size, "pairs": pairs}
     if pairs > _MAX_PAIRS:
-        return {**row, "explicit": None, "error": None, "agrees": None}
+        return {**row, **costs(ours=ours), "explicit": None, "error": None, "agrees": None}
 
     all_pairs = torch.cat([torch.cartesian_prod(own, own) for own in nodes]).T.contiguous()
     explicit = copy.deepcopy(stock)
     explicit.convs[-1].register_forward_pre_hook(lambda _, args: (args[0], all_pairs))
-    row["explicit"] = cost(explicit)
+    row |= costs(ours=ours, explicit=explicit)
 
     def results(model: torch.nn.Module) -> list[Tensor]:
         # Gradients as one vector: some are zero but for rounding, and have no scale of their own.
