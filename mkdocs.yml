@@ -57,4 +57,16 @@ plugins:
         python:
           paths: [.]
           options:
+            allow_inspection: false # Reads the source, so the site needs neither torch nor a build.
             docstring_style: google
+            docstring_options: { returns_multiple_items: false }
+            docstring_section_style: list
+            filters: ["!^_", "^__call__$", "!^(extra_repr|reset_parameters|train)$"]
+            inherited_members: true
+            merge_init_into_class: true
+            separate_signature: true
+            show_signature_annotations: true
+            line_length: 88
+            show_bases: false
+            show_root_heading: true
+            show_source: false
