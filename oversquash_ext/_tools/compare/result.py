@@ -28,8 +28,8 @@ class Comparison:
         True
     """
 
-    def __init__(self, report: dict[str, Any]) -> None:
-        self._report = report
+    def __init__(self, _report: dict[str, Any]) -> None:
+        self._report = _report
 
     def to_dict(self) -> dict[str, Any]:
         """Gives the result as plain values.

@@ -19,8 +19,8 @@ class Diagnosis:
         True
     """
 
-    def __init__(self, report: Record, draw: Callable[[], dict[str, Figure]]) -> None:
-        self._report, self._draw = report, draw
+    def __init__(self, _report: Record, _draw: Callable[[], dict[str, Figure]]) -> None:
+        self._report, self._draw = _report, _draw
 
     def to_dict(self) -> Record:
         """Gives the figures as plain values.
