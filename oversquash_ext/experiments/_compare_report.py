@@ -4,12 +4,12 @@ from oversquash_ext._common import Record
 from oversquash_ext.experiments._report import Cell, Section, Shapes, StoredRun
 from oversquash_ext.training import _shapes as shapes
 
-_SCORE = shapes.between(-1e300, 1e300)
+_SCORE = shapes.Between(-1e300, 1e300)
 _FIGURES = {
     "seeds": shapes.COUNT,
-    "metric": shapes.IfPresent(shapes.TEXT),
-    "higher_is_better": shapes.IfPresent(shapes.FLAG),
-    "departures": shapes.TEXTS,
+    "metric": shapes.IfPresent(str),
+    "higher_is_better": shapes.IfPresent(bool),
+    "departures": [str],
 }
 
 
@@ -20,16 +20,16 @@ def _metric(result: Record) -> str:
 def _figures(result: Record) -> shapes.Shape:
     key = f"test_{_metric(result)}"
     row = {
-        "variant": shapes.TEXT,
-        "verdict": shapes.OrNull(shapes.TEXT),
-        "runs": shapes.Each(shapes.LIST, {key: shapes.OrNull(_SCORE)}),
+        "variant": str,
+        "verdict": shapes.OrNull(str),
+        "runs": [{key: shapes.OrNull(_SCORE)}],
         f"{key}_without_repeats": shapes.IfPresent(_SCORE),
         **dict.fromkeys([key, f"{key}_std", "difference", "half_interval"], shapes.OrNull(_SCORE)),
     }
-    return _FIGURES | {"variants": shapes.Each(shapes.LIST, row)}
+    return _FIGURES | {"variants": [row]}
 
 
-SHAPES: Shapes = {"compare": ({"data": {"name": shapes.TEXT}}, _figures)}
+SHAPES: Shapes = {"compare": ({"data": {"name": str}}, _figures)}
 
 
 def sections(runs: list[StoredRun]) -> list[Section]:

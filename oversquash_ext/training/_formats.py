@@ -7,14 +7,14 @@ from typing import Any
 
 from oversquash_ext._common import Record, files
 from oversquash_ext._common.errors import UserError, brief
-from oversquash_ext.training._shapes import AMOUNT, OBJECT, TEXT, Shape, check_shape
+from oversquash_ext.training._shapes import AMOUNT, Shape, check_shape
 
 # A change to a format raises its version, and `_opened` then migrates the older ones.
 VERSIONS = {"run": 1, "metrics": 1, "checkpoint": 1, "result": 1}
 MAX_JSON_BYTES = 2**26
 _SHAPES: dict[str, Shape] = {
-    "run": {"experiment": TEXT, "config": OBJECT},
-    "result": {"stopped": TEXT, "seconds": AMOUNT},
+    "run": {"experiment": str, "config": dict},
+    "result": {"stopped": str, "seconds": AMOUNT},
 }
 
 

@@ -1,78 +1,78 @@
-"""What a stored record must hold for its readers to work, since people edit JSON files."""
+"""What a stored record must hold for its readers to work, since people edit JSON files.
 
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
+A shape is a type that msgspec knows, `[item]` for a list, a dict of the fields that an object
+needs, or one of the classes below. They spare us msgspec until something is read: the GPU check
+imports every experiment, on a machine that may lack it.
+"""
+
+from collections.abc import Collection
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Annotated, Any, Literal, NamedTuple, NotRequired, TypeAlias, TypedDict
 
-from oversquash_ext._common.errors import UserError, brief
+from oversquash_ext._common.errors import UserError
 
-
-@dataclass(frozen=True)
-class Kind:
-    description: str
-    fits: Callable[[Any], bool]
+Shape: TypeAlias = Any
+_MISSING = "Object missing required field"
 
 
-@dataclass(frozen=True)
-class OrNull:
-    shape: "Shape"
+class Between(NamedTuple):
+    least: float
+    most: float
+    kind: type = float
 
 
-@dataclass(frozen=True)
-class IfPresent:
+class OrNull(NamedTuple):
+    shape: Shape
+
+
+class IfPresent(OrNull):
     """A field that may be null, and that the records of an earlier release lack."""
 
-    shape: "Shape"
+
+class ByName(NamedTuple):
+    """An object with any keys."""
+
+    shape: Shape
 
 
-@dataclass(frozen=True)
-class Each:
-    """A list, or an object with any keys."""
-
-    container: Kind
-    item: "Shape"
+COUNT, AMOUNT, FRACTION = Between(0, 2**63 - 1, int), Between(0, 1e100), Between(0, 1)
 
 
-# A dict has the fields that an object needs. It may have more.
-Shape: TypeAlias = Kind | OrNull | IfPresent | Each | dict[str, Any]
-
-
-def between(least: float, most: float) -> Kind:
-    return Kind(
-        f"a number from {least:g} to {most:g}",
-        lambda value: type(value) in (int, float) and least <= value <= most,
-    )
-
-
-def one_of(choices: Collection[object]) -> Kind:
-    return Kind(f"one of {', '.join(map(str, choices))}", lambda value: value in tuple(choices))
-
-
-OBJECT = Kind("an object", lambda value: type(value) is dict)
-LIST = Kind("a list", lambda value: type(value) is list)
-TEXT = Kind("text", lambda value: type(value) is str)
-FLAG = Kind("true or false", lambda value: type(value) is bool)
-INTEGER = Kind("an integer", lambda value: type(value) is int)
-COUNT = Kind("a count", lambda value: type(value) is int and 0 <= value < 2**63)
-AMOUNT, FRACTION = between(0, 1e100), between(0, 1)
-TEXTS = Each(LIST, TEXT)
+def one_of(choices: Collection[object]) -> Shape:
+    return Literal[tuple(choices)]
 
 
 def check_shape(path: Path, value: Any, shape: Shape, name: str = "") -> None:
-    match shape:
-        case Kind(description, fits) if not fits(value):
-            raise UserError(f"{path}: {name} must be {description}, not {brief(value)}")
-        case OrNull(inner) | IfPresent(inner) if value is not None:
-            check_shape(path, value, inner, name)
-        case Each(container, item):
-            check_shape(path, value, container, name)
-            for key, own in value.items() if container is OBJECT else enumerate(value):
-                check_shape(path, own, item, f"{name}[{brief(key)}]")
-        case dict():
-            check_shape(path, value, OBJECT, name)
-            for key, inner in shape.items():
-                field = f"{name}.{key}" if name else key
-                if key not in value and not isinstance(inner, IfPresent):
-                    raise UserError(f"{path} lacks {field}")
-                check_shape(path, value.get(key), inner, field)
+    try:
+        checked(value, shape, name)
+    except UserError as error:
+        raise UserError(f"{path}: {error}") from error
+
+
+def checked(value: Any, shape: Shape, name: str) -> Any:
+    """Returns the part of `value` that the shape describes."""
+    import msgspec
+
+    def type_of(shape: Shape) -> Any:
+        match shape:
+            case Between(least, most, kind):
+                return Annotated[kind, msgspec.Meta(ge=least, le=most)]
+            case IfPresent(inner):
+                return NotRequired[type_of(inner) | None]
+            case OrNull(inner):
+                return type_of(inner) | None
+            case ByName(inner):
+                return dict[str, type_of(inner)]  # type: ignore[misc]
+            case list([item]):
+                return list[type_of(item)]  # type: ignore[misc]
+            case dict():
+                fields = {key: type_of(own) for key, own in shape.items()}
+                return TypedDict("Object", fields)  # type: ignore[operator]
+        return shape
+
+    try:
+        return msgspec.convert(value, type_of(shape))
+    except ValueError as error:
+        cause, _, place = str(error).replace(_MISSING, "It lacks").partition(" - at `$")
+        field = f"{name}{place.removesuffix('`')}".lstrip(".")
+        raise UserError(f"{field} is not valid. {cause:.100}" if field else cause) from error

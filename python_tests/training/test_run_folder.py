@@ -154,9 +154,11 @@ def test_a_spoiled_checkpoint(tmp_path, spoil, message):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"seconds": "1"}, 'result.json: seconds must be a number from 0 to 1e+100, not "1"'),
-        ({"chance": 25}, "result.json: chance must be a number from 0 to 1, not 25"),
-        ({"departures": ["", 3]}, "result.json: departures[1] must be text, not 3"),
+        ({"seconds": "1"}, "result.json: seconds is not valid. Expected `float`, got `str`"),
+        ({"seconds": 10**400}, "result.json: seconds is not valid. Number out of range"),
+        ({"chance": 25}, "result.json: chance is not valid. Expected `float` <= 1.0"),
+        ({"epochs": True}, "result.json: epochs is not valid. Expected `int`, got `bool`"),
+        ({"departures": ["", 3]}, "result.json: departures[1] is not valid. Expected `str`"),
         ({"examples": float("nan")}, "result.json is damaged"),
     ],
 )

@@ -22,7 +22,7 @@ from oversquash_ext.training._sweep import in_workers
 from oversquash_ext.training._task import DIVERGED, OUT_OF_TIME, Settings
 
 _TRAINING = "compare-training"
-_SCORE = shapes.OrNull(shapes.between(-1e300, 1e300))
+_SCORE = shapes.OrNull(shapes.Between(-1e300, 1e300))
 
 
 @dataclass(frozen=True)
@@ -33,10 +33,10 @@ class CompareRun:
     experiment: str = "compare"
     figures: ClassVar[shapes.Shape] = {
         "seeds": shapes.COUNT,
-        "metric": shapes.TEXT,
-        "higher_is_better": shapes.FLAG,
-        "assumptions": shapes.TEXTS,
-        "departures": shapes.TEXTS,
+        "metric": str,
+        "higher_is_better": bool,
+        "assumptions": [str],
+        "departures": [str],
     }
 
     def __post_init__(self) -> None:
@@ -63,20 +63,20 @@ class CompareRun:
         figures = dict.fromkeys([key, f"{key}_std", study.fit, "difference"], _SCORE)
         row = {
             "variant": shapes.one_of(study.config.variants),
-            "runs": shapes.Each(shapes.LIST, {key: _SCORE}),
+            "runs": [{key: _SCORE}],
             "half_interval": shapes.OrNull(shapes.AMOUNT),
-            "verdict": shapes.OrNull(shapes.TEXT),
+            "verdict": shapes.OrNull(str),
             f"{key}_without_repeats": shapes.IfPresent(_SCORE),
             "parameters": shapes.COUNT,
             **dict.fromkeys(study.measured, shapes.AMOUNT),
         }
-        wanted = {"variants": shapes.Each(shapes.LIST, figures | row)}
+        wanted = {"variants": [figures | row]}
         shapes.check_shape(folder / RESULT, result, wanted)
         for own in result["variants"]:
             if own["verdict"] == "within noise":  # As release 0.1.0 stored it.
                 own["verdict"] = verdicts.UNCLEAR
         if "metric" not in result:  # That release counted no repeats.
-            seeds = {"seeds": shapes.COUNT, "assumptions": shapes.TEXTS}
+            seeds = {"seeds": shapes.COUNT, "assumptions": [str]}
             shapes.check_shape(folder / RESULT, result, seeds)
             result["assumptions"] += study.splits.notes(result["seeds"])
         return result | _direction(study)
@@ -170,7 +170,7 @@ class _Trials:
         found, study = {}, self.whole.study
         key = f"test_{study.metric.name}"
         scores = [key, f"validation_{study.metric.name}", study.fit]
-        optional = {f"{key}_without_repeats": _SCORE, "resampled": shapes.Each(shapes.LIST, _SCORE)}
+        optional = {f"{key}_without_repeats": _SCORE, "resampled": [_SCORE]}
         for variant in self.variants:
             result = _train(study, self.folder, variant, number, self.settings.after(self.seconds))
             self.seconds += result["seconds"]

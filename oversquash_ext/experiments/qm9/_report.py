@@ -11,15 +11,15 @@ from oversquash_ext.experiments._report import Cell, Section, Shapes, StoredRun,
 from oversquash_ext.experiments.qm9._config import FRACTIONS, VARIANTS
 from oversquash_ext.experiments.qm9._published import ERRORS, PARTIAL_FA_CHANGES
 from oversquash_ext.experiments.qm9._run import QM9Run
-from oversquash_ext.training._shapes import COUNT, FLAG, INTEGER, LIST, Each, one_of
+from oversquash_ext.training._shapes import COUNT, one_of
 
 _CONFIG = {
     "model": one_of(NAMES),
     "variant": one_of(VARIANTS),
-    "targets": Each(LIST, one_of(TARGETS)),
-    "divide_by_size": FLAG,
+    "targets": [one_of(TARGETS)],
+    "divide_by_size": bool,
     "batch_nodes": COUNT,
-    "seed": INTEGER,
+    "seed": int,
 }
 SHAPES: Shapes = {QM9Run.experiment: (_CONFIG, QM9Run.figures)}
 _TITLES = {

@@ -44,15 +44,15 @@ class QM9Run:
     data: Record  # The summary of what `files` held when the run was configured.
     experiment: str = "qm9"
     figures: ClassVar[shapes.Shape] = {
-        "test_errors": shapes.OrNull(shapes.Each(shapes.OBJECT, shapes.AMOUNT)),
+        "test_errors": shapes.OrNull(shapes.ByName(shapes.AMOUNT)),
         "test_repeats": shapes.IfPresent(shapes.COUNT),
         "test_error_without_repeats": shapes.IfPresent(shapes.AMOUNT),
-        "test_errors_without_repeats": shapes.IfPresent(shapes.Each(shapes.OBJECT, shapes.AMOUNT)),
+        "test_errors_without_repeats": shapes.IfPresent(shapes.ByName(shapes.AMOUNT)),
         "best_epoch": shapes.OrNull(shapes.COUNT),
         "periods": shapes.COUNT,
         "depth": shapes.COUNT,
         "diameter_coverage": shapes.FRACTION,
-        "departures": shapes.TEXTS,
+        "departures": [str],
     }
 
     @property

@@ -22,7 +22,7 @@ FITS = 1 - LEAST_GAIN
 _KEPT = {
     "train_accuracy": shapes.OrNull(shapes.FRACTION),
     "epochs": shapes.COUNT,
-    "stopped": shapes.TEXT,
+    "stopped": str,
     "seconds": shapes.AMOUNT,
 }
 
@@ -37,8 +37,8 @@ class LeastWidthRun:
     figures: ClassVar[shapes.Shape] = {
         "least_width": shapes.OrNull(shapes.COUNT),
         "width_bound": shapes.COUNT,
-        "tried": shapes.Each(shapes.LIST, {"dim": shapes.COUNT} | _KEPT),
-        "departures": shapes.TEXTS,
+        "tried": [{"dim": shapes.COUNT} | _KEPT],
+        "departures": [str],
     }
 
     def __post_init__(self) -> None:

@@ -10,14 +10,14 @@ from oversquash_ext.experiments.tree._config import FA_KINDS, MAX_DEPTH, TYPES
 from oversquash_ext.experiments.tree._least_width import LeastWidthRun
 from oversquash_ext.experiments.tree._published import FIGURE_3, FIGURE_4
 from oversquash_ext.experiments.tree._run import TreeRun
-from oversquash_ext.training._shapes import FLAG, INTEGER, one_of
+from oversquash_ext.training._shapes import one_of
 
 _CONFIG = {
     "type": one_of(TYPES),
     "depth": one_of(range(1, MAX_DEPTH + 1)),
-    "chain": FLAG,
+    "chain": bool,
     "fa": one_of(FA_KINDS),
-    "seed": INTEGER,
+    "seed": int,
 }
 SHAPES: Shapes = {run.experiment: (_CONFIG, run.figures) for run in (TreeRun, LeastWidthRun)}
 _COLOURS = ("tab:blue", "tab:orange", "tab:green", "tab:red", "tab:purple", "tab:brown")

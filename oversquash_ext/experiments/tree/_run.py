@@ -10,7 +10,7 @@ from oversquash_ext.experiments.tree._config import TreeConfig
 from oversquash_ext.experiments.tree._task import TreeTask
 from oversquash_ext.training._loop import train
 from oversquash_ext.training._run import name_with_digest
-from oversquash_ext.training._shapes import COUNT, FRACTION, TEXTS, OrNull, Shape
+from oversquash_ext.training._shapes import COUNT, FRACTION, OrNull, Shape
 from oversquash_ext.training._task import Settings
 
 
@@ -23,7 +23,7 @@ class TreeRun:
         "test_accuracy": OrNull(FRACTION),
         "epochs": COUNT,
         "chance": FRACTION,
-        "departures": TEXTS,
+        "departures": [str],
     }
 
     @property

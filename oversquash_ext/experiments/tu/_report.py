@@ -21,14 +21,14 @@ from oversquash_ext.experiments.tu._config import MODELS
 from oversquash_ext.experiments.tu._figures import accuracy_over, joined, repeats_over, total_of_all
 from oversquash_ext.experiments.tu._published import NAMES, TABLE_2
 from oversquash_ext.experiments.tu._run import TURun
-from oversquash_ext.training._shapes import COUNT, FLAG, INTEGER, LIST, OBJECT, TEXT, Each, one_of
+from oversquash_ext.training._shapes import COUNT, one_of
 
 _CONFIG = {
-    "data": {"name": TEXT, "folds": COUNT},
+    "data": {"name": str, "folds": COUNT},
     "model": one_of(MODELS),
-    "fa": FLAG,
-    "seed": INTEGER,
-    "grid": Each(LIST, OBJECT),
+    "fa": bool,
+    "seed": int,
+    "grid": [dict],
 }
 SHAPES: Shapes = {TURun.experiment: (_CONFIG, TURun.figures)}
 

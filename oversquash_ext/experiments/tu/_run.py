@@ -31,9 +31,7 @@ from oversquash_ext.training._loop import settle, train
 from oversquash_ext.training._run import name_with_digest
 from oversquash_ext.training._task import DIVERGED, OUT_OF_TIME, Settings
 
-_SHARE = shapes.Kind(
-    "a number from 0 to below 1", lambda value: shapes.FRACTION.fits(value) and value < 1
-)
+_SHARE = shapes.Between(0, math.nextafter(1, 0))
 _REPEATS = {
     "test_repeats": shapes.IfPresent(shapes.COUNT),
     WITHOUT_REPEATS: shapes.IfPresent(shapes.FRACTION),
@@ -42,14 +40,14 @@ _DEAD = {"dead_runs": shapes.IfPresent(shapes.COUNT)}
 _FOLD_RUN = {
     "test_accuracy": shapes.FRACTION,
     "best_epoch": shapes.COUNT,
-    "dead": shapes.IfPresent(shapes.FLAG),
+    "dead": shapes.IfPresent(bool),
 }
 _FOLD = {
     "fold": shapes.COUNT,
     "chosen": shapes.COUNT,
     "test_accuracy": shapes.FRACTION,
     "test_share": _SHARE,
-    "runs": shapes.Each(shapes.LIST, _FOLD_RUN),
+    "runs": [_FOLD_RUN],
     **_REPEATS,
     **_DEAD,
 }
@@ -84,9 +82,9 @@ class TURun:
         "test_accuracy_std": shapes.OrNull(shapes.FRACTION),
         **_REPEATS,
         **_DEAD,
-        "folds": shapes.Each(shapes.LIST, _FOLD),
-        "assumptions": shapes.TEXTS,
-        "departures": shapes.TEXTS,
+        "folds": [_FOLD],
+        "assumptions": [str],
+        "departures": [str],
     }
 
     def __post_init__(self) -> None:

@@ -8,13 +8,13 @@ from oversquash_ext.experiments._report import Section, Shapes, StoredRun, publi
 from oversquash_ext.experiments.varmisuse._config import FA_KINDS
 from oversquash_ext.experiments.varmisuse._published import ACCURACIES
 from oversquash_ext.experiments.varmisuse._run import VarMisuseRun
-from oversquash_ext.training._shapes import COUNT, FLAG, INTEGER, TEXT, one_of
+from oversquash_ext.training._shapes import COUNT, one_of
 
 _CONFIG = {
-    "data": {"sha256": TEXT, "generated": FLAG, "train": COUNT},
+    "data": {"sha256": str, "generated": bool, "train": COUNT},
     "model": one_of(NAMES),
     "fa": one_of(FA_KINDS),
-    "seed": INTEGER,
+    "seed": int,
 }
 SHAPES: Shapes = {VarMisuseRun.experiment: (_CONFIG, VarMisuseRun.figures)}
 

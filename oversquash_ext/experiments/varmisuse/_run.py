@@ -16,7 +16,7 @@ from oversquash_ext.experiments.varmisuse._published import FEWEST_TRAINING_GRAP
 from oversquash_ext.experiments.varmisuse._task import VarMisuseTask
 from oversquash_ext.training._loop import train
 from oversquash_ext.training._run import name_with_digest
-from oversquash_ext.training._shapes import COUNT, FRACTION, TEXTS, IfPresent, OrNull, Shape
+from oversquash_ext.training._shapes import COUNT, FRACTION, IfPresent, OrNull, Shape
 from oversquash_ext.training._task import Settings
 
 NOT_THE_PAPERS = "samples made from Python source, not the paper's data"
@@ -40,7 +40,7 @@ class VarMisuseRun:
         "unseen_accuracy_without_repeats": IfPresent(FRACTION),
         "best_epoch": OrNull(COUNT),
         "periods": COUNT,
-        "departures": TEXTS,
+        "departures": [str],
     }
 
     @classmethod
