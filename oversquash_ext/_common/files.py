@@ -43,30 +43,44 @@ def check_size(path: Path, size: int, limit: int) -> None:
 
 
 def write_atomically(path: Path, content: bytes) -> None:
-    partial = path.with_name(f".{path.name}.partial")
+    with explained("write", path):
+        write_through(path.with_name(f".{path.name}.partial"), path, content)
+
+
+def write_through(partial: Path, path: Path, content: bytes) -> None:
+    """Writes `partial` and renames it, so that `path` is never cut short."""
     try:
-        with explained("write", path):
-            with partial.open("wb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(path)
-    except UserError:
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except BaseException:
         with suppress(OSError):
             partial.unlink()
         raise
 
 
+def packed_tensors(record: dict[str, Any]) -> bytes:
+    """What `torch.save` writes, with the checksums that a program may have turned off."""
+    has_checksums = torch.serialization.get_crc32_options()
+    torch.serialization.set_crc32_options(True)
+    try:
+        torch.save(record, content := io.BytesIO())
+    finally:
+        torch.serialization.set_crc32_options(has_checksums)
+    return content.getvalue()
+
+
 def write_tensors(path: Path, record: dict[str, Any]) -> None:
-    torch.save(record, content := io.BytesIO())
-    write_atomically(path, content.getvalue())
+    write_atomically(path, packed_tensors(record))
 
 
 def read_tensors(path: Path, mmap: bool = False) -> Any:
     size = file_size(path)
     with explained("read", path), path.open("rb") as file:
         try:
-            _check_archive(zipfile.ZipFile(file), size)
+            check_archive(zipfile.ZipFile(file), size)
             return torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
         except Exception as error:  # These two raise a dozen types on a damaged file.
             raise UserError(
@@ -74,7 +88,7 @@ def read_tensors(path: Path, mmap: bool = False) -> Any:
             ) from error
 
 
-def _check_archive(archive: zipfile.ZipFile, size: int) -> None:
+def check_archive(archive: zipfile.ZipFile, size: int) -> None:
     """Checks the sizes, checksums and flags of the parts, all of which torch.load trusts."""
     parts = archive.infolist()
     is_plain = sum(part.file_size for part in parts) <= size

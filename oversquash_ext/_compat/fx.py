@@ -1,4 +1,4 @@
-"""Keeps the forward hooks of an fx module, such as `to_hetero` returns, which its copies drop."""
+"""Keeps the hooks of an fx module, such as `to_hetero` returns, which its copies drop."""
 
 from functools import partial
 from typing import Any
@@ -11,7 +11,8 @@ _KEPT_BY_DEEPCOPY = "_user_preserved_attributes"
 
 def keep_hooks_in_copies(module: nn.Module) -> None:
     if isinstance(module, GraphModule):
-        kept = {name: own for name, own in vars(module).items() if name.startswith("_forward_")}
+        tables = ("_forward_", "_state_dict_hooks")
+        kept = {name: own for name, own in vars(module).items() if name.startswith(tables)}
         vars(module)["__reduce_ex__"] = kept["__reduce_ex__"] = partial(_reduced, module)
         module.meta.setdefault(_KEPT_BY_DEEPCOPY, {}).update(kept)
 

@@ -1,6 +1,6 @@
 """`fully_adjacent`, `accelerate` and `restore`, which change a model in place."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeVar
 
 import torch
@@ -34,6 +34,7 @@ from oversquash_ext._convert.on_edges import (
 )
 from oversquash_ext._convert.pair_values import PairValues
 from oversquash_ext._convert.plans import Plan
+from oversquash_ext._convert.remembering import Placement, RememberChange, remember
 from oversquash_ext._convert.steps import methods
 from oversquash_ext._convert.steps.choice import ChosenSteps, parse_steps
 from oversquash_ext._convert.steps.runner import StepRunner
@@ -67,38 +68,84 @@ def fully_adjacent(
 
     Args:
         model: a model that holds graph layers: your own, PyG's or those of `oversquash_ext.nn`.
-        layer: the name of the layer to change, such as "convs.2", or several names. By default, the
-            graph layer that was registered last; in a heterogeneous model, one for each edge type.
+        layer: the name of the layer to change, such as "convs.2", or several names. It may be any
+            module that is handed edges, and a block such as a `GPSConv` stands for the graph layers
+            in it. By default, the graph layer that was registered last, but no scorer of a pooling;
+            in a heterogeneous model, one for each edge type.
         steps: which of a layer's propagations in one pass are fully adjacent, counting every call
             of tied weights: a number, a list or "all". They count from 0, or from the end as -1.
             By default all, unless no layer is named and that would leave the edges unread.
-        example: input for a dry run that finds the layers which run last: one argument, a tuple of
-            them, or a dict of keyword arguments.
-        single_graph: take input without a batch to be one graph.
+        example: input for a dry run, on copies, that finds the layers which run last: one
+            argument, a tuple of them, or a dict of keyword arguments.
+        single_graph: take input without a batch to be one graph. Otherwise it is an error, so
+            graphs are never mixed silently. It is not for sampled mini-batches.
         check_batch: raise if a real edge joins two graphs of the batch, or if another of the
             model's batches fits the layer as well. Turn it off for groups chosen on purpose.
-        self_pairs: whether each node is its own neighbour.
+        self_pairs: whether each node is its own neighbour. A layer's own `add_self_loops` overrides
+            False.
         keep_edges: add the pairs to the real edges, as one more relation, and do not replace them.
-        edge_weight: the weight of every pair; by default 1. With "mean" it is 1/n of its graph, so
-            that all of a node's pairs together weigh as one real edge.
-        edge_attr: the features of every pair, as a vector or one number; by default zeros.
+        edge_weight: the positive weight of every pair; by default 1. With "mean" it is 1/n of its
+            graph, so that all of a node's pairs together weigh as one real edge.
+        edge_attr: the features of every pair, as a vector or one number; by default zeros. It may
+            be a parameter of the model. It takes the dtype of the real features; without those, an
+            integer tensor stays one for your own layers.
         edge_type: the relation of every pair; by default 0, and with `keep_edges` the last one.
-        max_pairs: the most pairs to list as explicit edges, for a step that has no rule.
+        max_pairs: the most pairs of a batch to list as explicit edges, for a step with no rule.
+
+    Returns:
+        The same model. `save` keeps the change beside its weights.
+
+    Examples:
+        >>> from torch_geometric.nn import GCN
+        >>> model = ox.fully_adjacent(GCN(8, 16, num_layers=3))
+        >>> x, edge_index = torch.randn(5, 8), torch.tensor([[0, 1, 3], [1, 2, 4]])
+        >>> model(x, edge_index, batch=torch.tensor([0, 0, 0, 1, 1])).shape
+        torch.Size([5, 16])
+        >>> ox.explain(model).splitlines()[0]
+        'convs.2 (GCNConv): fully adjacent'
     """
     named = [] if layer is None else [layer] if isinstance(layer, str) else list(layer)
-    layers = _unchanged_layers(model, named)
+    layers = unchanged_layers(model, named)
     values = PairValues(model, edge_weight, edge_attr, edge_type, max_pairs)
     names = last_layers(model, layers, example) if layer is None else named_layers(layers, named)
+    chosen = parse_steps(steps)
+    placement: Placement = {
+        "layer": names,
+        "is_named": layer is not None,
+        "has_example": example is not None,
+        "steps": None if steps is None else "all" if chosen is None else list(chosen.numbers),
+        "keep_edges": bool(keep_edges),
+        "check_batch": bool(check_batch),
+    }
+    change = prepare_change(
+        model, layers, placement, values, single_graph=single_graph, self_pairs=self_pairs
+    )
+    totals = change().totals.get("forward")
+    if totals is not None and example is not None:
+        totals.of_call(model, *example_call(model, example))
+    return model
 
+
+def prepare_change(
+    model: torch.nn.Module,
+    layers: Layers,
+    placement: Placement,
+    values: PairValues,
+    *,
+    single_graph: bool,
+    self_pairs: bool,
+) -> Callable[[], ModelContext]:
+    """Raises any refusal, and returns the function that makes the layers fully adjacent."""
+    names, steps, keep_edges = placement["layer"], placement["steps"], placement["keep_edges"]
+    is_named = placement["is_named"]
     chosen_steps, others = parse_steps(steps), without_scorers(model, layers)
     others = {name: module for name, module in others.items() if name not in names}
-    is_default = layer is None and steps is None and not keep_edges
+    is_default = not is_named and steps is None and not keep_edges
     units = units_of(model, {name: layers[name] for name in [*others, *names]})
     # Branches that an example has shown may run one after another.
-    are_watched = layer is None and len({units[name] for name in names}) == 1
+    are_watched = not is_named and len({units[name] for name in names}) == 1
     registered = [module for _, module in model.named_modules(remove_duplicate=False)]
 
-    # All refusals come before the first change.
     runners = {}
     for name in names:
         step_runner = StepRunner(
@@ -122,49 +169,52 @@ def fully_adjacent(
         if not any(chosen in runner.signature.names for runner in runners.values()):
             raise ValueError(f"{chosen} was set, but '{names[0]}' takes none")
 
-    context = context_of(model) or ModelContext(model)
-    is_dense = [runner.is_dense for runner in runners.values()]
-    context.rules = BatchRules(
-        not (single_graph or all(is_dense)), any(is_dense), check_batch, single_graph
-    )
-    for name, runner in runners.items():
-        runner.context = context
-        runner.steps.attach(layers[name], context)
-        patch.apply(layers[name], runner)
-    if layer is None:
-        is_typed = block_of_edge_types(model, names[-1]) is not None
-        is_shared = is_typed and any(own.steps.registrations > 1 for own in runners.values())
-        seeks_heads = bool(others) and example is None
-        context.last_layer = LastLayerCheck(
-            model, names, units if seeks_heads else {}, may_repeat=steps is not None or is_shared
+    def change() -> ModelContext:
+        context = context_of(model) or ModelContext(model)
+        is_dense = [runner.is_dense for runner in runners.values()]
+        needs_batch = not (single_graph or all(is_dense))
+        context.rules = BatchRules(
+            needs_batch, any(is_dense), placement["check_batch"], single_graph
         )
-        for name, module in others.items() if are_watched else ():
-            context.handles += context.last_layer.watch(context, name, module)
-    if layer is None or chosen_steps is not None:
-        context.check_placement(model)
-    if chosen_steps is not None:
-        _count_steps(model, context, names, chosen_steps, example)
-    return model
+        for name, runner in runners.items():
+            runner.context = context
+            runner.steps.attach(layers[name], context)
+            patch.apply(layers[name], runner)
+            context.handles.append(remember(layers[name], {"changed_layer": name}))
+        if not is_named:
+            is_typed = block_of_edge_types(model, names[-1]) is not None
+            is_shared = is_typed and any(own.steps.registrations > 1 for own in runners.values())
+            seeks_heads = bool(others) and not placement["has_example"]
+            may_repeat = steps is not None or is_shared
+            context.last_layer = LastLayerCheck(
+                model, names, units if seeks_heads else {}, may_repeat=may_repeat
+            )
+            for name, module in others.items() if are_watched else ():
+                context.handles += context.last_layer.watch(context, name, module)
+        if not is_named or chosen_steps is not None:
+            context.check_placement(model)
+        if chosen_steps is not None:
+            _count_steps(model, context, names, chosen_steps)
+        totals = context.totals.get("forward") if placement["has_example"] else None
+        hook = RememberChange(placement, values, totals, single_graph, self_pairs)
+        context.handles.append(model.register_state_dict_post_hook(hook))
+        return context
+
+    return change
 
 
 def _count_steps(
-    model: torch.nn.Module,
-    context: ModelContext,
-    names: list[str],
-    chosen: ChosenSteps,
-    example: Any,
+    model: torch.nn.Module, context: ModelContext, names: list[str], chosen: ChosenSteps
 ) -> None:
     wrapped = methods.methods_reaching(model, names)
     context.totals = {name: StepTotals(names, name, True) for name in wrapped if name != "forward"}
     has_several = makes_several_passes(model, names[-1])
     if chosen.counts_from_end or has_several:
-        context.totals["forward"] = totals = StepTotals(names, "forward", has_several)
-        if example is not None:
-            totals.of_call(model, *example_call(model, example))
+        context.totals["forward"] = StepTotals(names, "forward", has_several)
     methods.apply(model, wrapped, context)
 
 
-def _unchanged_layers(model: torch.nn.Module, named: Sequence[str]) -> Layers:
+def unchanged_layers(model: torch.nn.Module, named: Sequence[str]) -> Layers:
     layers = graph_layers(model, named)
     if "" in layers:
         raise ValueError(
@@ -185,6 +235,20 @@ def accelerate(model: Model) -> Model:
     Its results stay the same, up to rounding and the random stream of attention dropout. Your
     own layers are served too, and `explain` says how. The model then takes a built
     `Adjacency` wherever it took an `edge_index`.
+
+    Args:
+        model: a model that holds graph layers: your own, PyG's or those of `oversquash_ext.nn`.
+
+    Returns:
+        The same model, with the same parameters and `state_dict` keys.
+
+    Examples:
+        >>> from torch_geometric.nn import GAT
+        >>> model = GAT(8, 16, num_layers=2)
+        >>> x, edge_index = torch.randn(5, 8), torch.tensor([[0, 1, 3], [1, 2, 4]])
+        >>> before = model(x, edge_index)
+        >>> torch.allclose(ox.accelerate(model)(x, edge_index), before, atol=1e-5)
+        True
     """
     check_model(model)
     blocks = list(filter(gps.is_gps_conv, model.modules()))
@@ -201,6 +265,8 @@ def accelerate(model: Model) -> Model:
     for block in blocks:
         if patch.runner_of(block) is None and gps.unsupported_reason(block) is None:
             patch.apply(block, gps.AcceleratedGPS(block, context))
+    if not context.is_accelerated:
+        context.handles.append(remember(model, {"accelerated": True}))
     context.is_accelerated = True
     context.unpacks_graphs = not all(isinstance(layer, GraphLayer) for layer in layers)
     return model
@@ -217,7 +283,17 @@ def _gains_by_accelerating(layer: torch.nn.Module) -> bool:
 def restore(model: Model) -> Model:
     """Undoes `fully_adjacent` and `accelerate`, in place, and returns the model.
 
-    The weights stay as they are now. A model that was never changed is returned as it is.
+    Args:
+        model: the model that was changed, or one that holds it. It may be unchanged.
+
+    Returns:
+        The same model. The weights stay as they are now.
+
+    Examples:
+        >>> from torch_geometric.nn import GCN
+        >>> model = ox.fully_adjacent(GCN(8, 16, num_layers=3))
+        >>> ox.explain(ox.restore(model))
+        'No layer of this model is changed.'
     """
     check_model(model)
     contexts = {context_of(module): module for module in model.modules()}

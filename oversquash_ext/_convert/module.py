@@ -19,6 +19,7 @@ from oversquash_ext._convert.pair_arguments import Pairs
 from oversquash_ext._convert.pair_values import PairValues
 from oversquash_ext._convert.patch import has_own_forward
 from oversquash_ext._convert.plans import Unsupported
+from oversquash_ext._convert.remembering import note, pair_options
 from oversquash_ext._convert.two_sets import Batch, graph_of_ends, is_between
 from oversquash_ext._layers.layer import (
     Features,
@@ -53,7 +54,18 @@ class FullyAdjacent(torch.nn.Module):
         self_pairs: whether each node is its own neighbour. A `Complete` brings its own setting.
             Between two sets of nodes it must be True.
         single_graph: take [N, d] input without a `batch` to be one graph.
-        edge_weight, edge_attr, edge_type, max_pairs: as in `fully_adjacent`.
+        edge_weight: the weight of every pair; by default 1. With "mean" it is 1/n of its graph.
+        edge_attr: the features of every pair, as a vector or one number; by default zeros.
+        edge_type: the relation of every pair; by default 0.
+        max_pairs: the most pairs to list as explicit edges, for a step that has no rule.
+
+    Examples:
+        >>> layer = ox.nn.FullyAdjacent(ox.nn.GCNConv(8, 16))
+        >>> layer(torch.randn(5, 8), torch.tensor([0, 0, 0, 1, 1])).shape
+        torch.Size([5, 16])
+        >>> mask = torch.tensor([[True, True, True], [True, True, False]])
+        >>> layer(torch.randn(2, 3, 8), mask=mask).shape
+        torch.Size([2, 3, 16])
     """
 
     conv: torch.nn.Module
@@ -86,6 +98,7 @@ class FullyAdjacent(torch.nn.Module):
         is_learned = isinstance(edge_attr, torch.nn.Parameter) and values.attr_path is None
         learned = torch.nn.ParameterList([edge_attr]) if is_learned else None
         vars(self).update(conv=conv, _learned=learned)
+        self.register_state_dict_post_hook(_remember_options)
 
     def named_modules(
         self, memo: Any = None, prefix: str = "", remove_duplicate: bool = True
@@ -114,13 +127,19 @@ class FullyAdjacent(torch.nn.Module):
         mask: Tensor | None = None,
         size: tuple[int, int] | None = None,
     ) -> Tensor:
-        """Takes [N, d] with `batch`, or padded [..., N, d] with an optional 0/1 `mask` [..., N].
+        """Runs the layer on all pairs of each graph.
 
-        The result has the same layout. Padding is never read, and gets zero output and gradient.
+        Args:
+            x: features [N, d], or padded [..., N, d]. Between two sets of nodes,
+                `(x_source, x_target)`; where the layer allows it, `x_target` may be None.
+            batch: for [N, d] input, the graph of each node [N], or a `Complete`. Between two sets,
+                `(source_batch, target_batch)` or a `Complete.between`.
+            mask: for padded input, 1 at the real nodes and 0 elsewhere, [..., N].
+            size: with `single_graph=True` and no `x_target`, the numbers of sources and of targets.
 
-        Between two sets of nodes, `x` is `(x_source, x_target)`, and `batch` is `(source_batch,
-        target_batch)` or a `Complete.between`. Where the layer allows it, `x_target` may be None.
-        With `single_graph=True`, `size` then gives the numbers of sources and of targets.
+        Returns:
+            The layer's output, in the layout of `x`. Padding is never read, and gets zero output
+            and gradient.
         """
         refuse_jit_trace()
         if batch is None and mask is None and (block := current_block()) is not None:
@@ -230,6 +249,11 @@ class FullyAdjacent(torch.nn.Module):
             out, route = runner.run_listed(conv, hooked, scope, pairs, why, Call.run)
             out = runner.noted(conv, route, out)
         return modules.run_forward_hooks(conv, args, kwargs, out)
+
+
+def _remember_options(wrapper: FullyAdjacent, state: Any, prefix: str, metadata: Any) -> None:
+    options = pair_options(wrapper._runner.values, wrapper.single_graph, wrapper.self_pairs)
+    note(metadata, {"wrapper": options})
 
 
 def _fits(x: Tensor, pairs: Complete) -> bool:

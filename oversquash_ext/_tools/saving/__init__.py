@@ -1,0 +1,1 @@
+"""`save` and `load`, which keep how a model was changed beside its weights."""
