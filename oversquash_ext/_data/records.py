@@ -2,7 +2,10 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from decimal import Decimal
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, TextIO, TypeVar
 
@@ -11,7 +14,10 @@ from oversquash_ext._data.text import opened_text
 
 Parsed = TypeVar("Parsed")
 MAX_RECORD_CHARACTERS = 2**24
-_SPACE = re.compile(r"\s*")
+_PIECE, _MAX_DEPTH = 2**16, 1000
+# ijson crashes on an integer of over 4,300 digits, of which some piece would hold these.
+_LONG_NUMBER = re.compile(r"(?<![0-9])[0-9]{2000}")
+_DEPTH = {"start_map": 1, "start_array": 1, "end_map": -1, "end_array": -1}
 _KINDS = {dict: "an object", list: "a list", str: "text", int: "an integer", bool: "true or false"}
 
 
@@ -20,14 +26,13 @@ class BadRecord(Exception):
 
 
 def read_records(path: Path, parse: Callable[[dict[str, Any]], Parsed]) -> Iterator[Parsed]:
-    cursor = _Cursor()
+    reader = _Reader()
     try:
-        with opened_text(path) as cursor.file:
-            for record in cursor.records():
+        with opened_text(path) as file:
+            for record in reader.records(file):
                 yield parse(of_kind(record, dict, "a record"))
     except BadRecord as error:
-        place = f"line {cursor.line}" + f", record {cursor.number}" * cursor.is_list
-        raise UserError(f"{path}, {place}: {error}") from error
+        raise UserError(f"{path}, {reader.place}: {error}") from error
 
 
 def of_kind(value: Any, kind: type, name: str) -> Any:
@@ -42,62 +47,62 @@ def field(record: dict[str, Any], name: str, kind: type) -> Any:
     return of_kind(record[name], kind, name)
 
 
-class _Cursor:
-    """Parses from a window longer than any record, so an error in parsing is the file's own."""
-
-    file: TextIO
+class _Reader:
+    """Knows where the latest record began."""
 
     def __init__(self) -> None:
-        self.text, self.position, self.has_all = "", 0, False
-        self.line, self.counted, self.number, self.is_list = 1, 0, 0, False
-        self.decode = json.JSONDecoder().raw_decode
+        self.line, self.length, self.place = 1, 0, "line 1"
 
-    def records(self) -> Iterator[Any]:
-        self.is_list = self._take("[")
-        if not self.is_list:
-            while self._peek():
-                yield self._value()
-            return
-        while not self._take("]"):
-            if self.number and not self._take(","):
-                raise BadRecord("a comma must follow" if self._peek() else "the list has no end")
-            yield self._value()
-        if self._peek():
-            raise BadRecord("there is more text after the list of records")
+    def records(self, file: TextIO) -> Iterator[Any]:
+        while (first := file.readline(_PIECE)).isspace():
+            self.line += first.endswith("\n")
+        if (is_list := first.lstrip().startswith("[")) or first.strip() == "{":
+            pieces = chain([first], iter(partial(file.readline, _PIECE), ""))
+            return self._of_stream(pieces, is_list)
+        next_line = partial(file.readline, MAX_RECORD_CHARACTERS + 1)
+        first += "" if first.endswith("\n") else next_line()
+        return self._of_lines(chain([first], iter(next_line, "")))
 
-    def _peek(self) -> str:
-        """Moves to the next character that is not white space."""
-        while True:
-            self.position = _SPACE.match(self.text, self.position).end()  # type: ignore[union-attr]
-            self.line += self.text.count("\n", self.counted, self.position)
-            self.counted = self.position
-            if self.has_all or len(self.text) - self.position > MAX_RECORD_CHARACTERS:
-                return self.text[self.position : self.position + 1]
-            more = self.file.read(MAX_RECORD_CHARACTERS)
-            self.text, self.has_all = self.text[self.position :] + more, not more
-            self.position = self.counted = 0
+    def _of_lines(self, lines: Iterable[str]) -> Iterator[Any]:
+        """Python's parser is faster than ijson, and takes NaN for a missing label."""
+        for number, line in enumerate(lines, self.line):
+            self.place = f"line {number}"
+            _check_length(len(line.removesuffix("\n")))
+            try:
+                yield from [json.loads(line)] if line.strip() else []
+            except (ValueError, RecursionError) as error:
+                raise BadRecord(f"not valid JSON ({error})") from error
 
-    def _take(self, mark: str) -> bool:
-        is_next = self._peek() == mark
-        self.position += is_next
-        return is_next
+    def _of_stream(self, pieces: Iterable[str], is_list: bool) -> Iterator[Any]:
+        """Builds from events, since `ijson.items` takes memory quadratic in the nesting."""
+        import ijson
 
-    def _value(self) -> Any:
-        self._peek()
-        self.number += 1
-        start = self.position
-        too_long = BadRecord(f"a record may have at most {MAX_RECORD_CHARACTERS:,} characters")
+        depth, number, source = -is_list, 0, ijson.from_iter(self._encoded(pieces))
         try:
-            value, self.position = self.decode(self.text, start)
-        except json.JSONDecodeError as error:
-            reach = len(self.text) if error.msg.startswith("Unterminated") else error.pos
-            if reach - start > MAX_RECORD_CHARACTERS:
-                raise too_long from error
-            raise BadRecord(
-                f"not valid JSON at character {error.pos - start + 1} of the record ({error.msg})"
-            ) from error
-        except (RecursionError, ValueError) as error:
-            raise BadRecord("its JSON is nested too deeply, or has too long a number") from error
-        if self.position - start > MAX_RECORD_CHARACTERS:
-            raise too_long
-        return value
+            for event, value in ijson.basic_parse(source, multiple_values=not is_list):
+                before, depth = depth, depth + _DEPTH.get(event, 0)
+                if before == 0 <= depth:
+                    builder, number, self.length = ijson.ObjectBuilder(), number + 1, 0
+                    self.place = f"line {self.line}" + f", record {number}" * is_list
+                if depth > _MAX_DEPTH:
+                    raise BadRecord("its JSON is nested too deeply")
+                if before >= 0 <= depth:
+                    builder.event(event, float(value) if type(value) is Decimal else value)
+                    if depth == 0:
+                        yield builder.value
+        except (ijson.JSONError, ValueError, ArithmeticError) as error:
+            self.place = f"line {self.line}" + f", from record {max(number, 1)} on" * is_list
+            raise BadRecord(f"not valid JSON ({str(error).splitlines()[0]})") from error
+
+    def _encoded(self, pieces: Iterable[str]) -> Iterator[bytes]:
+        for piece in pieces:
+            if _LONG_NUMBER.search(piece):
+                raise BadRecord("it has too long a number")
+            _check_length(self.length - _PIECE)  # The first piece may hold earlier records.
+            yield piece.encode()
+            self.line, self.length = self.line + piece.endswith("\n"), self.length + len(piece)
+
+
+def _check_length(length: int) -> None:
+    if length > MAX_RECORD_CHARACTERS:
+        raise BadRecord(f"a record may have at most {MAX_RECORD_CHARACTERS:,} characters")

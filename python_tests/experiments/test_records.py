@@ -25,13 +25,26 @@ def read(path):
 def test_any_way_of_saving_reads_the_same(
     tmp_path, monkeypatch, texts, as_list, indent, newline, encoding, name
 ):
-    monkeypatch.setattr(json_records, "MAX_RECORD_CHARACTERS", 80)  # So that the window moves.
+    monkeypatch.setattr(json_records, "MAX_RECORD_CHARACTERS", 80)
+    monkeypatch.setattr(json_records, "_PIECE", 7)
     records = [{"a": text} for text in texts]
     parts = [records] if as_list else records
     text = "".join(json.dumps(part, indent=indent, ensure_ascii=False) + "\n" for part in parts)
     content = text.replace("\n", newline).encode(encoding)
     (tmp_path / name).write_bytes(content if name == "f.json" else gzip.compress(content))
     assert read(tmp_path / name) == texts
+
+
+@pytest.mark.parametrize("as_list", [False, True])
+def test_numbers_keep_their_values_and_types(tmp_path, as_list):
+    record = {"id": 10**30, "values": [0.1, -1e300, 2.0, 2, True, None, {"inner": []}]}
+    (tmp_path / "f.json").write_text(json.dumps([record] if as_list else record))
+    assert list(read_records(tmp_path / "f.json", repr)) == [repr(record)]
+
+
+def test_a_line_may_hold_nan(tmp_path):
+    (tmp_path / "f.jsonl").write_text('{"labels": [NaN]}')
+    assert list(read_records(tmp_path / "f.jsonl", repr)) == ["{'labels': [nan]}"]
 
 
 GOOD = '{"a": "b"}'
@@ -45,16 +58,18 @@ GOOD = '{"a": "b"}'
         (f'{GOOD}\n{{"a": \n{GOOD}\n{GOOD}', "line 2: not valid JSON"),
         (f"{GOOD}\n7", "line 2: a record must be an object"),
         (f"[{GOOD},\n{GOOD}, {{}}]", "line 2, record 3: a is missing"),
-        (f"[{GOOD} {GOOD}]", "a comma must follow"),
-        (f"[{GOOD}", "the list has no end"),
-        (f"[{GOOD}] {GOOD}", "more text after the list"),
+        (f"[{GOOD}\n{GOOD}]", "line 2, from record 1 on: not valid JSON .*I expect ','"),
+        (f"[{GOOD}", "premature EOF"),
+        (f"[{GOOD}] {GOOD}", "trailing garbage"),
+        (json.dumps([{"a": "b" * 1000}]), "record 1: .* at most 100 characters"),
         (json.dumps({"a": "b" * 120}), "at most 100 characters"),
         (json.dumps({"a": "b" * 1000}), "at most 100 characters"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_a_fault_is_named_with_its_file_and_line(tmp_path, monkeypatch, text, message):
     monkeypatch.setattr(json_records, "MAX_RECORD_CHARACTERS", 100)
+    monkeypatch.setattr(json_records, "_PIECE", 16)
     (tmp_path / "f.jsonl").write_bytes(text.encode())
     with pytest.raises(UserError, match=rf"f\.jsonl, .*{message}"):
         read(tmp_path / "f.jsonl")
@@ -68,8 +83,12 @@ def test_a_fault_is_named_with_its_file_and_line(tmp_path, monkeypatch, text, me
         ("f.json", gzip.compress(GOOD.encode(), mtime=0), "name it .gz"),
         ("f.json", GOOD.encode("utf-16"), "not UTF-8"),
         ("f.json", b"[" * 100_000, "nested too deeply"),
+        ("f.json", b'{"a":' * 100_000, "not valid JSON"),
+        ("f.json", b'[{"a": 1' + b"0" * 5000 + b"}]", "too long a number"),
+        ("f.json", b"[" + b" " * 63_000 + b"1" * 5000 + b"]", "too long a number"),
+        ("f.json", b'[{"a": 1e' + b"9" * 30 + b"}]", "not valid JSON"),
     ],
-    ids=range(5),
+    ids=range(9),
 )
 def test_a_file_of_another_kind(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
