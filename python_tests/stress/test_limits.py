@@ -1,4 +1,4 @@
-"""Sizes above the limits in docs/ops.md are refused before anything large is allocated."""
+"""Sizes above the limits in docs/api.md are refused before anything large is allocated."""
 
 import contextlib
 import sys
