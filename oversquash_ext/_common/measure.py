@@ -26,27 +26,39 @@ def finished(work: Callable[[], object], device: torch.device) -> Callable[[], N
 
 
 def one_turn(
-    work: Callable[[], None], seconds: float, clock: Callable[[], float] = time.perf_counter
+    work: Callable[[], None],
+    seconds: float,
+    clock: Callable[[], float] = time.perf_counter,
+    prepare: Callable[[], None] | None = None,
 ) -> list[float]:
-    """Calls `work` until `seconds` are spent, and at least once. Returns each call's time."""
-    times, spent = list[float](), 0.0
-    while not times or spent < seconds:
+    """Calls `work` until `seconds` have passed, and at least once. Returns each call's time.
+
+    `prepare` comes before each call, outside its time.
+    """
+    times, end = list[float](), clock() + seconds
+    while not times or clock() < end:
+        if prepare is not None:
+            prepare()
         start = clock()
         work()
         times.append(clock() - start)
-        spent += times[-1]
     return times
 
 
 def take_turns(
-    entrants: Mapping[str, Callable[[], object]], device: torch.device, turns: int, seconds: float
+    entrants: Mapping[str, Callable[[], object]],
+    device: torch.device,
+    turns: int,
+    seconds: float,
+    prepare: Mapping[str, Callable[[], object]] | None = None,
 ) -> dict[str, list[float]]:
     """Returns the time of each entrant's calls. They alternate, so that a slow spell hits all."""
     calls = {name: finished(work, device) for name, work in entrants.items()}
+    before = {name: finished(work, device) for name, work in (prepare or {}).items()}
     times: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(turns):
         for name, call in calls.items():
-            times[name] += one_turn(call, seconds)
+            times[name] += one_turn(call, seconds, prepare=before.get(name))
     return times
 
 

@@ -18,11 +18,14 @@ Copied = TypeVar("Copied")
 
 
 class _Detaching(TorchFunctionMode):
-    """Lets `deepcopy` pass tensors that are part of an autograd graph, or compressed."""
+    """Lets `deepcopy` pass tensors that are part of an autograd graph, compressed or lazy."""
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
+        if func is Tensor.__deepcopy__ and isinstance(args[0], nn.UninitializedBuffer):
+            kind: Any = nn.UninitializedBuffer  # Its stub lacks these arguments.
+            return kind(device=args[0].device, dtype=args[0].dtype)
         if func is Tensor.__deepcopy__ and (not args[0].is_leaf or _is_compressed(args[0])):
             return args[0].detach().clone()
         return func(*args, **(kwargs or {}))
@@ -39,19 +42,25 @@ def trial_copy(value: Copied, substitutes: dict[int, Any] | None = None) -> Copi
 
 
 @contextmanager
-def apart_from_the_program(module: nn.Module) -> Iterator[None]:
-    """Keeps a trial from moving the random streams, and from saving tensors for a checkpoint."""
-    cards = {tensor.get_device() for tensor in module.parameters() if tensor.is_cuda}
+def random_streams_kept(cards: Iterable[int]) -> Iterator[None]:
+    """Puts back the generators of Python, NumPy and torch, with those of the CUDA `cards`."""
     of_python, of_numpy = random.getstate(), numpy.random.get_state()
     try:
-        with (
-            torch.random.fork_rng(devices=cards),
-            torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved),
-        ):
+        with torch.random.fork_rng(devices=cards):
             yield
     finally:
         random.setstate(of_python)
         numpy.random.set_state(of_numpy)
+
+
+@contextmanager
+def apart_from_the_program(module: nn.Module) -> Iterator[None]:
+    """Keeps a trial from moving the random streams, and from saving tensors for a checkpoint."""
+    with (
+        random_streams_kept({own.get_device() for own in module.parameters() if own.is_cuda}),
+        torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved),
+    ):
+        yield
 
 
 def drawn_so_far() -> Any:

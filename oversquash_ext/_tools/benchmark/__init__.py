@@ -1,0 +1,1 @@
+"""Times a model before and after a change."""
