@@ -16,3 +16,13 @@ def test_the_install_page_lists_every_environment_variable():
 
     sources = [*ROOT.glob("oversquash_ext/**/*.py"), *ROOT.glob("benchmarks/*.py")]
     assert variables(ROOT / "docs/install.md") == variables(ROOT / "CMakeLists.txt", *sources)
+
+
+def test_the_readme_takes_its_figures_from_the_performance_page():
+    def figures(text):
+        return set(re.findall(r"\b[0-9]+(?:\.[0-9]+)?\b", text))
+
+    readme = (ROOT / "README.md").read_text(encoding="utf-8")
+    headlines = figures(readme.partition("## Speed")[2].partition("\n## ")[0])
+    assert headlines
+    assert headlines <= figures((ROOT / "docs/performance.md").read_text(encoding="utf-8"))
