@@ -1,8 +1,9 @@
 cmake_minimum_required(VERSION 3.24)
 project(oversquash_ext LANGUAGES CXX)
 
-if(NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang")
-  message(FATAL_ERROR "The CPU kernels use GCC vector extensions: build with GCC or Clang.")
+if(MSVC OR NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang")
+  message(FATAL_ERROR "The CPU kernels use GCC vector extensions: build with GCC or Clang. "
+                      "On Windows, set CXX=clang++ and CMAKE_GENERATOR=Ninja.")
 endif()
 
 # From the environment or -D. The environment wins, so that a cached choice never overrides it.
@@ -36,11 +37,11 @@ add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
 
-# On macOS a second OpenMP runtime beside torch's aborts the process, so it is opt-in there.
+# On macOS and Windows a second OpenMP runtime beside torch's aborts the process, so it is opt-in.
 set(has_openmp 0)
 if(OVERSQUASH_OPENMP STREQUAL "ON")
   find_package(OpenMP REQUIRED COMPONENTS CXX)
-elseif(OVERSQUASH_OPENMP STREQUAL "AUTO" AND NOT APPLE)
+elseif(OVERSQUASH_OPENMP STREQUAL "AUTO" AND NOT APPLE AND NOT WIN32)
   find_package(OpenMP COMPONENTS CXX)
 endif()
 if(OpenMP_CXX_FOUND)
@@ -80,6 +81,12 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_cpu_variant(avx2 ${avx2})
   add_cpu_variant(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
   target_compile_definitions(_C PRIVATE OX_X86_VARIANTS)
+  if(CMAKE_CXX_SIMULATE_ID STREQUAL "MSVC") # There Clang does not link __builtin_cpu_supports's table.
+    execute_process(COMMAND ${CMAKE_CXX_COMPILER} --rtlib=compiler-rt -print-libgcc-file-name
+      OUTPUT_VARIABLE builtins OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+    cmake_path(SET builtins NORMALIZE "${builtins}")
+    target_link_libraries(_C PRIVATE "${builtins}")
+  endif()
 endif()
 
 if(NOT OVERSQUASH_CUDA STREQUAL "OFF")

@@ -16,7 +16,7 @@ import traceback
 from collections.abc import Callable
 from concurrent.futures import CancelledError
 from contextlib import suppress
-from multiprocessing.connection import Connection, Pipe
+from multiprocessing.connection import Pipe
 from typing import Any
 
 import cloudpickle
@@ -24,6 +24,20 @@ from tqdm import tqdm
 
 from oversquash_ext._common.errors import UserError
 from oversquash_ext.training import _cores as cores
+
+if sys.platform == "win32":
+    from multiprocessing.connection import PipeConnection as Connection
+
+    def _handing_over(handle: int) -> dict[str, Any]:
+        os.set_handle_inheritable(handle, True)
+        return {"startupinfo": subprocess.STARTUPINFO(lpAttributeList={"handle_list": [handle]})}
+
+else:
+    from multiprocessing.connection import Connection
+
+    def _handing_over(handle: int) -> dict[str, Any]:
+        return {"pass_fds": [handle]}
+
 
 ATTEMPTS = 3
 _POLL_SECONDS = 0.1
@@ -96,8 +110,8 @@ class _Child:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-u", "-X", "faulthandler", "-c", _PROGRAM, *arguments],
                 stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
                 env=os.environ | dict.fromkeys(_THREAD_VARIABLES, str(threads)),
+                **_handing_over(theirs.fileno()),
             )
 
     def ask(self, request: bytes, is_wanted: Callable[[], bool]) -> bytes:
