@@ -7,7 +7,7 @@ from oversquash_ext.experiments._gin_mlp import GinMlp
 
 import workloads
 from limits import Cost, traffic
-from racing import forward_and_backward
+from racing import Target, forward_and_backward
 
 
 @pytest.mark.parametrize("name", ["molecules-32", "citations"])
@@ -29,4 +29,27 @@ def test_two_stages(race, device, name):
         forward_and_backward(mlp, [x], weights),
         {"torch": forward_and_backward(in_torch, [x], weights)},
         cost=Cost(2 * traffic([x], x, 0, backward=True), 12 * x.numel() * width),
+        cpu=Target(mean=1),
+    )
+
+
+@pytest.mark.parametrize("name", ["molecules-32", "citations"])
+def test_two_stages_of_weighted_rows(race, device, name):
+    """What the kernel is for. torch's BatchNorm takes no weights, so the peer is ours in torch."""
+    x = workloads.load(name, device).features()
+    mlp = GinMlp(x.size(1), x.size(1)).to(device)
+    counts = torch.randint(1, 9, (len(x),), device=device).float()
+
+    def unfused(x):
+        for lin, norm in ((mlp.lin1, mlp.norm1), (mlp.lin2, mlp.norm2)):
+            x = norm(lin(x), counts).relu_()
+        return x
+
+    weights = [mlp.lin1.weight, mlp.lin2.weight]
+    race(
+        "Linear and weighted norm_relu, twice",
+        name,
+        forward_and_backward(lambda x: mlp(x, counts), [x], weights),
+        {"torch": forward_and_backward(unfused, [x], weights)},
+        cpu=Target(each=1),
     )
