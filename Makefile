@@ -14,7 +14,7 @@ PIP := $(BIN)/pip install --no-compile
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 NATIVE := $(shell find csrc python_tests -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
 
-.PHONY: demo test test-quick test-oldest-pyg test-sanitized bench lint format
+.PHONY: demo test test-quick test-oldest-pyg test-sanitized bench lint format docs
 .PHONY: dist check-wheel check-bare gpu-check wheelhouse FORCE
 
 demo: $(VENV)/.built
@@ -52,7 +52,11 @@ format: $(VENV)/.installed
 	$(BIN)/ruff format
 	@$(BIN)/clang-format -i $(NATIVE)
 
-# Each of TORCHES is a version, or a virtual environment that has one. See docs/install.md.
+# mkdocstrings wraps long signatures with the ruff that it finds on PATH.
+docs: $(VENV)/.installed
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/mkdocs build --strict
+
+# Each of TORCHES is a version, or a virtual environment that has one. See CONTRIBUTING.md.
 TORCHES ?= 2.11.0 2.13.0 2.14.1
 dist:
 	$(PYTHON) scripts/check_install.py dist
@@ -63,7 +67,7 @@ check-wheel:
 check-bare:
 	$(PYTHON) scripts/check_install.py bare $(lastword $(TORCHES))
 
-# Offline, with the torch that $(PYTHON) already has. See docs/cuda.md.
+# Offline, with the torch that $(PYTHON) already has. See CONTRIBUTING.md.
 gpu-check:
 	$(PYTHON) python_tests/gpu_check.py
 

@@ -1,5 +1,5 @@
 // GAT over all pairs by sorting, as jobs for either backend's two-sided scan. The derivation is in
-// docs/sorted-gat.md.
+// ARCHITECTURE.md#gat-over-all-pairs-by-sorting.
 //
 // Each graph and head has a list of events: source j at s[j], and target i at -t[i], ascending,
 // with sources first among equals. Source j is written j, and target i is written sources + i. The

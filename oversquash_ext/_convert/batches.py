@@ -21,7 +21,7 @@ NEEDS_BATCH = (
     "one whole graph, say so with "
     "fully_adjacent(model, single_graph=True). On a sampled mini-batch, that option joins the "
     "nodes that happen to be sampled together, so a node's prediction depends on its batch: see "
-    "docs/sampled-batches.md."
+    "docs/placement.md#sampled-mini-batches."
 )
 
 
@@ -175,7 +175,7 @@ class BatchContext:
                 "happen to be sampled together, and a node's prediction would depend on its batch. "
                 "To join each seed's own neighbourhood, sample with disjoint=True, pass its batch, "
                 "and leave out num_sampled_nodes_per_hop. Or take FA from a fixed set of sources, "
-                "as in docs/sampled-batches.md."
+                "as in docs/placement.md#sampled-mini-batches."
             )
 
     def all_batches(self) -> list[Candidate]:

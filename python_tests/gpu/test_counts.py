@@ -176,7 +176,7 @@ def test_a_cached_layer_is_captured_once_it_has_sorted_its_cache():
 
 
 def test_the_docs_launches():
-    page = (ROOT / "docs/gpu.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs/install.md").read_text(encoding="utf-8")
     rows = re.findall(r"^\| `(\w+)` \| (\d+) \| (\d+) \| \d+ \|$", page, re.MULTILINE)
     assert len(rows) == 7
     for name, accelerated, adjacent in rows:
