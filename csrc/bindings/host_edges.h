@@ -51,8 +51,13 @@ class HostEdges {
   cpu::CountingSortArgs sorting_by(Index end) const {
     Index* const ptr = end == 1 ? row(2) : row(4) + nodes_[1] + 1;
     Index* const others = ptr + nodes_[end] + 1;
-    return {static_cast<Index>(edges_), nodes_[end], row(end), row(1 - end), ptr,
-            others + edges_,            others};
+    return {static_cast<Index>(edges_),
+            nodes_[end],
+            row(end),
+            row(1 - end),
+            ptr,
+            others + edges_,
+            others};
   }
 
   size_t edges_;

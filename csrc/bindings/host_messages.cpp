@@ -69,17 +69,19 @@ void relu_sum_backward(const HostEdges& edges, const py::args& matrices) {
 }
 
 void add_ends(const HostEdges& edges, const py::args& matrices) {
-  for_each_edge<kEdge, kTarget, kSource>(
-      edges, matrices, 0, [](int64_t width, auto* out, auto* key, auto* query) {
-        for (int64_t c = 0; c < width; ++c) out[c] = key[c] + query[c];
-      });
+  for_each_edge<kEdge, kTarget, kSource>(edges, matrices, 0,
+                                         [](int64_t width, auto* out, auto* key, auto* query) {
+                                           for (int64_t c = 0; c < width; ++c)
+                                             out[c] = key[c] + query[c];
+                                         });
 }
 
 void product_sum(const HostEdges& edges, const py::args& matrices) {
-  for_each_edge<kTarget, kEdge, kSource>(
-      edges, matrices, 1, [](int64_t width, auto* out, auto* gate, auto* value) {
-        for (int64_t c = 0; c < width; ++c) out[c] += gate[c] * value[c];
-      });
+  for_each_edge<kTarget, kEdge, kSource>(edges, matrices, 1,
+                                         [](int64_t width, auto* out, auto* gate, auto* value) {
+                                           for (int64_t c = 0; c < width; ++c)
+                                             out[c] += gate[c] * value[c];
+                                         });
 }
 
 void gated_sum_backward(const HostEdges& edges, const py::args& matrices) {

@@ -206,7 +206,7 @@ def _is_small(x: Any, edges: Any, given: dict[str, Any]) -> bool:
     """See `Adapter.has_small_form`."""
     if not (is_unobserved(x) and x.is_cpu and x.dim() == 2) or torch.is_autocast_enabled("cpu"):
         return False
-    if type(edges) is not Tensor or not is_edge_index(edges):
+    if type(edges) is not Tensor or not (is_edge_index(edges) and edges.is_cpu):
         return False
     count, width = edges.shape[1], x.shape[1]
     for name, value in given.items():

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from oversquash_ext._convert.adapters.aggregations import (
     basic_reduce,
+    kind_of,
     no_fast_aggregation,
     reduce_for,
     weighed_reduce_for,
@@ -29,6 +30,7 @@ from oversquash_ext._layers.neighbours import Graph, Reduce, Weight, aggregate_t
 from oversquash_ext._layers.sage import SAGEConv, sage
 from oversquash_ext._layers.small_graphs import map_sum_and_own, relu_sum_with_own
 from oversquash_ext.graph import Adjacency
+from oversquash_ext.ops import MessageTerm, aggregate_messages
 
 
 def _pooled(
@@ -63,9 +65,8 @@ def _graph_conv(
 
 def _gine(layer: Any, spec: CallSpec) -> Plan | Unsupported:
     if spec.is_small and spec.has_edge_attr and basic_reduce(layer) == "sum":
-        run = _gine_on_edges
         return Plan(
-            run, "", on_edges="a message for each edge", arguments=("edge_attr",), then="nn"
+            _gine_on_edges, "", on_edges="fused messages", arguments=("edge_attr",), then="nn"
         )
     if spec.edges:
         return OWN_MESSAGES
@@ -104,12 +105,18 @@ def _gen(layer: Any, spec: CallSpec) -> Plan | Unsupported:
         return OWN_MESSAGES
     if hasattr(layer, "lin_src") and is_reversed(layer):
         return REVERSED
+    if spec.is_small and kind_of(layer.aggr_module) == "Softmax":
+        return Plan(
+            partial(_gen_formula, reduce=None, pair_attr=None), "", on_edges="fused messages"
+        )
     return _pooled(_gen_formula, layer, spec, arguments=("pair_attr",), takes_bipartite=True)
 
 
 def _gen_formula(
-    layer: Any, x: Features, graph: Graph, reduce: Reduce, pair_attr: Tensor | None
+    layer: Any, x: Features, graph: Graph, reduce: Reduce | None, pair_attr: Tensor | None
 ) -> Tensor:
+    """A `reduce` of None stands for the layer's softmax, over listed edges."""
+
     def optional(name: str, x: Tensor) -> Tensor:
         return getattr(layer, name)(x) if hasattr(layer, name) else x
 
@@ -118,7 +125,13 @@ def _gen_formula(
     if pair_attr is not None:
         message = _add_features(message, optional("lin_edge", pair_attr))
     message = torch.relu(message) + layer.eps
-    out = aggregate_then(getattr(layer, "lin_aggr_out", None), message, graph, reduce)
+    if reduce is None:
+        assert isinstance(graph, Adjacency)
+        scores = message * layer.aggr_module.t
+        gate = MessageTerm(scores.detach() if layer.aggr_module.semi_grad else scores)
+        out = aggregate_messages(MessageTerm(message), graph, "softmax", gate=gate)
+    else:
+        out = aggregate_then(getattr(layer, "lin_aggr_out", None), message, graph, reduce)
     if hasattr(layer, "msg_norm"):
         out = layer.msg_norm(source if target is None else target, out)
     return layer.mlp(out if target is None else out + optional("lin_dst", target))
