@@ -1,10 +1,11 @@
 """Streams the records of a JSON file: one on each line, or all in a list. It may be gzipped."""
 
 import json
+import math
 import re
 from collections.abc import Callable, Iterable, Iterator
 from decimal import Decimal
-from functools import partial
+from functools import partial, reduce
 from itertools import chain
 from pathlib import Path
 from typing import Any, TextIO, TypeVar
@@ -17,6 +18,9 @@ MAX_RECORD_CHARACTERS = 2**24
 _PIECE, _MAX_DEPTH = 2**16, 1000
 # ijson crashes on an integer of over 4,300 digits, of which some piece would hold these.
 _LONG_NUMBER = re.compile(r"(?<![0-9])[0-9]{2000}")
+# Python writes these words, which ijson refuses. They pass it as numbers, also within strings.
+_STAND_INS = {"NaN": " 7e-70707 ", "Infinity": "7e70707 "}
+_NAN = Decimal(_STAND_INS["NaN"])
 _DEPTH = {"start_map": 1, "start_array": 1, "end_map": -1, "end_array": -1}
 _KINDS = {dict: "an object", list: "a list", str: "text", int: "an integer", bool: "true or false"}
 
@@ -54,24 +58,25 @@ class _Reader:
         self.line, self.length, self.place = 1, 0, "line 1"
 
     def records(self, file: TextIO) -> Iterator[Any]:
-        while (first := file.readline(_PIECE)).isspace():
-            self.line += first.endswith("\n")
-        if (is_list := first.lstrip().startswith("[")) or first.strip() == "{":
-            pieces = chain([first], iter(partial(file.readline, _PIECE), ""))
-            return self._of_stream(pieces, is_list)
-        next_line = partial(file.readline, MAX_RECORD_CHARACTERS + 1)
-        first += "" if first.endswith("\n") else next_line()
-        return self._of_lines(chain([first], iter(next_line, "")))
-
-    def _of_lines(self, lines: Iterable[str]) -> Iterator[Any]:
-        """Python's parser is faster than ijson, and takes NaN for a missing label."""
-        for number, line in enumerate(lines, self.line):
-            self.place = f"line {number}"
-            _check_length(len(line.removesuffix("\n")))
+        """Whole lines go to Python's parser, which is faster. From any other on, ijson streams."""
+        pieces, is_first = iter(partial(_next_piece, file), ""), True
+        for piece in pieces:
+            if piece.isspace():
+                self.line += piece.endswith("\n")
+                continue
+            self.place = f"line {self.line}"
+            if is_first and piece.lstrip().startswith("["):
+                yield from self._of_stream(chain([piece], pieces), is_list=True)
+                return
+            line, is_first = list(_rest_of_line(piece, pieces)), False
             try:
-                yield from [json.loads(line)] if line.strip() else []
-            except (ValueError, RecursionError) as error:
-                raise BadRecord(f"not valid JSON ({error})") from error
+                record = json.loads(text := "".join(line))
+            except (ValueError, RecursionError):
+                yield from self._of_stream(chain(line, pieces), is_list=False)
+                return
+            _check_length(len(text.removesuffix("\n")))
+            yield record
+            self.line += text.endswith("\n")
 
     def _of_stream(self, pieces: Iterable[str], is_list: bool) -> Iterator[Any]:
         """Builds from events, since `ijson.items` takes memory quadratic in the nesting."""
@@ -87,11 +92,14 @@ class _Reader:
                 if depth > _MAX_DEPTH:
                     raise BadRecord("its JSON is nested too deeply")
                 if before >= 0 <= depth:
-                    builder.event(event, float(value) if type(value) is Decimal else value)
+                    builder.event(event, _as_written(value))
                     if depth == 0:
                         yield builder.value
         except (ijson.JSONError, ValueError, ArithmeticError) as error:
-            self.place = f"line {self.line}" + f", from record {max(number, 1)} on" * is_list
+            if is_list:
+                self.place = f"line {self.line}, from record {max(number, 1)} on"
+            elif depth == 0:
+                self.place = f"line {self.line}"
             raise BadRecord(f"not valid JSON ({str(error).splitlines()[0]})") from error
 
     def _encoded(self, pieces: Iterable[str]) -> Iterator[bytes]:
@@ -99,8 +107,36 @@ class _Reader:
             if _LONG_NUMBER.search(piece):
                 raise BadRecord("it has too long a number")
             _check_length(self.length - _PIECE)  # The first piece may hold earlier records.
-            yield piece.encode()
+            yield reduce(lambda text, pair: text.replace(*pair), _STAND_INS.items(), piece).encode()
             self.line, self.length = self.line + piece.endswith("\n"), self.length + len(piece)
+
+
+def _next_piece(file: TextIO) -> str:
+    """A line, or a part of a long one that cuts no word of `_STAND_INS`."""
+    piece = file.readline(_PIECE)
+    for _ in range(max(map(len, _STAND_INS))):
+        if not piece[-1:].isalpha():
+            break
+        piece += file.read(1)
+    return piece
+
+
+def _rest_of_line(piece: str, pieces: Iterator[str]) -> Iterator[str]:
+    """Stops soon after the length that a record may have."""
+    length = 0
+    for own in chain([piece], pieces):
+        yield own
+        if own.endswith("\n") or (length := length + len(own)) > MAX_RECORD_CHARACTERS:
+            return
+
+
+def _as_written(value: Any) -> Any:
+    if type(value) is Decimal:
+        return math.nan if value == _NAN else float(value)
+    if type(value) is str and "70707 " in value:
+        for word, number in _STAND_INS.items():
+            value = value.replace(number, word)
+    return value
 
 
 def _check_length(length: int) -> None:

@@ -42,9 +42,21 @@ def test_numbers_keep_their_values_and_types(tmp_path, as_list):
     assert list(read_records(tmp_path / "f.json", repr)) == [repr(record)]
 
 
-def test_a_line_may_hold_nan(tmp_path):
-    (tmp_path / "f.jsonl").write_text('{"labels": [NaN]}')
-    assert list(read_records(tmp_path / "f.jsonl", repr)) == ["{'labels': [nan]}"]
+WORDS = st.sampled_from(["NaN", "double.NaN", "-Infinity", "aNaNa", "é"])
+
+
+@given(
+    records=st.lists(st.dictionaries(WORDS, st.lists(WORDS | st.floats(), max_size=3)), max_size=4),
+    between=st.sampled_from([None, "", " ", "\n"]),
+    comma=st.sampled_from([",", ",\n"]),
+    piece=st.integers(1, 9),
+)
+def test_all_that_python_writes_comes_back(tmp_path, monkeypatch, records, between, comma, piece):
+    monkeypatch.setattr(json_records, "_PIECE", piece)
+    parts = [records] if between is None else records
+    text = (between or "").join(json.dumps(part, separators=(comma, ":")) for part in parts)
+    (tmp_path / "f.json").write_text(text)
+    assert list(read_records(tmp_path / "f.json", repr)) == list(map(repr, records))
 
 
 GOOD = '{"a": "b"}'
@@ -83,7 +95,7 @@ def test_a_fault_is_named_with_its_file_and_line(tmp_path, monkeypatch, text, me
         ("f.json", gzip.compress(GOOD.encode(), mtime=0), "name it .gz"),
         ("f.json", GOOD.encode("utf-16"), "not UTF-8"),
         ("f.json", b"[" * 100_000, "nested too deeply"),
-        ("f.json", b'{"a":' * 100_000, "not valid JSON"),
+        ("f.json", b'{"a":' * 100_000, "nested too deeply"),
         ("f.json", b'[{"a": 1' + b"0" * 5000 + b"}]", "too long a number"),
         ("f.json", b"[" + b" " * 63_000 + b"1" * 5000 + b"]", "too long a number"),
         ("f.json", b'[{"a": 1e' + b"9" * 30 + b"}]", "not valid JSON"),
