@@ -6,6 +6,8 @@ from typing import Any
 
 # The name under which `torch.compile` holds the module that it wraps.
 COMPILED_CHILD = "_orig_mod"
+# `load_state_dict(assign=True)` leaves this in each module's metadata, where later loads obey it.
+ASSIGNS = "assign_to_params_buffers"
 
 
 def metadata_of(state: Mapping[str, Any]) -> Mapping[str, Any]:

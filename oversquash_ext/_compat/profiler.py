@@ -6,6 +6,11 @@ from collections.abc import Callable
 import torch
 
 
+def is_profiling() -> bool:
+    """A second profiler would end the one that is running."""
+    return torch.autograd.profiler._is_profiler_enabled
+
+
 def cpu_allocations(work: Callable[[], object]) -> list[int]:
     """Runs `work`, and returns the bytes of each allocation in order. A release is negative."""
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or the profiler logs each start and stop.

@@ -196,8 +196,9 @@ def prepare_change(
         if chosen_steps is not None:
             _count_steps(model, context, names, chosen_steps)
         totals = context.totals.get("forward") if placement["has_example"] else None
-        hook = RememberChange(placement, values, totals, single_graph, self_pairs)
+        hook = RememberChange(placement, runners, values, totals, single_graph, self_pairs)
         context.handles.append(model.register_state_dict_post_hook(hook))
+        context.handles += values.guard(model)
         return context
 
     return change
@@ -250,9 +251,7 @@ def accelerate(model: Model) -> Model:
         >>> torch.allclose(ox.accelerate(model)(x, edge_index), before, atol=1e-5)
         True
     """
-    check_model(model)
-    blocks = list(filter(gps.is_gps_conv, model.modules()))
-    layers = (find_graph_layers(model) if blocks else graph_layers(model)).values()
+    layers, blocks = parts_to_accelerate(model)
     unchanged = [layer for layer in layers if patch.runner_of(layer) is None]
     is_served = list(map(_gains_by_accelerating, unchanged))
     context = context_of(model) or ModelContext(model)
@@ -270,6 +269,15 @@ def accelerate(model: Model) -> Model:
     context.is_accelerated = True
     context.unpacks_graphs = not all(isinstance(layer, GraphLayer) for layer in layers)
     return model
+
+
+def parts_to_accelerate(
+    model: torch.nn.Module,
+) -> tuple[list[torch.nn.Module], list[torch.nn.Module]]:
+    """Returns the graph layers and the GPS blocks. Raises if there are neither."""
+    check_model(model)
+    blocks = list(filter(gps.is_gps_conv, model.modules()))
+    return [*(find_graph_layers(model) if blocks else graph_layers(model)).values()], blocks
 
 
 def _gains_by_accelerating(layer: torch.nn.Module) -> bool:

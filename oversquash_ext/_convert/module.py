@@ -99,6 +99,7 @@ class FullyAdjacent(torch.nn.Module):
         learned = torch.nn.ParameterList([edge_attr]) if is_learned else None
         vars(self).update(conv=conv, _learned=learned)
         self.register_state_dict_post_hook(_remember_options)
+        values.guard(self)
 
     def named_modules(
         self, memo: Any = None, prefix: str = "", remove_duplicate: bool = True

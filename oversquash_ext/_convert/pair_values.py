@@ -8,7 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
+from oversquash_ext._compat.checkpoints import ASSIGNS
 from oversquash_ext._convert.adapters import adapter_of
 from oversquash_ext._convert.arguments import EDGE_ARGUMENTS
 from oversquash_ext.graph._checks import as_count
@@ -45,6 +47,12 @@ class PairValues:
 
     def chosen(self) -> list[str]:
         return [name for name in EDGE_ARGUMENTS if getattr(self, name) is not None]
+
+    def guard(self, owner: torch.nn.Module) -> list[RemovableHandle]:
+        """Refuses the loads that would part `owner` from another module's learned `edge_attr`."""
+        if self.attr_path is not None or not isinstance(self.edge_attr, torch.nn.Parameter):
+            return []
+        return [owner.register_load_state_dict_pre_hook(_refuse_assigning)]
 
     def features_in(self, owner: torch.nn.Module) -> float | Tensor | None:
         return self.edge_attr if self.attr_path is None else attrgetter(self.attr_path)(owner)
@@ -83,6 +91,14 @@ class PairValues:
                 f"shape {list(shape)}"
             )
         return upload(value, like.device).to(dtype).expand(1, *shape)
+
+
+def _refuse_assigning(owner: Any, state: Any, prefix: str, metadata: Any, *_: Any) -> None:
+    if metadata.get(ASSIGNS) and not torch.__future__.get_swap_module_params_on_conversion():
+        raise RuntimeError(
+            f"The pairs of this {type(owner).__name__} take edge_attr from a parameter outside it, "
+            "and would keep the old one. Load a fresh state_dict without assign=True."
+        )
 
 
 def _checked_weight(weight: Any) -> float:

@@ -3,6 +3,7 @@
 The notes are stored in users' files. Changing them takes a new `VERSION`.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, TypedDict
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from oversquash_ext._convert.pair_values import PairValues
+from oversquash_ext._convert.patch import Runner, runner_of
 from oversquash_ext._convert.steps.totals import StepTotals
 
 KEY, VERSION = "oversquash_ext", 1
@@ -84,16 +86,25 @@ class RememberChange:
     """The `state_dict` hook of a model that `fully_adjacent` has changed."""
 
     placement: Placement
+    runners: Mapping[str, Runner]  # by the names that their layers had
     values: PairValues
     totals: StepTotals | None
     single_graph: bool
     self_pairs: bool
 
     def __call__(self, module: nn.Module, state: Any, prefix: str, metadata: Any) -> None:
-        latest = [None, None] if self.totals is None else self.totals.latest
-        in_evaluation, in_training = (None if own is None else [*own.values()] for own in latest)
+        # A layer may since have been moved, or replaced by an unchanged one.
+        places = {id(runner_of(layer)): name for name, layer in module.named_modules()}
+        names = {name: places[id(own)] for name, own in self.runners.items() if id(own) in places}
+        if not names:
+            return
+        in_evaluation, in_training = (
+            None if counts is None else [counts[name] for name in counts if name in names]
+            for counts in ([None, None] if self.totals is None else self.totals.latest)
+        )
         change: Change = {
             **self.placement,
+            "layer": list(names.values()),
             **pair_options(self.values, self.single_graph, self.self_pairs),
             "counted_steps": (in_evaluation, in_training),
         }

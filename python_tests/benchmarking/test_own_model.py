@@ -203,6 +203,43 @@ def test_a_batch_and_a_built_graph(graph):
     assert quickly(ox.accelerate(OnData()), Data(graph.x, built)).agrees
 
 
+class Pooled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.encoder = ox.accelerate(ox.fully_adjacent(Net()))
+
+    def forward(self, x, edge_index, batch):
+        return pyg.global_add_pool(self.encoder(x, edge_index, batch=batch), batch)
+
+
+def test_a_changed_part_that_is_handed_a_batch(graph):
+    seen = seen_by((model := Pooled()).encoder)
+    for outer in (model, nn.DataParallel(model.encoder)):
+        assert quickly(outer, graph.x, graph.edge_index, batch=graph.batch).agrees is None
+    assert len(seen) == 2
+
+
+def test_the_restored_copy_gets_a_tensor_for_built_pairs(graph):
+    """Only the fast form takes them, so no trial may leave it."""
+    model = pyg.GPSConv(WIDTH, pyg.GCNConv(WIDTH, WIDTH))
+    built = ox.Adjacency(graph.edge_index, NODES), ox.Complete(graph.batch)
+    assert quickly(ox.accelerate(model), graph.x, *built).agrees
+
+
+@pytest.mark.parametrize("is_changed", [False, True])
+def test_another_models_output_takes_its_gradient(graph, is_changed):
+    model, embed = Net().requires_grad_(False), nn.Linear(WIDTH, WIDTH)
+    model = ox.accelerate(model) if is_changed else model
+    assert quickly(model, embed(graph.x), graph.edge_index).agrees
+    assert embed.weight.grad is None
+
+
+def test_a_running_profiler_keeps_its_events(graph):
+    with torch.profiler.profile() as profile:
+        assert quickly(Net(), graph.x, graph.edge_index).after["peak_bytes"] is None
+    assert profile.events()
+
+
 def test_node_types(graph):
     data = HeteroData(a={"x": graph.x}, a__to__a={"edge_index": graph.edge_index})
     model = pyg.to_hetero(pyg.GraphSAGE(-1, WIDTH, 2), data.metadata())
@@ -237,7 +274,7 @@ def test_a_wrong_gradient_is_found_through_any_output(graph, pack):
 def test_the_verdict_depends_on_neither_scale_nor_size(exponent, size, error):
     values = (1 + torch.arange(size)) * 10.0**exponent
     found = _compare([values], [values * (1 - error)])
-    assert found == (error <= 1e-4, pytest.approx(error, abs=2e-7))
+    assert found[:2] == (error <= 1e-4, pytest.approx(error, abs=2e-7))
 
 
 @pytest.mark.parametrize("pack", [lambda out: out[1:], lambda out: out / 0, lambda out: (out, out)])
@@ -251,7 +288,7 @@ def test_another_shape_or_an_infinity_differs(graph, pack):
 def test_dropout_is_no_fault_and_a_fault_in_training_is(graph):
     model = Net()
     model.last.dropout = 0.5
-    assert quickly(model, graph.x, graph.edge_index).agrees
+    assert "Results agree without dropout" in str(quickly(model, graph.x, graph.edge_index))
 
     def only_in_training(own):
         own.norm.register_forward_hook(lambda norm, _, out: out * (1 + norm.training))
@@ -263,7 +300,10 @@ def test_rounding_is_no_fault(graph):
     def lossy(own):
         own.pack = lambda out: out + 1e5 - 1e5
 
-    assert quickly(Net(), graph.x, graph.edge_index, change=lossy).agrees
+    result = quickly(Net(), graph.x, graph.edge_index, change=lossy)
+    assert result.agrees
+    assert result.difference > 1e-4  # What the user's dtype loses is not hidden.
+    assert "Results agree in float64" in str(result)
 
 
 def test_a_copy_that_calls_the_original_is_refused(graph):
@@ -282,6 +322,7 @@ def test_a_copy_that_calls_the_original_is_refused(graph):
         (Net, {"change": "accelerate"}, TypeError, "function of a model"),
         (Net, {"change": nn.Identity()}, TypeError, "function of a model"),
         (Net, {"change": ox.explain}, TypeError, "must return a model"),
+        (nn.Identity, {}, ValueError, "no layer for accelerate"),
         (Net, {"turns": 0}, ValueError, "turns must be 1 or more"),
         (Net, {"turns": 1.5}, TypeError, "turns"),
         (Net, {"turn_seconds": -1}, ValueError, "turn_seconds"),

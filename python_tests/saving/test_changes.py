@@ -136,6 +136,62 @@ def test_a_model_that_was_saved_unchanged():
     assert_is_refused(ox.fully_adjacent(chain()), by_save(model), "convs.1.* was saved without")
 
 
+def test_layers_that_were_replaced_or_moved_after_the_change(saved):
+    def make():
+        return chain(*(pyg.GraphConv(5, 5) for _ in range(3)))
+
+    x, edges, batch = problem()
+    model = ox.fully_adjacent(make(), ["convs.1", "convs.2"])
+    model.convs[0], model.convs[1], model.convs[2] = model.convs[1], model.convs[0], make().convs[2]
+    (plain := make()).load_state_dict(model.state_dict())
+    expected = with_explicit_edges(plain, batch, [0])(x, edges)
+    for own in (model, ox.load(make(), saved(model))):
+        close(own(x, edges, batch=batch), expected)
+    model.convs[0] = make().convs[0]
+    assert ox.explain(ox.load(make(), by_save(model))) == "No layer of this model is changed."
+
+
+def test_accelerated_attention_without_a_graph_layer(saved):
+    model, fresh = (nn.ModuleList([pyg.GPSConv(4, None)]) for _ in range(2))
+    assert "accelerated" in ox.explain(ox.load(fresh, saved(ox.accelerate(model))))
+
+
+def test_a_model_that_was_loaded_in_inference_mode_can_train(saved):
+    model, fresh = (pyg.GAT(5, 5, 2, edge_dim=2).double() for _ in range(2))
+    ox.fully_adjacent(model, edge_attr=[1, 2])
+    with torch.inference_mode():
+        ox.load(fresh, saved(model))
+    x, edges, batch = problem()
+    for own in (model, fresh):
+        own(x, edges, batch=batch).square().sum().backward()
+    close(fresh.convs[1].lin.weight.grad, model.convs[1].lin.weight.grad)
+
+
+def test_the_meta_device_has_no_weights_to_save_or_load():
+    with pytest.raises(ValueError, match="on the meta device"):
+        by_save(chain().to("meta"))
+    with pytest.raises(ValueError, match="on the meta device"):
+        ox.load(chain().to("meta"), by_save(chain()))
+
+
+def test_weights_are_copied_from_a_state_dict_that_was_once_assigned():
+    chain().load_state_dict(state := ox.fully_adjacent(chain()).state_dict(), assign=True)
+    assert {own.dtype for own in ox.load(chain().float(), state).parameters()} == {torch.float32}
+
+
+@pytest.mark.parametrize("is_wrapper", [False, True])
+def test_assigning_never_leaves_the_pairs_with_old_features(is_wrapper):
+    model = Outer(Twice())
+    if is_wrapper:
+        model.last = ox.nn.FullyAdjacent(Weighing(), edge_attr=model.pair)
+    else:
+        ox.fully_adjacent(model.encoder, edge_attr=model.pair)
+    model = pickle.loads(pickle.dumps(copy.deepcopy(model)))
+    model.load_state_dict(model.state_dict())
+    with pytest.raises(RuntimeError, match="without assign=True"):
+        model.load_state_dict(model.state_dict(), assign=True)
+
+
 def test_the_layer_that_an_example_found(saved):
     plain, (x, edges, batch) = chain(order=[1, 0]), problem()
     file = saved(ox.fully_adjacent(copy.deepcopy(plain), example=(x, edges)))

@@ -101,12 +101,17 @@ def test_wrong_arguments(model, tmp_path):
         ox.save(model.state_dict(), tmp_path / "model.pt")
     with pytest.raises(TypeError, match="a path or an open binary file"):
         ox.load(model, None)
+    with pytest.raises(TypeError, match="a path or an open binary file"):
+        ox.save(model, io.StringIO())
+    ox.save(model, file := io.BytesIO())
+    with pytest.raises(ValueError, match=r"seek\(0\)"):
+        ox.load(model, file)
 
 
 def test_no_damage_goes_unseen(model):
     ox.save(model, file := io.BytesIO())
     content, draw, refusals = file.getvalue(), random.Random(0), []
-    for place in draw.sample(range(len(content)), 60):
+    for place in draw.sample(range(1, len(content)), 60):
         flipped = bytearray(content)
         flipped[place] ^= 1 << draw.randrange(8)
         for damaged in (content[:place], flipped):

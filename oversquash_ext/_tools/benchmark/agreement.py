@@ -16,6 +16,7 @@ Pair = tuple[Entrant, Entrant]
 class Agreement(NamedTuple):
     agrees: bool | None
     difference: float | None
+    compared: str | None = "as timed"
 
 
 def _compare(expected: list[Tensor], actual: list[Tensor]) -> Agreement:
@@ -69,10 +70,12 @@ def check(
         return found
     if not _compare(pair[0].results(), pair[0].results()).agrees:
         _stop_dropout(model)  # Our attention dropout has a random stream of its own.
-        if (found := _from_the_same_streams(pair_of(model, inputs), cards)).agrees:
+        found = _from_the_same_streams(pair_of(model, inputs), cards)
+        if (found := found._replace(compared="without dropout")).agrees:
             return found
     try:  # Rounding can send a few maxima and ReLUs the other way, which moves whole gradients.
         exact = _from_the_same_streams(pair_of(model.double(), _in_float64(inputs)), cards)
     except (RuntimeError, TypeError, ValueError):  # The model, or its device, has no float64.
         return found
-    return exact if exact.agrees else found
+    # The difference stays that of the user's dtypes, since float64 also turns off autocast.
+    return found._replace(agrees=True, compared="in float64") if exact.agrees else found

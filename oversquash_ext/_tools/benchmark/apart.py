@@ -1,11 +1,12 @@
 """Keeps the user's model out of the race, though its copies' closures may still reach it."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 from torch import nn
-from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.jit import ScriptModule
 
 from oversquash_ext._convert.copying import trial_copy
 from oversquash_ext._convert.state.attributes import preserved
@@ -32,20 +33,21 @@ def left_as_it_is(model: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def never_called(model: nn.Module) -> Iterator[None]:
-    """Raises before a part of it runs that a change could matter to: both sides would time that."""
-    names = {
-        id(module): name or type(module).__name__
-        for name, module in model.named_modules()
-        if list(module.parameters()) or hasattr(module, "propagate")
-    }
+    """Raises before a part of it runs that a change could matter to: both sides would time that.
 
-    def refuse(module: nn.Module, args: Any) -> None:
-        if id(module) in names:
-            raise ValueError(
-                f"A copy of the model still calls '{names[id(module)]}' of the original, most "
-                "likely from a lambda or a nested function, which cannot be copied. Make that a "
-                "method of the model."
-            )
-
-    with register_module_forward_pre_hook(refuse):
+    A global hook would do, but takes the copy's layers off their fast forms.
+    """
+    with ExitStack() as hooks:
+        for name, module in model.named_modules():
+            matters = list(module.parameters()) or hasattr(module, "propagate")
+            if matters and not isinstance(module, ScriptModule):  # That takes no hooks.
+                refuse = partial(_refuse, name or type(module).__name__)
+                hooks.enter_context(module.register_forward_pre_hook(refuse))
         yield
+
+
+def _refuse(name: str, module: nn.Module, args: Any) -> None:
+    raise ValueError(
+        f"A copy of the model still calls '{name}' of the original, most likely from a lambda or "
+        "a nested function, which cannot be copied. Make that a method of the model."
+    )

@@ -11,7 +11,7 @@ from torch import nn
 
 from oversquash_ext import _native
 from oversquash_ext._common.measure import TURN_SECONDS, TURNS, take_turns
-from oversquash_ext._convert.api import accelerate, restore
+from oversquash_ext._convert.api import accelerate, parts_to_accelerate
 from oversquash_ext._convert.copying import random_streams_kept
 from oversquash_ext._convert.dry_run import tensors_in
 from oversquash_ext._convert.find_layers import check_model
@@ -23,7 +23,7 @@ from oversquash_ext._tools.benchmark.entrant import (
     Inputs,
     contexts_in,
     fully_adjacent_parts,
-    with_listed_edges,
+    restored,
 )
 from oversquash_ext._tools.benchmark.result import Benchmark, timing
 from oversquash_ext.graph._checks import as_count
@@ -54,9 +54,10 @@ def benchmark(
         model: any module. If it has been through `accelerate` or `fully_adjacent` and no `change`
             is given, it is raced against its restored copy. Lazy weights are made in the copies.
         *args: the model's input, such as `x` [N, F] and `edge_index` [2, E], or a PyG `Batch`.
-            Where an accelerated `model` is handed an `Adjacency`, its restored copy gets the edges.
+            Where an accelerated `model` is handed built graphs, its restored copy gets tensors.
         change: a function that changes a model in place, or returns another: `fully_adjacent`,
-            `torch.compile` or your own. By default `accelerate`.
+            `torch.compile` or your own, such as `lambda model: ox.fully_adjacent(model, steps=-1)`.
+            By default `accelerate`.
         backward: also time the backward pass, from a dense gradient for each tensor in the output,
             be that a tuple, a dict or a `Data`. Otherwise the model runs under `torch.no_grad`.
         turns: the number of turns that each side takes.
@@ -93,6 +94,8 @@ def benchmark(
             "change must be a function of a model, such as oversquash_ext.fully_adjacent, not "
             f"{type(change).__name__}"
         )
+    if change is None and not contexts_in(model):
+        _refuse_nothing_to_accelerate(model)
     check_finite(turn_seconds, "turn_seconds")
     if as_count(turns, "turns") < 1 or turn_seconds < 0:
         raise ValueError(
@@ -106,7 +109,7 @@ def benchmark(
         source = _with_weights(model, inputs, backward)
         pair_of = partial(_pair, change=change, backward=backward)
         before, after = pair = pair_of(source, inputs)
-        found = agreement.Agreement(None, None)
+        found = agreement.Agreement(None, None, None)
         if fully_adjacent_parts(before.model) == fully_adjacent_parts(after.model):
             found = agreement.check(pair, source, inputs, pair_of, cards)
         del source
@@ -141,6 +144,16 @@ def _refuse_a_changed_part(model: nn.Module) -> None:
         )
 
 
+def _refuse_nothing_to_accelerate(model: nn.Module) -> None:
+    try:
+        parts_to_accelerate(model)
+    except ValueError:
+        raise ValueError(
+            f"This {type(model).__name__} holds no layer for accelerate, which is the default "
+            "change. Pass change=..., a function that changes the model or returns another."
+        ) from None
+
+
 def _device_of(model: nn.Module, inputs: Inputs) -> torch.device:
     tensors = itertools.chain(model.parameters(), model.buffers(), tensors_in(inputs))
     devices = {own.device for own in tensors if own.device.type != "cpu"}
@@ -165,10 +178,8 @@ def _pair(
     source: nn.Module, inputs: Inputs, change: Change | None, backward: bool
 ) -> agreement.Pair:
     before, after, plain_inputs = copy_of(source), copy_of(source), inputs
-    if change is None and (contexts := contexts_in(source)):
-        restore(before)
-        if any(context.unpacks_graphs for context in contexts):
-            plain_inputs = with_listed_edges(inputs)
+    if change is None and contexts_in(source):
+        plain_inputs = restored(before, inputs)
     elif (changed := (change or accelerate)(after)) is not None:
         if not isinstance(changed, nn.Module):
             raise TypeError(f"change must return a model or None, not {type(changed).__name__}")

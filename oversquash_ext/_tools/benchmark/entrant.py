@@ -1,17 +1,21 @@
 """One side of the race: a model of our own, with input of its own."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from oversquash_ext._common.measure import peak_bytes
+from oversquash_ext._compat.profiler import is_profiling
 from oversquash_ext._compat.tensors import tree_leaves
-from oversquash_ext._convert.arguments import as_edge_index, model_signature
+from oversquash_ext._convert.api import restore
+from oversquash_ext._convert.arguments import Signature, as_edge_index, model_signature
 from oversquash_ext._convert.batches import without_added
 from oversquash_ext._convert.context import ModelContext, context_of
 from oversquash_ext._convert.copying import trial_copy
 from oversquash_ext._convert.dry_run import tensors_in
+from oversquash_ext._convert.two_sets import is_between
 from oversquash_ext.graph import Adjacency, Complete, EdgesAndPairs
 
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]
@@ -32,10 +36,41 @@ def _built_graphs(inputs: Inputs) -> list[Any]:
     return [own for own in tree_leaves(opened) if isinstance(own, kinds)]
 
 
-def with_listed_edges(inputs: Inputs) -> Inputs:
-    """Puts its edge_index in the place of each `Adjacency`."""
-    built = [own for own in _built_graphs(inputs) if isinstance(own, Adjacency)]
-    return trial_copy(inputs, {id(own): as_edge_index(own) for own in built})
+def _without_added(signature: Signature, module: nn.Module, *inputs: Any) -> Inputs:
+    call = signature.bind(*inputs)
+    return without_added(signature, call, "batch", "batch_dict", "mask").unbind()
+
+
+def _restore_with_callers(model: nn.Module) -> None:
+    """The model's own code may hand a changed part the keywords that only the change accepts."""
+    parts = [own for own in list(model.modules())[1:] if context_of(own) is not None]
+    restore(model)
+    for part in parts:
+        hook = partial(_without_added, model_signature(part))
+        part.register_forward_pre_hook(hook, with_kwargs=True)
+
+
+def restored(model: nn.Module, inputs: Inputs) -> Inputs:
+    """Restores the model, and returns the input with tensors for the graphs that it cannot take."""
+    tensors: dict[int, Any] = {}
+    unpacks_graphs = any(context.unpacks_graphs for context in contexts_in(model))
+    for graph in _built_graphs(inputs) if unpacks_graphs else ():
+        if isinstance(graph, Adjacency):
+            tensors[id(graph)] = as_edge_index(graph)
+        elif isinstance(graph, Complete) and _is_just_a_batch(graph):
+            tensors[id(graph)] = graph.batch
+    _restore_with_callers(model)
+    return trial_copy(inputs, _as_leaves(inputs) | tensors)
+
+
+def _is_just_a_batch(pairs: Complete) -> bool:
+    return pairs.self_pairs and not is_between(pairs)
+
+
+def _as_leaves(inputs: Inputs) -> dict[int, Any]:
+    """Another model's output still takes a gradient."""
+    computed = [own for own in tensors_in(inputs) if not own.is_leaf]
+    return {id(own): own.detach().clone().requires_grad_() for own in computed}
 
 
 class Entrant:
@@ -43,10 +78,9 @@ class Entrant:
 
     def __init__(self, model: nn.Module, inputs: Inputs, backward: bool) -> None:
         if not fully_adjacent_parts(model):
-            signature, added = model_signature(model), ("batch", "batch_dict", "mask")
-            inputs = without_added(signature, signature.bind(*inputs), *added).unbind()
+            inputs = _without_added(model_signature(model), model, *inputs)
         self.model, self.backward = model, backward
-        self._original = self._inputs = trial_copy(inputs)
+        self._original = self._inputs = trial_copy(inputs, _as_leaves(inputs))
         # They never change, and keep what layers derive from them, as in a user's loop.
         self._graphs = {id(graph): graph for graph in _built_graphs(self._original)}
         self._upstream: dict[tuple[Any, ...], Tensor] = {}
@@ -81,9 +115,11 @@ class Entrant:
         return self._upstream[key]
 
     def peak_bytes(self, device: torch.device) -> int | None:
+        if device.type != "cuda" and (device.type != "cpu" or is_profiling()):
+            return None
         self.prepare()
         _held = tensors_in(self._inputs)  # A step that drops one must not count that as a saving.
-        return peak_bytes(self.step, device) if device.type in ("cpu", "cuda") else None
+        return peak_bytes(self.step, device)
 
     def results(self) -> list[Tensor]:
         """Runs a step, and returns each output and then all gradients as one vector.

@@ -27,12 +27,15 @@ class Benchmark:
         ratio: the median time before the change over that after it. Above 1, the change gains.
         before: the `median_seconds` of a call, the two `quartile_seconds`, the number of `calls`,
             and `peak_bytes`. That is the most tensor memory that a call holds beyond its input
-            and the weights, or None on a device other than the CPU and CUDA.
+            and the weights, or None on other devices than the CPU and CUDA, and on the CPU
+            within torch's profiler.
         after: the same for the changed model.
         agrees: whether the outputs, and the gradients if they were timed, are the same up to
             rounding. None if the change makes a layer fully adjacent, so that they must differ.
-        difference: the largest relative error, by norm, of an output or of all gradients together.
-            None if they were not compared, or differ in shape or in where they are finite.
+        difference: the largest relative error, by norm, of an output or of all gradients together,
+            in the dtypes that were timed. None if they were not compared, or differ in shape or in
+            where they are finite.
+        compared: how `agrees` was settled: "as timed", "without dropout" or "in float64".
         set_up: what was timed and where: `backward`, `training`, `device`, `threads`,
             `instruction_set` and `torch`.
 
@@ -49,6 +52,7 @@ class Benchmark:
     after: Record
     agrees: bool | None
     difference: float | None
+    compared: str | None
     set_up: Record
 
     def to_dict(self) -> Record:
@@ -61,7 +65,7 @@ class Benchmark:
             >>> from torch_geometric.nn import GCN
             >>> x, edge_index = torch.randn(100, 16), torch.randint(100, (2, 400))
             >>> list(ox.benchmark(GCN(16, 16, 2), x, edge_index, turn_seconds=0).to_dict())
-            ['ratio', 'before', 'after', 'agrees', 'difference', 'set_up']
+            ['ratio', 'before', 'after', 'agrees', 'difference', 'compared', 'set_up']
         """
         return asdict(self)
 
@@ -89,7 +93,10 @@ class Benchmark:
         if self.agrees is None:
             return "Results are not compared, since a fully-adjacent layer changes them."
         size = "" if self.difference is None else f" (relative difference {self.difference:.0e})"
-        return f"Results {'agree' if self.agrees else 'DIFFER'}{size}."
+        if self.compared == "in float64":
+            return f"Results agree in float64, but round otherwise in their own dtypes{size}."
+        how = "" if self.compared == "as timed" else f" {self.compared}"
+        return f"Results {'agree' if self.agrees else 'DIFFER'}{how}{size}."
 
 
 def _cells(found: Record) -> list[str]:

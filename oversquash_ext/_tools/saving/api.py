@@ -1,13 +1,14 @@
 """`save` and `load`."""
 
 import copy
+import io
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from oversquash_ext._common.errors import UserError
@@ -48,6 +49,7 @@ def save(model: nn.Module, path: File, **extra: Any) -> None:
     with _refusing("save", path, "write"):
         plain = partial(names.plain_name, is_parallel=names.is_parallel(model))
         state = model.state_dict()
+        _refuse_meta(state)
         if lazy := [key for key, own in state.items() if is_lazy(own)]:
             raise UserError(f"'{lazy[0]}' has no shape yet. Call the model once before.")
         file.write(path, names.renamed(state, plain), _changes_of(model, plain), extra)
@@ -82,6 +84,7 @@ def load(model: Model, path: File | Mapping[str, Any]) -> Model:
     """
     check_model(model)
     with _refusing("load", path, "keys" if isinstance(path, Mapping) else "read"):
+        _refuse_meta(model.state_dict())
         state, saved = file.contents(path if isinstance(path, Mapping) else file.read(path))
         plain = partial(names.plain_name, is_parallel=names.is_parallel(model))
         own_name = names.names_in(model, plain)
@@ -106,13 +109,22 @@ def load(model: Model, path: File | Mapping[str, Any]) -> Model:
 @contextmanager
 def _refusing(action: str, path: object, method: str) -> Iterator[None]:
     is_path = isinstance(path, (str, os.PathLike))
-    if not (is_path or hasattr(path, method)):
+    if not (is_path or hasattr(path, method)) or isinstance(path, io.TextIOBase):
         raise TypeError(f"path must be a path or an open binary file, not {type(path).__name__}")
     try:
         yield
     except UserError as error:
         title = path if is_path else "the checkpoint"
         raise ValueError(f"Cannot {action} {title}: {error}") from error.__cause__
+
+
+def _refuse_meta(state: Mapping[str, Any]) -> None:
+    for key, own in state.items():
+        if isinstance(own, Tensor) and own.is_meta:
+            raise UserError(
+                f"'{key}' is on the meta device, which holds no values. Build the model on a real "
+                "one."
+            )
 
 
 def _changes_of(model: nn.Module, plain: names.Rename) -> Changes:

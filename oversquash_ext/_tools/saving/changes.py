@@ -10,8 +10,12 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from oversquash_ext._common.errors import UserError
-from oversquash_ext._convert.api import accelerate, prepare_change, unchanged_layers
-from oversquash_ext._convert.find_layers import graph_layers
+from oversquash_ext._convert.api import (
+    accelerate,
+    parts_to_accelerate,
+    prepare_change,
+    unchanged_layers,
+)
 from oversquash_ext._convert.pair_values import PairValues
 from oversquash_ext._convert.remembering import Change, Notes, PairOptions
 from oversquash_ext._tools.saving.names import Rename, joined
@@ -121,7 +125,7 @@ def prepare_missing(
         for name in reversed(saved["accelerated"]):  # A layer serves the first to claim it.
             if name not in present["accelerated"]:
                 owner = model.get_submodule(own_name(name))
-                graph_layers(owner)
+                parts_to_accelerate(owner)
                 steps[owner, "accelerate"] = partial(accelerate, owner)
     except (AttributeError, TypeError, ValueError) as error:
         raise UserError(f"its changes do not fit this {type(model).__name__}. {error}") from error
@@ -137,7 +141,8 @@ def _prepare(model: nn.Module, name: str, change: Change, own_name: Rename) -> C
     if isinstance(features, str):
         features = attrgetter(own_name(features))(model)
     elif isinstance(features, Tensor):
-        features = features.clone()  # A `state_dict` in memory shares it with its model.
+        with torch.inference_mode(False):  # Or the model could not be trained later.
+            features = features.clone()  # A `state_dict` in memory shares it with its model.
     values = PairValues(
         owner, change["edge_weight"], features, change["edge_type"], change["max_pairs"]
     )

@@ -56,6 +56,8 @@ def _code_in(content: bytes) -> list[str]:
 
 def read(file: File) -> Any:
     content = Path(file).read_bytes() if isinstance(file, (str, os.PathLike)) else file.read()
+    if not content:
+        raise UserError("it is empty, or an open file at its end, which needs seek(0).")
     try:
         files.check_archive(zipfile.ZipFile(io.BytesIO(content)), len(content))
         return torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from oversquash_ext._compat.checkpoints import COMPILED_CHILD, metadata_of, state_with
+from oversquash_ext._compat.checkpoints import ASSIGNS, COMPILED_CHILD, metadata_of, state_with
 
 Rename = Callable[[str], str]
 
@@ -51,4 +51,5 @@ def renamed(state: Mapping[str, Any], rename: Rename) -> dict[str, Any]:
     metadata: dict[str, Any] = {}
     for name, own in metadata_of(state).items():
         metadata.setdefault(rename(name), {}).update(own)
+        metadata[rename(name)].pop(ASSIGNS, None)
     return state_with(((rename(key), value) for key, value in state.items()), metadata)
