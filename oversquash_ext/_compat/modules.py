@@ -111,7 +111,8 @@ def attribute_names(owner: Any) -> Iterable[str]:
     if not isinstance(owner, nn.Module):
         return list(vars(owner))
     own = [name for name in vars(owner) if name not in _MODULE_INTERNALS]
-    return [*own, *owner._parameters, *owner._buffers]
+    # A scripted module's tables cannot be iterated.
+    return [*own, *owner._parameters.keys(), *owner._buffers.keys()]
 
 
 def holds(owner: Any, name: str) -> bool:
