@@ -146,7 +146,17 @@ def add_self_loops(
 def check_batch(verdicts: Tensor, batch: Tensor, edge_index: Tensor, /) -> None: ...
 
 # gru_gates.cpp
-def gru_gates_backward(*matrices: Tensor) -> None: ...
+def gru_gates_backward(
+    of_driven: Tensor,
+    of_held: Tensor,
+    of_state: Tensor,
+    grad: Tensor,
+    held: Tensor,
+    state: Tensor,
+    gates: Tensor,
+    candidate: Tensor,
+    /,
+) -> None: ...
 
 # host_edges.cpp
 class HostEdges:

@@ -36,12 +36,14 @@ class _GruGates(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Grads:
-        driven, held, state, *found = ctx.saved_tensors
+        driven, held, state, gates, candidate = ctx.saved_tensors
         if not is_last_derivative(grad):
             inputs = driven, held, state
             return plain.vjp(lambda *x: _steps(*x)[0], grad, ctx.needs_input_grad, *inputs)
         grads = empty_like(held), empty_like(held), empty_like(state)
-        binary.gru_gates_backward(*grads, dense_rows(grad), held, dense_rows(state), *found)
+        binary.gru_gates_backward(
+            *grads, dense_rows(grad), held, dense_rows(state), gates, candidate
+        )
         return grads
 
 
