@@ -66,6 +66,12 @@ def may_break_graph() -> bool:
     return not (tracer.one_graph or tracer.export or tracer.error_on_graph_break)
 
 
+@runs_while_tracing
+def is_exporting_onnx() -> bool:
+    """Whether `torch.onnx.export` is tracing. Asked directly, its strict tracer always says no."""
+    return torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export()
+
+
 def never_compiled(function: Function) -> Function:
     """Keeps torch.compile off a function that uncompiled code calls, and off all that it calls.
 

@@ -2,6 +2,7 @@
 
 from oversquash_ext._compat.dispatch import is_eager
 from oversquash_ext._library.autograd import Grads, Needs, bilinear_jvp, keep
+from oversquash_ext._library.onnx import onnx_form
 from oversquash_ext._library.register import (
     define,
     define_composite,
@@ -18,5 +19,6 @@ __all__ = [
     "define_differentiable",
     "is_eager",
     "keep",
+    "onnx_form",
     "refuse_jit_trace",
 ]

@@ -6,8 +6,9 @@ from typing import Any, ParamSpec, TypeVar, cast
 import torch
 
 from oversquash_ext._compat.dispatch import bare_apply, below_autograd, is_eager, is_profiling
-from oversquash_ext._compat.tracing import is_jit_tracing, is_transformed
+from oversquash_ext._compat.tracing import is_exporting_onnx, is_jit_tracing, is_transformed
 from oversquash_ext._library.autograd import Derivatives, Grads, needs_autograd
+from oversquash_ext._library.onnx import run_onnx_form
 from oversquash_ext._library.signature import Signature
 from oversquash_ext._library.vmap import Dims, vmap_rule
 
@@ -25,12 +26,13 @@ def define(
     host, torch.compile keeps it out of CUDA graphs.
     """
     op = _register(schema, kernel, fake, (), *[torch.Tag.cudagraph_unsafe] * reads_back)
+    name = schema.partition("(")[0]
 
     def call(*args: Any) -> Any:
         if is_eager(args) and not is_profiling():
             return kernel(*args)
         refuse_jit_trace()
-        return op(*args)
+        return run_onnx_form(name, args) if is_exporting_onnx() else op(*args)
 
     return call
 
@@ -66,7 +68,7 @@ def define_differentiable(
             return apply_kernel(*args) if needs_autograd(args) else run_kernel(*args)
         refuse_jit_trace()
         if torch.compiler.is_compiling():
-            return op(*flatten(args))
+            return run_onnx_form(name, args) if is_exporting_onnx() else op(*flatten(args))
         if is_transformed():
             return transformable.apply(*args)
         return recorded.apply(*args) if needs_autograd(args) else dispatch(*args)

@@ -4,6 +4,7 @@ These functions trust their input, and are not public. Given one of the `blocks`
 lists all pairs computes only those targets, and zeros for the others.
 """
 
+from oversquash_ext.reference import _onnx  # noqa: F401 (It registers each op's ONNX form.)
 from oversquash_ext.reference._aggregate import aggregate
 from oversquash_ext.reference._attention import Settings, attention, attention_with_lse
 from oversquash_ext.reference._film_sum import ACTIVATIONS, film_sum

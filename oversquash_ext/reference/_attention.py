@@ -7,7 +7,7 @@ from oversquash_ext.graph._csr import CsrCsc
 from oversquash_ext.graph._two_sets import PairEnds
 from oversquash_ext.reference._dropout import keeps
 from oversquash_ext.reference._listing import list_edges, list_pairs
-from oversquash_ext.reference._scatter import accumulator, scatter_rows
+from oversquash_ext.reference._scatter import accumulator, scatter_rows, sum_rows
 
 
 class Settings(NamedTuple):
@@ -77,8 +77,7 @@ def attention_with_lse(
     if seed is not None:
         factor = 1 / (1 - settings.dropout) if settings.dropout < 1 else 0
         shares = shares * keeps(seed, *counter, heads, settings.dropout) * factor
-    messages = shares.unsqueeze(2) * v
-    out = messages.new_zeros(query.size(0), heads, width).index_add(0, target, messages)
+    out = sum_rows(shares.unsqueeze(2) * v, target, query.size(0))
     return out.to(value.dtype), lse
 
 

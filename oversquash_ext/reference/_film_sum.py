@@ -7,6 +7,7 @@ from torch.nn import functional
 from oversquash_ext.graph._csr import CsrCsc
 from oversquash_ext.graph._two_sets import PairEnds
 from oversquash_ext.reference._listing import list_edges, list_pairs
+from oversquash_ext.reference._scatter import sum_rows
 
 # Beside these there is "leaky_relu", which takes a slope.
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -37,4 +38,4 @@ def film_sum(
     z = (x[source] if gate is None else gate[target] * x[source]) + shift[target]
     leaks = activation == "leaky_relu"
     messages = functional.leaky_relu(z, slope) if leaks else ACTIVATIONS[activation](z)
-    return torch.zeros_like(shift).index_add(0, target, messages)
+    return sum_rows(messages, target, shift.size(0))

@@ -1,8 +1,8 @@
-import torch
 from torch import Tensor
 
 from oversquash_ext.graph._two_sets import PairEnds
 from oversquash_ext.reference._listing import list_pairs
+from oversquash_ext.reference._scatter import sum_rows
 
 
 def gated_sum(
@@ -12,4 +12,4 @@ def gated_sum(
     source, target = list_pairs(graphs, self_pairs, own.size(1), None)
     z = own[target] + far[source]
     gate = z.sigmoid() * (-z).sigmoid() if by_slope else z.sigmoid()
-    return torch.zeros_like(own).index_add(0, target, gate * value[source])
+    return sum_rows(gate * value[source], target, own.size(0))

@@ -1,22 +1,41 @@
 """Lists a graph's pairs as (sources, targets), for references that visit each one."""
 
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from oversquash_ext._compat.tracing import assume, is_exporting_onnx
 from oversquash_ext.graph._csr import CsrCsc
 from oversquash_ext.graph._two_sets import PairEnds
+from oversquash_ext.reference._scatter import count_rows
 
 MAX_LISTED = 2**27
 BLOCK_VALUES = 2**20
+
+
+def repeated(counts: Tensor, total: int | None = None) -> Tensor:
+    """Each number i, `counts[i]` times. `total` is the length of that, if it is known."""
+    if not is_exporting_onnx():
+        return torch.repeat_interleave(counts.long(), output_size=total)
+    # There, repeat_interleave would compare each count with each place.
+    total = as_size(counts.sum()) if total is None else total
+    return count_rows(counts.long().cumsum(0), total + 1).cumsum(0)[:-1]
+
+
+def as_size(count: Tensor) -> int:
+    """A size that a traced program reads from its data."""
+    size: Any = count.item()
+    assume(size >= 0)
+    return size
 
 
 def list_edges(csr: CsrCsc, loops: int) -> tuple[Tensor, Tensor, Tensor]:
     assert csr.target_ptr is not None
     assert csr.edge_by_target is not None
     source, edge = csr.sources.long(), csr.edge_by_target.long()
-    target = torch.repeat_interleave(csr.target_ptr.diff().long(), output_size=source.size(0))
+    target = repeated(csr.target_ptr.diff(), source.size(0))
     if loops == 0:
         return source, target, edge
     kept = (source != target) | (target >= loops)
@@ -58,7 +77,7 @@ def list_pairs(
             f"{pairs:,} pairs of {channels} channels exceed the limit of {MAX_LISTED:,} values: "
             "use smaller graphs or batches."
         )
-    target = torch.repeat_interleave(degrees)
+    target = repeated(degrees)
     shift = graphs.source_offsets[graphs.target_batch] - (degrees.cumsum(0) - degrees)
     place = torch.arange(target.size(0), device=target.device) + shift[target]
     source = graphs.source_perm[place].long()

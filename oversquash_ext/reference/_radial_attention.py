@@ -5,6 +5,7 @@ from oversquash_ext.graph._two_sets import PairEnds
 from oversquash_ext.reference._attention import Settings, _softmax
 from oversquash_ext.reference._dropout import keeps
 from oversquash_ext.reference._listing import list_pairs
+from oversquash_ext.reference._scatter import sum_rows
 
 
 def spline_of(radial: Tensor) -> Tensor:
@@ -67,4 +68,4 @@ def radial_attention(
     if seed is not None:
         factor = 1 / (1 - settings.dropout) if settings.dropout < 1 else 0
         shares = shares * keeps(seed, target, source, heads, settings.dropout) * factor
-    return torch.zeros_like(query).index_add(0, target, shares.unsqueeze(2) * value[source])
+    return sum_rows(shares.unsqueeze(2) * value[source], target, query.size(0))

@@ -1,0 +1,9 @@
+"""Each op in steps that `torch.onnx.export` translates rightly, for any sizes.
+
+A form gives an op's results, but no derivatives. What only a backward pass or a kernel would read
+is left empty. The exporter drops every array that nothing reads, and the sort that made it.
+"""
+
+from oversquash_ext.reference._onnx import aggregate, attention, checks, graphs, messages
+
+__all__ = ["aggregate", "attention", "checks", "graphs", "messages"]
