@@ -7,10 +7,11 @@ from typing import Any
 from torch import Tensor
 
 from oversquash_ext._compat.dispatch import may_carry_tangents
-from oversquash_ext._compat.tracing import is_traced
+from oversquash_ext._compat.tracing import is_exporting_onnx, is_traced
 from oversquash_ext._convert.arguments import Call
 from oversquash_ext._convert.lazy_edges.scope import Scope
 from oversquash_ext._convert.lazy_edges.tensor import LazyTensor, replaced
+from oversquash_ext._convert.onnx_scatters import TranslatableScatters
 from oversquash_ext._convert.plans import UNKNOWN_CLASS, Plan, Route, Unsupported
 from oversquash_ext._convert.rules.factories import WatchingFactories
 
@@ -21,6 +22,14 @@ LOWERED = "its own code, lowered to"
 def can_be_lazy() -> bool:
     """Tracers and forward-mode derivatives do not see through a lazy tensor."""
     return not (is_traced() or may_carry_tangents())
+
+
+def run_on_real_edges(forward: Callable[[Call, Any], Any], call: Call, layer: Any) -> Any:
+    """Returns the layer's result, where its edges cannot be lazy."""
+    if not is_exporting_onnx():
+        return forward(call, layer)
+    with TranslatableScatters():
+        return forward(call, layer)
 
 
 def run_lazily(scope: Scope, forward: Callable[[Call, Any], Any], call: Call, layer: Any) -> Any:

@@ -27,7 +27,14 @@ from oversquash_ext._convert.call import (
     is_features,
 )
 from oversquash_ext._convert.context import ModelContext
-from oversquash_ext._convert.lazy_call import TRACED, also, can_be_lazy, route_of, run_lazily
+from oversquash_ext._convert.lazy_call import (
+    TRACED,
+    also,
+    can_be_lazy,
+    route_of,
+    run_lazily,
+    run_on_real_edges,
+)
 from oversquash_ext._convert.lazy_edges.scope import Scope
 from oversquash_ext._convert.lazy_edges.tensor import LazyTensor
 from oversquash_ext._convert.pass_graphs import PassGraphs
@@ -143,7 +150,7 @@ class AcceleratedForward(LayerRunner):
         if self.goes_by_identity or not can_be_lowered(layer):
             return call.run(layer), why
         if not can_be_lazy():
-            return call.run(layer), also(why, TRACED)
+            return run_on_real_edges(Call.run, call, layer), also(why, TRACED)
         name = self.signature.edges_in(call)
         edges: Any = call.arguments.get(name)
         edges = edges.materialize() if isinstance(edges, LazyTensor) else edges

@@ -19,7 +19,14 @@ from oversquash_ext._convert.call import (
     is_features,
 )
 from oversquash_ext._convert.inspection.watch import watched
-from oversquash_ext._convert.lazy_call import TRACED, also, can_be_lazy, route_of, run_lazily
+from oversquash_ext._convert.lazy_call import (
+    TRACED,
+    also,
+    can_be_lazy,
+    route_of,
+    run_lazily,
+    run_on_real_edges,
+)
 from oversquash_ext._convert.lazy_edges.forms import leaves_of
 from oversquash_ext._convert.lazy_edges.scope import Scope
 from oversquash_ext._convert.pair_arguments import PairArguments, Pairs
@@ -202,7 +209,7 @@ class FullyAdjacentForward(LayerRunner):
         forward: Forward,
     ) -> tuple[Any, Route]:
         """Runs `forward` on a call with edges, and hides what the layer remembers of any graph."""
-        run = forward if scope is None else partial(run_lazily, scope, forward)
+        run = partial(run_on_real_edges if scope is None else partial(run_lazily, scope), forward)
         run = watched(self, layer, run, is_own_code=True)
         nodes = min(pairs.complete.num_sources, pairs.complete.num_targets)
         out = self.memory.run(layer, call, self.signature.edges_in(call), nodes, run)

@@ -20,7 +20,7 @@ def onnx_form(name: str) -> Callable[[Form], Form]:
 def run_onnx_form(name: str, args: tuple[Any, ...]) -> Any:
     if name not in _FORMS:
         raise NotImplementedError(
-            f"The model needs the op oversquash_ext::{name}, which standard ONNX ops cannot "
-            "express. torch.export can keep it: see docs/deploy.md."
+            f"The model needs the op oversquash_ext::{name}, which has no ONNX form. Use "
+            "torch.export, which keeps the op."
         )
     return _FORMS[name](*args)

@@ -6,6 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from oversquash_ext._compat.tracing import is_exporting_onnx
 from oversquash_ext.graph._adjacency import Adjacency
 from oversquash_ext.graph._cache import built_for_training
 from oversquash_ext.graph._checks import (
@@ -135,10 +136,11 @@ class Complete(GraphValue):
     def _of_equal_sizes(cls, count: int, size: int, device: torch.device, self_pairs: bool) -> Self:
         """`count` graphs of `size` nodes, one after another. It does not synchronise a GPU."""
         check_elements((count, size), "the batch")
+        dtype = torch.int64 if is_exporting_onnx() else torch.int32  # See reference/_onnx.
         ptr, host_ptr = (
-            torch.arange(count + 1, dtype=torch.int32, device=own) * size for own in (device, "cpu")
+            torch.arange(count + 1, dtype=dtype, device=own) * size for own in (device, "cpu")
         )
-        nodes = torch.arange(count * size, dtype=torch.int32, device=device)
+        nodes = torch.arange(count * size, dtype=dtype, device=device)
         graphs = Segments(ptr, nodes, nodes // torch.sym_max(size, 1))
         return cls._of(MeasuredSegments(graphs, extents_of(ptr, size, size), host_ptr), self_pairs)
 

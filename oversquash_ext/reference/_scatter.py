@@ -12,7 +12,7 @@ def accumulator(dtype: torch.dtype) -> torch.dtype:
 def sum_rows(rows: Tensor, index: Tensor, size: int) -> Tensor:
     """Sums the `rows` [E, ...] that share an `index` [E]. Returns [size, ...]."""
     zeros = rows.new_zeros(size, *rows.shape[1:])
-    if is_exporting_onnx():  # index_add becomes ScatterND, whose threads race in onnxruntime.
+    if is_exporting_onnx():  # index_add becomes ScatterND, where a runtime's threads may race.
         return zeros.scatter_add(0, _spread(index, rows), rows)
     return zeros.index_add(0, index, rows)
 

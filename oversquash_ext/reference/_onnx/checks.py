@@ -6,7 +6,6 @@ failed check gathers at its `Fault`'s number. docs/deploy.md lists them.
 
 from enum import IntEnum
 
-import torch
 from torch import Tensor
 
 from oversquash_ext._library import onnx_form
@@ -47,4 +46,4 @@ def checked_mask(mask: Tensor) -> Tensor:
 
 @onnx_form("table_rows")
 def table_rows(rows: Tensor, size: int, name: str, table_name: str) -> Tensor:
-    return in_range(rows, size).to(torch.int32)
+    return in_range(rows, size)

@@ -25,7 +25,7 @@ def group_unchecked(index: Tensor, size: int) -> Segments:
     index = index.long()
     ptr = pad(count_rows(index, size), (1, 0)).cumsum(0)
     perm = (index * index.size(0) + _numbers(index)).sort().indices  # No two keys tie.
-    return Segments(ptr.int(), perm.int(), index.int())
+    return Segments(ptr, perm, index)
 
 
 @onnx_form("group")
@@ -50,11 +50,11 @@ def group_two_sets(sources: Tensor, targets: Tensor, size: int | None) -> tuple[
 
 
 def _both_ways(source: Tensor, target: Tensor, sources: int, targets: int) -> tuple[Tensor, ...]:
-    """The int32 edges, then the fields of their `CsrCsc`."""
-    arrays = [torch.stack([source, target]).int()]
+    """The edges, then the fields of their `CsrCsc`."""
+    arrays = [torch.stack([source, target]).long()]
     for own, far, size in ((target, source, targets), (source, target, sources)):
         ptr, perm, _ = group_unchecked(own, size)
-        arrays += [ptr, far.index_select(0, perm).int(), perm]
+        arrays += [ptr, far.long().index_select(0, perm), perm]
     return tuple(arrays)
 
 
@@ -79,7 +79,7 @@ def add_self_loops(edges: Tensor, target_ptr: Tensor, *others: Tensor | bool) ->
     scale = (sum_rows((~is_loop).long(), target, nodes) + 1).to(dtype).rsqrt()
     source, target = torch.cat([source.long(), loops]), torch.cat([target, loops])
     weight = scale.index_select(0, source) * scale.index_select(0, target) * (weight_index != 1)
-    return *_both_ways(source, target, nodes, nodes), weight, weight_index.int()
+    return *_both_ways(source, target, nodes, nodes), weight, weight_index
 
 
 @onnx_form("batch_from_sizes")
@@ -100,11 +100,6 @@ def all_pairs(
 @onnx_form("edges_of_type")
 def edges_of_type(edge_index: Tensor, edge_type: Tensor, kind: int) -> Tensor:
     return edge_index.index_select(1, (edge_type == kind).nonzero().squeeze(1))
-
-
-@onnx_form("unique_keys")
-def unique_keys(keys: Tensor) -> tuple[Tensor, Tensor]:
-    return torch.unique(keys, return_inverse=True)
 
 
 @onnx_form("index_of_offsets")
