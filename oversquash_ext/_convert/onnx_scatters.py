@@ -41,19 +41,26 @@ def _scatter_reduce(
     return start.scatter_add(dim, index, src).div(divisors, rounding_mode=rounding)
 
 
-_REPLACEMENTS: dict[str, Any] = {
-    "index_add": _index_add,
-    "index_reduce": _index_reduce,
-    "scatter_reduce": _scatter_reduce,
+_IN_PLACE: dict[Any, Any] = {
+    Tensor.index_add_: _index_add,
+    Tensor.index_reduce_: _index_reduce,
+    Tensor.scatter_reduce_: _scatter_reduce,
+}
+_REPLACEMENTS: dict[Any, Any] = _IN_PLACE | {
+    Tensor.index_add: _index_add,
+    Tensor.index_reduce: _index_reduce,
+    Tensor.scatter_reduce: _scatter_reduce,
+    torch.index_add: _index_add,
+    torch.index_reduce: _index_reduce,
+    torch.scatter_reduce: _scatter_reduce,
 }
 
 
 class TranslatableScatters(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = getattr(func, "__name__", ""), dict(kwargs or {})
-        replacement = _REPLACEMENTS.get(name.removesuffix("_"))
-        if replacement is None:
+        kwargs = dict(kwargs or {})
+        if func not in _REPLACEMENTS:
             return func(*args, **kwargs)
-        out = args[0] if name.endswith("_") else kwargs.pop("out", None)
-        result = replacement(*args, **kwargs)
+        out = args[0] if func in _IN_PLACE else kwargs.pop("out", None)
+        result = _REPLACEMENTS[func](*args, **kwargs)
         return result if out is None else out.copy_(result)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from oversquash_ext._compat.tracing import is_exporting_onnx
 from oversquash_ext.graph._csr import Segments
 from oversquash_ext.ops._by_group import first_extremes, widened
 from oversquash_ext.ops._pool import broadcast, pool
@@ -31,7 +32,8 @@ class Grouping:
         return reduce_rows(x, self.segments, "sum", None)
 
     def product(self, x: Tensor) -> Tensor:
-        if x.is_floating_point():  # torch's own is not repeatable on a GPU, and lacks derivatives.
+        # torch's own is not repeatable on a GPU, and lacks derivatives. But it fixes no size.
+        if x.is_floating_point() and not is_exporting_onnx():
             return shaped_like_rows_of(products(as_matrix(x), self.segments), x)
         return reduce_rows(x, self.segments, "mul", None)
 
@@ -52,7 +54,7 @@ class Grouping:
         is_csr, count = request.family == "csr", x.size(0)
         best, items = first_extremes(x.detach(), *self.segments, request.kind, limit, is_csr)
         has_winner = items < count
-        if x.is_floating_point():
+        if x.is_floating_point() and not is_exporting_onnx():  # The gather is for the gradient.
             chosen = x.gather(0, items.clamp(max=count - 1)) if count else x.sum(0)
             best = chosen.where(has_winner, best)
         return best, has_winner, items
@@ -105,6 +107,8 @@ def _mean(request: Request, x: Tensor, groups: Grouping, initial: Tensor | None)
 def _product(request: Request, x: Tensor, groups: Grouping, initial: Tensor | None) -> Tensor:
     if initial is not None:
         return initial * groups.product(x)
+    if is_exporting_onnx():  # The graph must also serve an empty x.
+        return groups.product(x) * (groups.counts().sum() > 0)
     return groups.product(x) if x.numel() else groups.sum(x)  # torch_scatter gives zeros.
 
 

@@ -74,16 +74,16 @@ class TwoLayers(nn.Module):
 
 
 LAYERS = {
-    "GCN": lambda kind: kind.GCNConv(5, 5),
-    "GIN": lambda kind: kind.GINConv(mlp(5, 7, 5), eps=0.2),
-    "GraphSAGE": lambda kind: kind.SAGEConv(5, 5),
-    "GAT": lambda kind: kind.GATConv(5, 5, heads=2, concat=False),
+    "GCN": lambda: pyg.GCNConv(5, 5),
+    "GIN": lambda: pyg.GINConv(mlp(5, 7, 5), eps=0.2),
+    "GraphSAGE": lambda: pyg.SAGEConv(5, 5),
+    "GAT": lambda: pyg.GATConv(5, 5, heads=2, concat=False),
 }
 
 
 @pytest.mark.parametrize("make", LAYERS.values(), ids=LAYERS)
 def test_an_accelerated_layer_and_a_fully_adjacent_one(make):
-    plain = randomized(TwoLayers(make(pyg), make(pyg))).eval()
+    plain = randomized(TwoLayers(make(), make())).eval()
     model = ox.accelerate(ox.fully_adjacent(copy.deepcopy(plain).float()))
     run = exported(model, *problem([4, 1, 6], 20))
     for x, edge_index, batch in other_problems():
@@ -96,17 +96,15 @@ class Pooled(nn.Module):
 
     def __init__(self, conv):
         super().__init__()
-        self.conv = conv
+        self.conv = ox.nn.FullyAdjacent(conv)
 
     def forward(self, x, batch):
         return pyg.global_mean_pool(self.conv(x, batch).tanh(), batch)
 
 
-def test_our_own_layer_with_global_pooling():
-    plain, ours = randomized(pyg.SAGEConv(5, 6, "max")), ox.nn.SAGEConv(5, 6, "max")
-    ours.load_state_dict(plain.state_dict())
-    x, _, batch = problem([4, 1, 6], 0)
-    run = exported(Pooled(ox.nn.FullyAdjacent(ours)), x, batch)
+def test_a_wrapped_layer_with_global_pooling():
+    plain, (x, _, batch) = randomized(OwnLayer()), problem([4, 1, 6], 0)
+    run = exported(Pooled(copy.deepcopy(plain).float()), x, batch)
     for x, _, batch in other_problems():
         expected = pyg.global_mean_pool(plain(x.double(), complete_edges(batch)).tanh(), batch)
         assert_close(run(x, batch), [expected])
@@ -205,6 +203,18 @@ def test_fully_adjacent_gat_lists_no_pairs(over_pairs):
     logits = nn.functional.leaky_relu(scores.double()[:, 0] + scores.double()[:9, 1:], 0.2)
     expected = logits.softmax(1) @ x.double()
     torch.testing.assert_close(over_pairs(x, scores, batch)[0][:9], expected.float())
+
+
+class Scatters(nn.Module):
+    def forward(self, x, edge_index):
+        args = x[edge_index[0]], edge_index[1], 0, None, x.size(0)
+        return *ox.torch_scatter.scatter_max(*args), ox.torch_scatter.scatter_mul(*args)
+
+
+def test_torch_scatter_fixes_no_size():
+    run = exported(Scatters(), *problem([4, 1, 6], 20)[:2])
+    for x, edge_index, _ in other_problems():
+        assert_close(run(x, edge_index), list(Scatters()(x.double(), edge_index)))
 
 
 class Dropping(nn.Module):

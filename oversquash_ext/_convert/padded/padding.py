@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from oversquash_ext._compat.tracing import is_mapped, is_traced
+from oversquash_ext._compat.tracing import assume, is_exporting_onnx, is_mapped, is_traced
 from oversquash_ext._convert.padded.mapped import PairsOfSlots
 from oversquash_ext.graph import Complete
 from oversquash_ext.graph._checks import check_same_device
@@ -46,7 +46,10 @@ class Padding:
             mask = mask.expand(self.shape).reshape(self.rows, self.length)
             self._pairs = Complete.from_mask(mask)  # One wait gives the number of rows too.
             count = self._pairs.num_nodes
-            if is_traced() or count < mask.numel():
+            if (traced := is_traced()) and is_exporting_onnx():  # It lacks nonzero_static.
+                self._real = mask.flatten().nonzero().squeeze(1)
+                assume(self._real.size(0) == count)
+            elif traced or count < mask.numel():
                 self._real = mask.flatten().nonzero_static(size=count).squeeze(1)
             else:
                 self.mask = None

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from oversquash_ext._compat.tracing import assume
 from oversquash_ext._library import onnx_form
 from oversquash_ext.graph._csr import Segments
 from oversquash_ext.graph._two_sets import Extents, PairEnds
@@ -94,7 +95,10 @@ def all_pairs(
     degrees = ptr.diff().index_select(0, batch).long() - int(not self_pairs)
     batch = checked(batch, degrees.sum() > limit, Fault.TOO_MANY_PAIRS)
     ends = PairEnds(ptr, perm, batch, ptr, perm, batch)  # Of the targets, only `batch` is read.
-    return torch.stack(list_pairs(ends, self_pairs, 1, None))
+    pairs = torch.stack(list_pairs(ends, self_pairs, 1, None))
+    if self_pairs:  # PyG asks whether there are any edges, and one node makes a pair.
+        assume(pairs.size(1) > 0)
+    return pairs
 
 
 @onnx_form("edges_of_type")
