@@ -209,7 +209,9 @@ class FullyAdjacentForward(LayerRunner):
         forward: Forward,
     ) -> tuple[Any, Route]:
         """Runs `forward` on a call with edges, and hides what the layer remembers of any graph."""
-        run = partial(run_on_real_edges if scope is None else partial(run_lazily, scope), forward)
+        run: Forward = partial(
+            run_on_real_edges if scope is None else partial(run_lazily, scope), forward
+        )
         run = watched(self, layer, run, is_own_code=True)
         nodes = min(pairs.complete.num_sources, pairs.complete.num_targets)
         out = self.memory.run(layer, call, self.signature.edges_in(call), nodes, run)
