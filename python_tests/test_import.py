@@ -17,6 +17,8 @@ def test_the_stub_has_the_names_and_argument_counts_of_the_binary():
             stub[node.name] = len(node.args.posonlyargs)
         elif isinstance(node, ast.AnnAssign) and not node.target.id.startswith("_"):
             stub[node.target.id] = node.annotation.id
+    if _native.binary.build_info()["cuda"] is None:
+        del stub["launch_count"], stub["set_dry_run"]
     # pybind11 puts the signature in the docstring, as name(arg0: type, arg1: type).
     assert stub == {
         name: len(re.findall(r"\barg\d+:", one.__doc__)) if callable(one) else type(one).__name__
