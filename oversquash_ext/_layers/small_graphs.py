@@ -56,10 +56,12 @@ def map_sum_and_own(
     root, root_bias = _bare_linear(children.get(of_own))
     if weight is None or root is None or root_bias is not None or weight.shape != root.shape:
         return None
-    # Training `root` saves x in any case. Otherwise, x may be changed in place before backward.
-    if torch.is_grad_enabled() and not root.requires_grad:
-        return None
-    return mapped_host_sum(x, weight, bias, root, graph, reduce)
+    return mapped_host_sum(x, weight, bias, root, graph, reduce) if _may_save_x(root) else None
+
+
+def _may_save_x(own_map: Tensor) -> bool:
+    """Training a map of x saves x in any case. Otherwise, x may change in place before backward."""
+    return own_map.requires_grad or not torch.is_grad_enabled()
 
 
 def gru_of_sum(
@@ -69,6 +71,8 @@ def gru_of_sum(
     if weight is not None or not _suits(x, graph, reduce) or torch.is_autocast_enabled("cpu"):
         return None
     if type(cell) is not nn.GRUCell or not runs_bare(cell) or x.dtype not in _LOOP_TYPES:
+        return None
+    if not _may_save_x(cell.weight_hh):
         return None
     sums, weights = host_sum(x, None, graph, reduce, 0.0), cell.weight_ih
     if sums.shape[0] > weights.shape[0]:  # Then `matrix` multiplies fewer rows there.

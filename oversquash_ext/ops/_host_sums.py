@@ -81,19 +81,22 @@ class _MappedHostSum(torch.autograd.Function):
     ) -> Tensor:
         sums = _sum(x, None, graph, reduce, False)
         ctx.call = graph, reduce
-        ctx.save_for_backward(x, sums, weight, root)
+        # As in `linear`, weights that backward will not read may be changed in place before it.
+        ctx.save_for_backward(x, sums, *((weight, root) if ctx.needs_input_grad[0] else ()))
         return torch.nn.functional.linear(sums, weight, bias).addmm_(x, root.t())
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Grads:
-        (graph, reduce), (x, sums, weight, root) = ctx.call, ctx.saved_tensors
+        (graph, reduce), (x, sums, *maps) = ctx.call, ctx.saved_tensors
         needs_x, needs_weight, needs_bias, needs_root, _, _ = ctx.needs_input_grad
         grad_x, by_channel = None, grad.t()
-        if not is_last_derivative(grad) or torch.is_autocast_enabled("cpu"):
-            sums = _registered_sum(x, None, graph, reduce, False)  # A further one must see x.
-            grad_x = _registered_sum(grad.mm(weight), None, graph, reduce, True).addmm(grad, root)
-        elif needs_x:
-            grad_x = _sum(grad.mm(weight), None, graph, reduce, True).addmm_(grad, root)
+        if needs_x:
+            at_targets, root = grad.mm(maps[0]), maps[1]
+            if is_last_derivative(grad) and not torch.is_autocast_enabled("cpu"):
+                grad_x = _sum(at_targets, None, graph, reduce, True).addmm_(grad, root)
+            else:
+                sums = _registered_sum(x, None, graph, reduce, False)  # A further one must see x.
+                grad_x = _registered_sum(at_targets, None, graph, reduce, True).addmm(grad, root)
         return (
             grad_x,
             by_channel.mm(sums) if needs_weight else None,

@@ -175,14 +175,47 @@ def test_frozen_weights_get_no_gradient(frozen):
     assert_same_training_step(model, plain, run(model), run(plain), x)
 
 
-@pytest.mark.parametrize("name", [name for name in FAST if " " not in name])
+@pytest.mark.parametrize("name", SHORTENED)
+def test_the_input_of_a_frozen_layer_may_change_in_place(name):
+    *layers, x, graph = small_case(name)
+
+    def gradient(layer):
+        leaf = x.clone().requires_grad_()
+        h = leaf.clone()
+        h += layer.requires_grad_(False)(h, *graph)
+        return torch.autograd.grad(h.sin().sum(), leaf)
+
+    torch.testing.assert_close(*map(gradient, layers))
+
+
+@pytest.mark.parametrize("make", [pyg.SAGEConv, pyg.GraphConv])
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_a_first_layers_weights_may_change_before_backward(make, create_graph):
+    x, edge_index, _ = problem()
+
+    def gradients(layer):
+        loss, weights = layer(x, edge_index).sin().sum(), list(layer.parameters())
+        for weight in weights:
+            weight.detach().mul_(2)
+        return torch.autograd.grad(loss, weights, create_graph=create_graph)
+
+    torch.testing.assert_close(*map(gradients, twins(make(5, 6))))
+
+
+@pytest.mark.parametrize("name", FAST)
 def test_a_graph_that_is_not_small_gives_the_same(monkeypatch, name):
     monkeypatch.setattr(_host, "MOST_ON_HOST", 0)
+    monkeypatch.delattr(_native.binary, "host_edges")
     (model, plain), (x, edge_index, _) = twins(FAST[name]()), problem()
     others = edge_inputs(plain, 20)
-    others.pop("edge_weight", None)
-    runs = (lambda x, own=own: own(x, edge_index, **others) for own in (model, plain))
-    assert_same_training_step(model, plain, *runs, x)
+
+    def compare():
+        runs = (lambda x, own=own: own(x, edge_index, **others) for own in (model, plain))
+        assert_same_training_step(model, plain, *runs, x)
+
+    compare()
+    if others.pop("edge_weight", None) is not None:
+        compare()
 
 
 @pytest.mark.parametrize("lone", [[], [0], [4], [10]])
