@@ -18,6 +18,7 @@ from oversquash_ext._convert.call import (
     is_features,
 )
 from oversquash_ext._convert.context import ModelContext
+from oversquash_ext._convert.lazy_call import run_on_real_edges
 from oversquash_ext._convert.patch import has_own_forward, unchanged_type
 from oversquash_ext._convert.plans import CallSpec, Plan, Route, Unsupported
 from oversquash_ext._layers.gps import gps
@@ -88,4 +89,4 @@ class AcceleratedGPS(LayerRunner):
         return partial(graphs.pairs, x.size(0), x.device, bound.source, self_pairs=True)
 
     def run_own_forward(self, layer: Any, bound: Bound, why: Unsupported) -> tuple[Tensor, Route]:
-        return bound.call.run(layer), why
+        return run_on_real_edges(Call.run, bound.call, layer), why

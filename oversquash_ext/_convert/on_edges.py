@@ -180,7 +180,7 @@ class AcceleratedForward(LayerRunner):
     def run_own_forward(self, layer: Any, bound: Bound, why: Unsupported) -> tuple[Any, Route]:
         call = with_tensors(layer, self.signature, bound.call, self.context)
         if self.goes_by_identity or not can_be_lowered(layer):
-            return call.run(layer), why
+            return run_on_real_edges(Call.run, call, layer), why
         if not can_be_lazy():
             return run_on_real_edges(Call.run, call, layer), also(why, TRACED)
         name = self.signature.edges_in(call)

@@ -140,6 +140,17 @@ def test_own_layers(own_layers):
         assert_close(run(x, edge_index, batch), [plain.on_pairs(x, edge_index, pairs)])
 
 
+def test_the_step_of_an_own_layer_that_stays_on_the_edges():
+    layer = randomized(OwnLayer())
+    plain = TwoLayers(layer, layer)
+    model = ox.fully_adjacent(copy.deepcopy(plain).float(), layer="first", steps=-1)
+    model.eval()(*problem([3, 2], 5))  # It shows its steps, on another batch than the example.
+    run = exported(model, *problem([4, 1, 6], 20))
+    for x, edge_index, batch in other_problems():
+        expected = plain.on_pairs(x, edge_index, complete_edges(batch))
+        assert_close(run(x, edge_index, batch), [expected])
+
+
 @pytest.mark.parametrize(
     ("edge", "batch", "fault"),
     [

@@ -11,6 +11,7 @@ from oversquash_ext._convert.adapters.aggregations import basic_reduce
 from oversquash_ext._convert.arguments import Call
 from oversquash_ext._convert.call import Bound
 from oversquash_ext._convert.context import ModelContext
+from oversquash_ext._convert.lazy_call import run_on_real_edges
 from oversquash_ext._convert.on_edges import AcceleratedForward, with_tensors
 from oversquash_ext._convert.on_pairs import FullyAdjacentForward
 from oversquash_ext._convert.passes import ForwardPass
@@ -92,7 +93,7 @@ class StepRunner:
         assert self.on_edges is not None
         if self.on_edges.context.is_accelerated and self.on_edges.signature.names_edges:
             return self.on_edges.run(layer, *call.unbind())
-        return call.run(layer)
+        return run_on_real_edges(Call.run, call, layer)
 
     def plan_on_both(
         self, layer: Any, bound: Bound, plan: Plan | Unsupported
