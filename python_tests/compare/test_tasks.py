@@ -227,7 +227,7 @@ def test_heterogeneous_graphs():
     graph["reader"].update({"x": torch.randn(20, 2), "y": torch.arange(20) % 2})
     graph["book", "reader"].edge_index = torch.stack([torch.arange(20) % 5, torch.arange(20)])
     report = compared(Readers, graph, variants=None).to_dict()
-    assert [row["variant"] for row in report["variants"]] == ["plain"]
+    assert [row["variant"] for row in report["variants"]] == ["plain", "fa", "fa-beside"]
     assert "fosr cannot apply: the graphs are heterogeneous" in report["assumptions"]
 
 
