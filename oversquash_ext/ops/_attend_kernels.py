@@ -51,7 +51,7 @@ def forward(
     if value.size(0) == 0 or query.size(0) == 0:
         for part in results:
             part.zero_()
-    elif _can_sort(settings) and not _sorts(settings, extents):  # Tiles leave part of these unused.
+    elif settings.can_sort() and not _sorts(settings, extents):  # Tiles leave part of these unused.
         stats.zero_()
         events.zero_()
     launch(results, (), query, key, value, weight, bias, seed, settings, graph, extents)
@@ -156,7 +156,7 @@ def empty_results(
     settings: Settings,
     *_: object,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    targets, (sources, heads, width), can_sort = query.shape[0], value.shape, _can_sort(settings)
+    targets, (sources, heads, width), can_sort = query.shape[0], value.shape, settings.can_sort()
     rows = targets + sources if can_sort else targets
     return (
         value.new_empty(targets, heads, width),
@@ -229,13 +229,8 @@ def _aligned(heads: Tensor) -> Tensor:
     return _matrix(heads).view(heads.shape)
 
 
-def _can_sort(settings: Settings) -> bool:
-    score, over, _, slope, dropout, _ = settings
-    return score == "gat" and over == "pairs" and dropout == 0 and 0 <= slope <= 1
-
-
 def _sorts(settings: Settings, extents: Tensor | None) -> bool:
-    if extents is None or not _can_sort(settings):
+    if extents is None or not settings.can_sort():
         return False
     return extents.size(0) >= SORT_FROM[extents.device.type]
 

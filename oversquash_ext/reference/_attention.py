@@ -24,6 +24,11 @@ class Settings(NamedTuple):
     dropout: float
     loops: int
 
+    def can_sort(self) -> bool:
+        """Whether sorting the scores gives this attention exactly."""
+        is_gat_over_pairs = self.score == "gat" and self.over == "pairs"
+        return is_gat_over_pairs and self.dropout == 0 and 0 <= self.slope <= 1
+
 
 def attention(*args: Any, block: slice | None = None) -> Tensor:
     """The first result of `attention_with_lse`."""

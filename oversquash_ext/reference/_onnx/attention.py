@@ -32,8 +32,7 @@ def attend_vectors(
     *vectors: Tensor | None,
 ) -> tuple[Tensor, ...]:
     _refuse_dropout(seed)
-    can_sort = settings.score == "gat" and settings.over == "pairs" and 0 <= settings.slope <= 1
-    if can_sort and isinstance(graph, PairEnds):
+    if settings.can_sort() and isinstance(graph, PairEnds):
         scores = query * settings.scale, key * settings.scale
         out, lse = sorted_gat(*scores, value, settings.slope, graph)
     else:
