@@ -122,6 +122,8 @@ def assert_same_as_plain(config, device, batch_sizes):
     for training in (True, False):
         for size in batch_sizes:
             examples = torch.randint(task.data.values.numel(), (size,), device=device)
+            if config.shuffle == "permutations":  # The last run may repeat an earlier permutation.
+                examples[:-1] = examples[:-1].sort().values
             logits = ours.train(training)(task.plan(examples))
             expected = plain.train(training)(*plain.inputs(task.data.values, examples))
             torch.testing.assert_close(logits, expected, **close)

@@ -2,9 +2,9 @@
 
 import hashlib
 from collections.abc import Collection
-from dataclasses import replace
+from dataclasses import asdict, fields, replace
 from pathlib import Path
-from typing import ClassVar, Protocol
+from typing import Any, ClassVar, Protocol
 
 from oversquash_ext._common import Record
 from oversquash_ext._common.devices import parse_device
@@ -34,6 +34,12 @@ class Run(Protocol):
 
     def execute(self, folder: Path, settings: Settings) -> Record:
         """Starts or resumes it, and returns its result."""
+
+
+def without_defaults(config: Any) -> Record:
+    """A dataclass as a run stores it. So a new field with a default leaves stored runs valid."""
+    defaults = {field.name: field.default for field in fields(config)}
+    return {name: value for name, value in asdict(config).items() if value != defaults[name]}
 
 
 def departures(ours: Record, paper: Record, *, free: Collection[str] = ()) -> list[str]:

@@ -1,5 +1,6 @@
 """What an experiment brings to the loop, and how a run is carried out."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -88,6 +89,13 @@ class Task(ABC):
         if self.max_gradient_norm is not None:
             torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.max_gradient_norm)
 
+    def anneal(self, first_rate: float, examples: int, total: int) -> None:
+        """Sets the rate for a step's `examples`, on a half cosine that ends after `total`."""
+        done = self.memory.get("examples", 0)
+        rate = first_rate * (1 + math.cos(math.pi * (done / total))) / 2
+        self.optimizer.param_groups[0]["lr"] = rate
+        self.memory["examples"] = done + examples
+
     @abstractmethod
     def evaluate(self) -> dict[str, float]:
         """The figures on held-out data that the review needs."""
@@ -115,7 +123,7 @@ class BestEpochTask(Task):
         best = self.memory["best"]
         if best is None or self.is_better(row, best):
             weights = {key: value.clone() for key, value in self.model.state_dict().items()}
-            self.memory = {"best": row, "best_model": weights}
+            self.memory |= {"best": row, "best_model": weights}
             return None
         return "no gain" if row["period"] - best["period"] >= self.patience else None
 

@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import torch
 
@@ -11,7 +13,7 @@ from oversquash_ext.training._formats import read_checkpoint
 
 from plain_relational import plain_qm9
 from relational_support import toy_molecules, write_molecules, write_records
-from run_support import command, log_of, refuse, succeed
+from run_support import assert_same_training, command, log_of, refuse, succeed
 from support import complete_edges
 
 # What each layer runs on: bonds, or all pairs.
@@ -129,6 +131,23 @@ def test_it_learns_and_tests_the_best_epoch_in_units_of_chemical_accuracy(tmp_pa
     expected = {"mu": mu / 0.066513725, "U0": u0 / 0.004165489}
     assert report["test_errors"] == pytest.approx(expected, rel=1e-3)
     assert report["test_error"] == pytest.approx(sum(expected.values()) / 2, rel=1e-3)
+
+
+def test_a_cosine_run_anneals_across_epochs_and_resumes(tmp_path):
+    plain = ("qm9", "--data", write_molecules(tmp_path / "data"), "--preset", "smoke")
+    plain += ("--epochs", 4, "--batch-nodes", 1, "--max-train", 5, "--learning-rate", 0.01)
+    flags = (*plain, "--schedule", "cosine")
+    whole = succeed(*flags, "--out", tmp_path / "whole")
+    assert "schedule cosine (paper: constant)" in whole["departures"]
+    # A step has one molecule, and the log has the rate of each epoch's last step.
+    expected = [0.005 * (1 + math.cos(math.pi * step / 20)) for step in (4, 9, 14, 19)]
+    assert [row["learning_rate"] for row in log_of(tmp_path / "whole")] == pytest.approx(expected)
+
+    assert succeed(*flags, "--out", tmp_path / "parts", "--minutes", 0)["steps_into_period"] == 1
+    succeed(*flags, "--out", tmp_path / "parts")
+    assert_same_training(tmp_path / "parts", tmp_path / "whole")
+    assert "schedule" in refuse(*plain, "--out", tmp_path / "whole")
+    assert "schedule" not in succeed(*plain, "--out", tmp_path / "constant")["config"]
 
 
 def test_the_smoke_preset_on_all_targets_in_mixed_precision(tmp_path):

@@ -90,17 +90,31 @@ def test_the_cosine_schedule_is_torchs():
 
 
 def test_a_cosine_run_resumes_and_has_a_folder_of_its_own(tmp_path):
-    flags = ("tree", "--preset", "smoke", "--depth", 2, "--batch-size", 16, "--schedule", "cosine")
+    flags = ("tree", "--preset", "smoke", "--depth", 2, "--batch-size", 16)
+    flags += ("--shuffle", "permutations", "--schedule", "cosine")
     whole = succeed(*flags, "--out", tmp_path / "whole")
     assert "schedule cosine (paper: plateau)" in whole["departures"]
+    assert "shuffle permutations (paper: examples)" in whole["departures"]
     assert succeed(*flags, "--out", tmp_path / "parts", "--minutes", 0)["steps_into_period"] == 1
     succeed(*flags, "--out", tmp_path / "parts")
     assert_same_training(tmp_path / "parts", tmp_path / "whole")
     assert "schedule" in refuse(*flags[:-2], "--out", tmp_path / "whole")
 
 
-def test_a_round_holds_each_example_once_for_each_epoch():
-    task = TreeTask(preset("smoke", "gin", 3, max_epochs=5, batch_size=10, accum_grad=3), CPU)
+def test_shuffled_permutations_keep_their_examples_together():
+    config = preset("smoke", "gcn", 3, shuffle="permutations", eval_every=1, batch_size=1000)
+    task, orders = TreeTask(config, CPU), []
+    for seed in (0, 1):
+        ((examples,),) = task.steps(0, torch.Generator().manual_seed(seed))
+        orders.append((examples // config.leaves).unique_consecutive().tolist())
+        assert sorted(orders[-1]) == list(range(config.permutations))
+    assert orders[0] != orders[1]
+
+
+@pytest.mark.parametrize("shuffle", ["examples", "permutations"])
+def test_a_round_holds_each_example_once_for_each_epoch(shuffle):
+    config = preset("smoke", "gin", 3, max_epochs=5, batch_size=10, accum_grad=3, shuffle=shuffle)
+    task = TreeTask(config, CPU)
     for period, epochs in [(0, 2), (2, 1)]:
         steps = task.steps(period, torch.Generator())
         assert list(map(len, steps[0])) == [10, 10, 10]

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from oversquash_ext.experiments.tree._config import FA_KINDS, TYPES, preset
+from oversquash_ext.experiments.tree._config import FA_KINDS, SHUFFLES, TYPES, preset
 
 from plain_tree import assert_same_as_plain
 
@@ -26,6 +26,7 @@ def test_the_papers_models(device, type, chain, fa):
     changes=st.fixed_dictionaries(
         {
             "fa": st.sampled_from(FA_KINDS),
+            "shuffle": st.sampled_from(SHUFFLES),
             "num_layers": st.integers(1, 7),
             "seed": st.integers(0, 9),
         }
@@ -47,3 +48,10 @@ def test_depth_eight(type):
 @pytest.mark.parametrize("type", TYPES)
 def test_a_small_batch_with_more_examples_than_keys(type, fa):
     assert_same_as_plain(preset("paper", type, 3, fa=fa), "cpu", [11])
+
+
+@pytest.mark.parametrize("fa", FA_KINDS)
+@pytest.mark.parametrize("type", TYPES)
+def test_batches_of_whole_permutations(device, type, fa):
+    config = preset("paper", type, 3, fa=fa, shuffle="permutations", max_permutations=5)
+    assert_same_as_plain(config, device, [24, 1, 24, 6])

@@ -13,7 +13,7 @@ from oversquash_ext._data.qm9.files import load_molecules
 from oversquash_ext._data.qm9.molecules import TARGETS
 from oversquash_ext.experiments._relational import flags
 from oversquash_ext.experiments._relational.config import NAMES
-from oversquash_ext.experiments.qm9._config import VARIANTS, WITH_FA, QM9Config, preset
+from oversquash_ext.experiments.qm9._config import SCHEDULES, VARIANTS, WITH_FA, QM9Config, preset
 from oversquash_ext.experiments.qm9._published import ERRORS
 from oversquash_ext.experiments.qm9._run import QM9Run, summarise
 from oversquash_ext.training import _command as training
@@ -54,7 +54,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="do not train: print the share of molecules whose diameter each depth covers",
     )
-    flags.add_arguments(parser)
+    flags.add_arguments(parser).add_argument(
+        "--schedule",
+        type=str.lower,
+        choices=SCHEDULES,
+        help="keep the learning rate (the default), or lower it to 0 at --epochs",
+    )
     training.add_arguments(parser, preset="quick")
 
 

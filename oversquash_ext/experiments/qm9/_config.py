@@ -1,12 +1,14 @@
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+from oversquash_ext._common import Record
 from oversquash_ext._common.errors import check_choice, check_range
 from oversquash_ext.experiments._relational.config import NAMES, RelationalConfig
-from oversquash_ext.training._run import departures
+from oversquash_ext.training._run import departures, without_defaults
 
 FRACTIONS = {"fa-25": 0.25, "fa-50": 0.5, "fa-75": 0.75}
 WITH_FA = ("fa", "all-fa", "two-fa", "penultimate-fa", *FRACTIONS)
+SCHEDULES = ("constant", "cosine")
 VARIANTS = ("base", "ten-layers", "double-width", *WITH_FA)
 
 # Layers, activation, dropout, LayerNorm between the layers, optimiser, learning rate.
@@ -34,10 +36,12 @@ class QM9Config(RelationalConfig):
     targets: tuple[str, ...]
     variant: str
     divide_by_size: bool  # The readout sees the final states over the molecule's atoms.
+    schedule: str = "constant"  # Of the learning rate.
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_choice("variant", self.variant, VARIANTS)
+        check_choice("schedule", self.schedule, SCHEDULES)
         if self.variant == "penultimate-fa":
             check_range("layers", self.layers, 2)
 
@@ -52,6 +56,10 @@ class QM9Config(RelationalConfig):
         from_end = {"all-fa": range(1, count + 1), "two-fa": (1, 2), "penultimate-fa": (2,)}
         chosen = from_end.get(self.variant, (1,) if self.variant in WITH_FA else ())
         return [count - place in chosen for place in range(count)]
+
+    @property
+    def record(self) -> Record:
+        return without_defaults(self) | {"targets": list(self.targets)}
 
     def departures(self) -> list[str]:
         paper = preset("paper", self.model, self.variant, self.targets)

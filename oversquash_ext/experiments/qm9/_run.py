@@ -1,4 +1,4 @@
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import ClassVar
@@ -65,7 +65,7 @@ class QM9Run:
 
     @property
     def record(self) -> Record:
-        return {"data": self.data} | asdict(self.config) | {"targets": list(self.config.targets)}
+        return {"data": self.data} | self.config.record
 
     def departures(self) -> list[str]:
         found = self.config.departures()

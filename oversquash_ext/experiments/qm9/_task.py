@@ -38,6 +38,12 @@ class QM9Task(RelationalTask):
         by_target = zip(self.config.targets, errors, strict=True)
         return sums | ({f"error_{name}": own for name, own in by_target} if split == "test" else {})
 
+    def prepare_update(self, examples: int) -> None:
+        super().prepare_update(examples)
+        config = self.config
+        if config.schedule == "cosine":
+            self.anneal(config.learning_rate, examples, config.epochs * len(self.sizes["train"]))
+
     def is_better(self, row: Record, best: Record) -> bool:
         return row["validation_loss"] < best["validation_loss"]
 

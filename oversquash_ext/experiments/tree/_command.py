@@ -6,7 +6,14 @@ from typing import Any
 from oversquash_ext._common import Record
 from oversquash_ext._common.errors import UserError
 from oversquash_ext._common.output import shown, table
-from oversquash_ext.experiments.tree._config import FA_KINDS, SCHEDULES, TYPES, TreeConfig, preset
+from oversquash_ext.experiments.tree._config import (
+    FA_KINDS,
+    SCHEDULES,
+    SHUFFLES,
+    TYPES,
+    TreeConfig,
+    preset,
+)
 from oversquash_ext.experiments.tree._least_width import WIDTHS, LeastWidthRun
 from oversquash_ext.experiments.tree._published import FIGURE_3
 from oversquash_ext.experiments.tree._run import TreeRun
@@ -61,6 +68,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=str.lower,
         choices=SCHEDULES,
         help="halve the rate on a plateau (the default), or lower it to 0 at --max-epochs",
+    )
+    add(
+        "shuffle",
+        type=str.lower,
+        choices=SHUFFLES,
+        help="single examples (the default), or whole permutations, which is far faster",
     )
     add("batch-size", type=int)
     add("accum-grad", type=int, help="batches in a step")

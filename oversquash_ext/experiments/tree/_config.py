@@ -4,12 +4,13 @@ from typing import Any
 
 from oversquash_ext._common import Record
 from oversquash_ext._common.errors import UserError, check_choice, check_range
-from oversquash_ext.training._run import departures
+from oversquash_ext.training._run import departures, without_defaults
 from oversquash_ext.training._task import PRECISIONS
 
 TYPES = ("ggnn", "gat", "gin", "gcn")
 FA_KINDS = ("none", "all", "root")
 SCHEDULES = ("plateau", "cosine")
+SHUFFLES = ("examples", "permutations")
 HEADS = 4
 MAX_DEPTH = 12
 MAX_WIDTH = 4096
@@ -40,11 +41,13 @@ class TreeConfig:
     precision: str
     seed: int
     schedule: str = "plateau"  # Of the learning rate.
+    shuffle: str = "examples"  # Or "permutations", each with all its training examples.
 
     def __post_init__(self) -> None:
         check_choice("type", self.type, TYPES)
         check_choice("fa", self.fa, FA_KINDS)
         check_choice("schedule", self.schedule, SCHEDULES)
+        check_choice("shuffle", self.shuffle, SHUFFLES)
         check_choice("stop", self.stop, ("train", "test"))
         check_choice("precision", self.precision, PRECISIONS)
         check_range("depth", self.depth, 2 if self.chain else 1, MAX_DEPTH)
@@ -109,11 +112,7 @@ class TreeConfig:
 
     @property
     def record(self) -> Record:
-        """The form that a run stores. One that names no schedule has the authors'."""
-        record = asdict(self)
-        if self.schedule == "plateau":
-            del record["schedule"]
-        return record
+        return without_defaults(self)
 
     def departures(self) -> list[str]:
         paper = preset("paper", self.type, self.depth, self.chain)

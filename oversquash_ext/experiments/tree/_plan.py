@@ -199,10 +199,11 @@ class Planner:
         return table, torch.cat(layers), list(map(len, layers))
 
 
-class SmallBatchPlanner(Planner):
-    """Gives each example its own subtrees and root, so that only the inputs change between batches.
+class FewTreesPlanner(Planner):
+    """Plans batches that are `size` runs of examples, each run with one permutation.
 
-    Few examples have little in common, and finding it would take longer than it saves.
+    Each run has its own subtrees, so only the inputs and the roots change between batches. Few
+    permutations have little in common, and finding it would take longer than it saves.
     """
 
     def __init__(
@@ -211,12 +212,28 @@ class SmallBatchPlanner(Planner):
         places = torch.arange(size * values.size(1), device=values.device).view(size, -1)
         super().__init__(config, places, dtype, counts)
         self._values = values
+
+    def plan(self, permutations: Tensor, keys: Tensor) -> Plan:
+        permutations, run_of = permutations.unique_consecutive(return_inverse=True)
+        inputs = self._plan_inputs(self._leaf_values(permutations), self._range(self._leaves))
+        return Plan(inputs, *self._plan_layers(_Batch(run_of, keys)))
+
+    def _leaf_values(self, permutations: Tensor) -> Tensor:
+        return self._values.index_select(0, permutations).take(self._subtrees.leaf_values)
+
+
+class SmallBatchPlanner(FewTreesPlanner):
+    """Gives each of `size` examples its own subtrees and root, so that only the inputs change."""
+
+    def __init__(
+        self, config: TreeConfig, values: Tensor, dtype: torch.dtype, counts: bool, size: int
+    ) -> None:
+        super().__init__(config, values, dtype, counts, size)
         examples = self._range(size)  # No layer reads their keys.
         self._layers = self._plan_layers(_Batch(examples, torch.zeros_like(examples)))
 
     def plan(self, permutations: Tensor, keys: Tensor) -> Plan:
-        values = self._values.index_select(0, permutations).take(self._subtrees.leaf_values)
-        return Plan(self._plan_inputs(values, keys), *self._layers)
+        return Plan(self._plan_inputs(self._leaf_values(permutations), keys), *self._layers)
 
     def _has_own_roots(self, layer: int) -> bool:
         return True

@@ -1,4 +1,5 @@
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -8,7 +9,7 @@ from oversquash_ext._common.seeds import derive_seed
 from oversquash_ext.experiments.tree._config import TreeConfig
 from oversquash_ext.experiments.tree._data import generate
 from oversquash_ext.experiments.tree._model import TreeModel
-from oversquash_ext.experiments.tree._plan import Plan, Planner, SmallBatchPlanner
+from oversquash_ext.experiments.tree._plan import FewTreesPlanner, Plan, Planner, SmallBatchPlanner
 from oversquash_ext.graph._transfers import upload
 from oversquash_ext.training._classification import classification_sums, means
 from oversquash_ext.training._task import EvenSteps, Task
@@ -30,18 +31,14 @@ class TreeTask(Task):
         self.model = TreeModel(config).to(device)
         self.optimizer = torch.optim.Adam(self.model.parameters(), config.learning_rate, fused=True)
         self.memory = {"best": None, "stale_rounds": 0, "epochs": 0}
-        if config.schedule == "cosine":
-            self.memory["examples"] = 0
-        else:
+        if config.schedule == "plateau":
             self.scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(
                 self.optimizer, "max", 0.5, patience=10, threshold=LEAST_GAIN, threshold_mode="abs"
             )
-        self._planners: dict[tuple[bool, int | None], Planner] = {}
+        self._planners: dict[tuple[object, ...], Planner] = {}
 
     def steps(self, period: int, generator: torch.Generator) -> EvenSteps:
-        config, train = self.config, self.data.train
-        order = torch.randperm(self._epochs_in(period) * len(train), generator=generator)
-        order = train[upload(order, train.device) % len(train)]
+        config, order = self.config, self._order(self._epochs_in(period), generator)
         if config.type == "gin":
             return EvenSteps(order, config.batch_size, config.accum_grad)
         # Without BatchNorm, one large batch has the same gradient, and shares more.
@@ -51,12 +48,16 @@ class TreeTask(Task):
         values, dtype = self.data.values, self.model.readout.weight.dtype
         permutations, keys = examples // values.size(1), examples % values.size(1)
         counts = self.config.type == "gin" and self.model.training
-        size = len(examples) if 4 * len(examples) < len(values) else None
-        if (counts, size) not in self._planners:
-            shared = (self.config, values, dtype, counts)
-            planner = Planner(*shared) if size is None else SmallBatchPlanner(*shared, size)
-            self._planners[counts, size] = planner
-        return self._planners[counts, size].plan(permutations, keys)
+        kind: Callable[..., Planner]
+        if self.config.shuffle == "permutations" and self.model.training:
+            kind, size = FewTreesPlanner, [len(permutations.unique_consecutive())]
+        elif 4 * len(examples) < len(values):
+            kind, size = SmallBatchPlanner, [len(examples)]
+        else:
+            kind, size = Planner, []
+        if (key := (kind, counts, *size)) not in self._planners:
+            self._planners[key] = kind(self.config, values, dtype, counts, *size)
+        return self._planners[key].plan(permutations, keys)
 
     def measure(self, model: torch.nn.Module, examples: Tensor) -> dict[str, Tensor]:
         return classification_sums(model(self.plan(examples)), self.data.labels(examples))
@@ -64,10 +65,7 @@ class TreeTask(Task):
     def prepare_update(self, examples: int) -> None:
         config = self.config
         if config.schedule == "cosine":
-            done = self.memory["examples"] / (config.max_epochs * len(self.data.train))
-            rate = config.learning_rate * (1 + math.cos(math.pi * done)) / 2
-            self.optimizer.param_groups[0]["lr"] = rate
-            self.memory["examples"] += examples
+            self.anneal(config.learning_rate, examples, config.max_epochs * len(self.data.train))
 
     def evaluate(self) -> dict[str, float]:
         test = self.data.test
@@ -100,6 +98,16 @@ class TreeTask(Task):
             "chance": 1 / self.data.values.size(1),
             "departures": self.config.departures(),
         }
+
+    def _order(self, epochs: int, generator: torch.Generator) -> Tensor:
+        """Shuffles so many copies of the training set."""
+        train, (permutations, leaves) = self.data.train, self.data.values.shape
+        if self.config.shuffle == "examples":
+            order = upload(torch.randperm(epochs * len(train), generator=generator), train.device)
+        else:
+            places = torch.randperm(epochs * permutations, generator=generator).view(epochs, -1)
+            order = upload(places, train.device)[:, train // leaves].flatten().argsort(stable=True)
+        return train[order % len(train)]
 
     def _epochs_in(self, period: int) -> int:
         config = self.config
