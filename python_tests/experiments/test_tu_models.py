@@ -13,6 +13,7 @@ from oversquash_ext._common.errors import UserError
 from oversquash_ext._data.packed import PackedGraphs
 from oversquash_ext._data.tu.colours import Colours, _distinct_lists
 from oversquash_ext._data.tu.dataset import Dataset, read_dataset
+from oversquash_ext._data.tu.node_sets import FeatureSums, NodeSets, as_one_batch
 from oversquash_ext.experiments.tu._config import preset_grid
 from oversquash_ext.experiments.tu._models import build_model
 from oversquash_ext.experiments.tu._models.dgcnn import nodes_kept
@@ -68,9 +69,13 @@ def test_outputs_and_gradients(device, name, fixed, fa):
     graphs = random_graphs([5, 1, 25, 11, 40, 2]).to(device)
     chosen = torch.tensor([4, 1, 0, 3, 2])
     ours = model_for(name, fa, graphs, **fixed).train(name == "diffpool")
+    assert_agrees(name, graphs, graphs, ours, chosen)
+
+
+def assert_agrees(name, graphs, source, ours, chosen):
     twin = copy.deepcopy(ours)
     out, expected = (
-        ours(graphs.batch(chosen)),
+        ours(source.batch(chosen)),
         getattr(plain_tu, name)(twin, pyg_batch(graphs, chosen)),
     )
     torch.testing.assert_close(out, expected, **CLOSE)
@@ -78,6 +83,41 @@ def test_outputs_and_gradients(device, name, fixed, fa):
     backward(expected)
     grads = [{key: p.grad for key, p in model.named_parameters()} for model in (ours, twin)]
     torch.testing.assert_close(*grads, **CLOSE)
+
+
+@pytest.mark.parametrize("one_hot", [False, True])
+@pytest.mark.parametrize("fa", [False, True])
+@pytest.mark.parametrize(("aggregation", "layers"), [("sum", 3), ("mean", 5), ("sum", 1)])
+def test_sage_from_walks(device, aggregation, layers, fa, one_hot):
+    graphs = random_graphs([5, 1, 25, 11, 0, 40, 2], one_hot).to(device)
+    ours = model_for("sage", fa, graphs, aggregation=aggregation, layers=layers)
+    source = NodeSets(ours.walks(as_one_batch(graphs)), graphs)
+    assert_agrees("sage", graphs, source, ours, torch.tensor([5, 1, 0, 3, 2]))
+    for chosen in map(torch.tensor, ([4], [0, 4, 6])):  # With the graph that has no nodes.
+        torch.testing.assert_close(ours(source.batch(chosen)), ours(graphs.batch(chosen)), **CLOSE)
+
+
+@pytest.mark.parametrize(
+    ("fixed", "nodes", "features", "gains"),
+    [
+        ({}, 100, 12, True),
+        ({}, 100, 13, False),
+        ({}, 2**27, 3, False),
+        ({"aggregation": "max"}, 100, 3, False),
+        ({"layers": 64}, 100, 3, False),
+    ],
+)
+def test_walks_serve_only_where_they_are_exact_and_small(fixed, nodes, features, gains):
+    model = model_for("sage", False, random_graphs([2]), **{"aggregation": "sum"} | fixed)
+    assert model.gains_from_walks(torch.empty(nodes, features, device="meta")) == gains
+
+
+@pytest.mark.parametrize("has_attributes", [False, True])
+def test_no_struct_without_edges(device, has_attributes):
+    graphs = random_graphs([5, 1, 25, 0, 11]).to(device)
+    ours = model_for("nostruct", False, graphs, has_attributes)
+    source = NodeSets(graphs.x, graphs) if has_attributes else FeatureSums(graphs)
+    assert_agrees("nostruct", graphs, source, ours, torch.tensor([4, 3, 1, 0]))
 
 
 def assert_gin_agrees(graphs, source, ours, chosen):

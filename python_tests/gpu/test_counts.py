@@ -291,10 +291,10 @@ def test_a_varmisuse_step(steps_of, tmp_path, model):
     steps_of("varmisuse", "--data", data, "--model", model, "--fa", "--preset", "smoke")
 
 
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("model", [*MODELS, "sage --aggregation sum"])
 def test_a_tu_step(steps_of, tmp_path, model):
     data, fa = write_tables(tmp_path / "data", toy_tables()), ["--fa"] * (model != "nostruct")
-    steps_of("tu", "--data", data, "--model", model, *fa, "--preset", "smoke")
+    steps_of("tu", "--data", data, "--model", *model.split(), *fa, "--preset", "smoke")
 
 
 @pytest.mark.parametrize("batch_size", [2, 64])

@@ -6,9 +6,16 @@ from oversquash_ext._common.seeds import derive_seed
 from oversquash_ext._data.packed import GraphBatch, PackedGraphs
 from oversquash_ext._data.tu.colours import ColouredBatch, Colours
 from oversquash_ext._data.tu.dataset import Dataset
+from oversquash_ext._data.tu.node_sets import FeatureSums, NodeBatch, NodeSets, as_one_batch
 from oversquash_ext.experiments.tu._config import CHOICES, Point, TUConfig
 from oversquash_ext.experiments.tu._models import build_model
+from oversquash_ext.experiments.tu._models.gin import GIN
+from oversquash_ext.experiments.tu._models.nostruct import DeepSets, Fingerprint
+from oversquash_ext.experiments.tu._models.sage import SAGE
 from oversquash_ext.training._classification import FoldTask, classification_sums
+
+_Graphs = PackedGraphs | Colours | NodeSets | FeatureSums
+_Batch = GraphBatch | ColouredBatch | NodeBatch
 
 
 class TUTask(FoldTask):
@@ -22,19 +29,13 @@ class TUTask(FoldTask):
         super().__init__(data.folds[fold], point.batch_size, point.patience)
         self.point, self.tests = point, tests
         self.new_tests = self.fold.test[~data.repeats(fold)]
-        self.graphs: PackedGraphs | Colours = data.graphs
-        # Colours save arithmetic, but their counts would keep a GPU waiting for the host.
-        has_colours = config.model == "gin" and not data.has_attributes and device.type == "cpu"
-        if has_colours and point.layers:
-            self.graphs = data.colours(rounds=point.layers - config.fa)
-        if config.model == "nostruct" and not data.has_attributes:
-            self.graphs = _as_single_nodes(data.graphs)
         self.precision, self.max_periods = config.precision, point.epochs
         self.label = f"fold {fold}, {trial}"
         # FA is no part of the seed, so a pair of runs shares its weights and batches.
         self.seed = derive_seed(config.seed, fold, trial)
         torch.manual_seed(derive_seed(self.seed, "weights"))
         self.model = build_model(config.model, config.fa, point, data).to(device)
+        self.graphs = _prepared(self.model, config, data)
         self.optimizer = torch.optim.Adam(
             self.model.parameters(),
             point.learning_rate,
@@ -45,10 +46,10 @@ class TUTask(FoldTask):
             self.scheduler = torch.optim.lr_scheduler.StepLR(self.optimizer, 50, 0.5)
         self.max_gradient_norm = 2 if config.model == "diffpool" else None
 
-    def batch(self, graphs: Tensor) -> GraphBatch | ColouredBatch:
+    def batch(self, graphs: Tensor) -> _Batch:
         return self.graphs.batch(graphs)
 
-    def sums(self, model: torch.nn.Module, batch: GraphBatch | ColouredBatch) -> dict[str, Tensor]:
+    def sums(self, model: torch.nn.Module, batch: _Batch) -> dict[str, Tensor]:
         out = model(batch)
         if isinstance(out, Tensor):
             return classification_sums(out, batch.labels)
@@ -107,12 +108,21 @@ class BothStopsTask(TUTask):
         }
 
 
-def _as_single_nodes(graphs: PackedGraphs) -> PackedGraphs:
-    """Each graph as one node with the sum of its features, which is all that `Fingerprint` sees."""
-    numbers = torch.arange(len(graphs.sizes))
-    whole = graphs.batch(numbers)
-    sums, no_edges = whole.pool(whole.x, "sum").cpu(), numbers.new_empty(2, 0)
-    return PackedGraphs.pack(sums, no_edges, numbers, graphs.labels).to(graphs.x.device)
+def _prepared(model: torch.nn.Module, config: TUConfig, data: Dataset) -> _Graphs:
+    """The graphs in the form that spares the model the most work in each step."""
+    graphs = data.graphs
+    match model:
+        # Colours save arithmetic, but their counts would keep a GPU waiting for the host.
+        case GIN() if not data.has_attributes and graphs.x.is_cpu:
+            return data.colours(rounds=len(model.convs) - config.fa)
+        # Without the weights to scale them down, sums over walks could overflow 16 bits.
+        case SAGE() if model.gains_from_walks(graphs.x) and config.precision == "float32":
+            return NodeSets(model.walks(as_one_batch(graphs)), graphs)
+        case Fingerprint():
+            return FeatureSums(graphs)
+        case DeepSets():
+            return NodeSets(graphs.x, graphs)
+    return graphs
 
 
 def _is_new_best(row: Record, best: Record, stop: str) -> bool:

@@ -4,6 +4,7 @@ from torch import Tensor
 from torch.nn import Linear, Module, ReLU, Sequential
 
 from oversquash_ext._data.packed import GraphBatch
+from oversquash_ext._data.tu.node_sets import NodeBatch
 
 
 class Fingerprint(Module):
@@ -15,7 +16,7 @@ class Fingerprint(Module):
         if logit_relu:
             self.head.append(ReLU())
 
-    def forward(self, batch: GraphBatch) -> Tensor:
+    def forward(self, batch: GraphBatch | NodeBatch) -> Tensor:
         return self.head(batch.pool(batch.x, "sum"))
 
 
@@ -25,5 +26,5 @@ class DeepSets(Module):
         self.per_node = Linear(features, width)
         self.head = Sequential(Linear(width, width), ReLU(), Linear(width, classes))
 
-    def forward(self, batch: GraphBatch) -> Tensor:
+    def forward(self, batch: GraphBatch | NodeBatch) -> Tensor:
         return self.head(batch.pool(self.per_node(batch.x).relu(), "sum"))
