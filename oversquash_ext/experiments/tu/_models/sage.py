@@ -30,10 +30,12 @@ class SAGE(Module):
         """The logits, from the graphs or from the `walks` of their nodes."""
         if isinstance(batch, GraphBatch):
             return self.head(batch.pool(torch.cat(self._states(batch), 1), "max"))
-        assert batch.graphs is not None
-        # Nodes that tie have the same walks, so one of them may take the whole gradient.
-        pooled, _ = segment_max_csr(torch.cat(self._mapped(batch.x), 1), batch.graphs.ptr.long())
-        return self.head(pooled)
+        states = torch.cat(self._mapped(batch.x), 1)
+        if batch.graphs is None or not states.is_cpu:
+            return self.head(batch.pool(states, "max"))
+        # Nodes that tie have equal walks, so one may take the whole gradient. That is faster than
+        # sharing it, but this function's checks would keep a GPU waiting.
+        return self.head(segment_max_csr(states, batch.graphs.ptr.long())[0])
 
     def gains_from_walks(self, x: Tensor) -> bool:
         """Whether the `walks` of a data set with these features are the cheaper way, and fit."""
