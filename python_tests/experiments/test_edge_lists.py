@@ -19,6 +19,7 @@ from oversquash_ext._tools.diagnose.source import read_source
 from graph_file_support import arcs, both_ways, read
 
 KARATE = list(nx.karate_club_graph().edges(data="weight"))
+EITHER_WAY = nx.karate_club_graph().to_directed().edges
 
 
 def rows(pattern, edges=KARATE):
@@ -237,6 +238,13 @@ def test_what_was_read_and_assumed_is_said(tmp_path):
         ("ant: bee\nbee: ant\nbee: cat\n", "stray marks"),
         ("source target\nAnn Lee Bob Ray\nBob Ray Cy Lee\n", "names 2 columns"),
         ("id,club,age\n1,A,30\n2,A,31\n3,B,30\n4,B,35\n", "table of nodes"),
+        ("id,target\n0,0\n1,1\n2,0\n3,1\n", "table of nodes"),
+        ("node,community\n0,0\n1,1\n2,0\n3,2\n", "table of nodes"),
+        ("from,to,length\ncity,town,km\n" + rows("n{u},n{v},{w}"), "line 2 .*'km'.*units"),
+        ("from,to\nint,int\n1,2\n2,3\n3,4\n", "line 2 .*'int'.*units"),
+        (rows("{u} {v}") + "32 3", "its 3 breaks the order"),
+        (rows("{u} {v}", KARATE[::-1]) + "31 3", "its 3 breaks the order"),
+        (rows("{u} {v}", [(*e, 1) for e in sorted(EITHER_WAY)])[:-2], "its 3 breaks the order"),
         ("a,b,sim\n1,2,0\n1,3,0\n2,3,1\n", "'sim' holds zeros"),
         ("0.1 0.2\n0.3 0.4\n0.5 0.6\n0.7 0.8\n", "measurements"),
         ("from,to\n1,2\n2,NA\n3,NA\n", "'NA' stands among numbers"),
@@ -259,6 +267,21 @@ def test_what_was_read_and_assumed_is_said(tmp_path):
 def test_refusals(tmp_path, content, message):
     with pytest.raises(UserError, match=message):
         read(tmp_path, content, "edges.gz" if content[:2] == b"\x1f\x8b" else "edges.txt")
+
+
+@pytest.mark.parametrize(
+    ("text", "edges"),
+    [
+        (rows("{u} {v}")[:-1], 78),
+        (rows("{u} {v}") + "33 3\n", 79),
+        (rows("{v} {u}", KARATE[:1]) + rows("{u} {v}", KARATE[1:]) + "33 3", 79),
+        ("id,parent\n1,0\n2,0\n3,1\n4,1\n", 4),
+        ("from,to,floor\nn0,hall,ground\n" + rows("n{u},n{v},{w}"), 79),
+    ],
+    ids=range(5),
+)
+def test_what_only_resembles_a_cut_a_table_of_nodes_or_units(tmp_path, text, edges):
+    assert len(arcs(read(tmp_path, text))) == 2 * edges
 
 
 def test_each_chunk_is_checked_and_may_have_only_short_rows(tmp_path, monkeypatch):

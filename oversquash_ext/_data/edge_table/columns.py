@@ -128,7 +128,9 @@ class _Ends:
             self._refuse(
                 "the header names no two ends of an edge, and this may be a table of nodes"
             )
-        if has_ids and len(self.layout.rows) > 3 and not self._overlap(*free[:2]):
+        # A node's classes are numbered like the nodes, so those two columns overlap.
+        are_labels = own[free[1]] <= words.NODE_LABEL
+        if has_ids and len(self.layout.rows) > 3 and (are_labels or not self._overlap(*free[:2])):
             self._refuse("each row has an id of its own, so this may be a table of nodes")
         overlaps = [self._overlap(*pair) for pair in combinations(free, 2)]
         if len(free) > 2 and not 0 < overlaps[0] >= max(overlaps):

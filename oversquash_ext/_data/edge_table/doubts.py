@@ -15,7 +15,7 @@ from oversquash_ext._data.read_options import ReadOptions
 
 _FOOTER = re.compile(r"(grand )?total:?|(source|note)s?: .*", re.IGNORECASE)
 _EXPONENT = re.compile(r"(?<![^\0])\d(?:\.\d+)?[eE]\+\d\d?(?![^\0])")
-_FEW_NAMES, _MANY_NAMES = 4, 10
+_FEW_NAMES, _MANY_NAMES, _ROWS_OF_AN_ORDER = 4, 10, 20
 
 
 def check(
@@ -37,6 +37,10 @@ def check(
         )
     if not is_text and layout.header is None and options.skip is None and options.header is None:
         _check_counts(lines, layout, cells)
+    if not is_text and columns.target == layout.width - 1:
+        _check_last_number(lines, cells)
+    if layout.header is not None and options.columns is None:
+        _check_units(lines, layout, nodes)
     if layout.header is not None and options.bipartite is None:
         _check_sides(lines, layout, columns, nodes)
     if columns.may_be_weight is not None and cells.is_zero.any():
@@ -128,6 +132,39 @@ def _check_counts(lines: Lines, layout: Layout, cells: Cells) -> None:
             f"this may be an edge, or count the nodes and the edges, of which {rows:,} follow. "
             f"Pass --skip {layout.rows[0].line} to leave it out, or --skip 0 to keep it",
         )
+
+
+def _check_last_number(lines: Lines, cells: Cells) -> None:
+    """A file cut inside its last number lacks a line break, and often breaks the rows' order."""
+    source, target = cells.source, cells.target
+    if len(source) <= _ROWS_OF_AN_ORDER or not lines.blocks[-1][-1].isdecimal():
+        return
+    if source.dtype.kind != "i" or target.dtype.kind != "i":
+        return
+    ascends = (source[1:] > source[:-1]) | (
+        (source[1:] == source[:-1]) & (target[1:] > target[:-1])
+    )
+    is_sorted_but_last = ascends[:-1].all() and not ascends[-1] and source[-1] == source[-2]
+    if is_sorted_but_last or (target[-1] < source[-1] and (source[:-1] < target[:-1]).all()):
+        raise UserError(
+            f"{lines.path}: the last row has no line break, and its {target[-1]} breaks the order "
+            "of all others, so the file may be cut short. If it is whole, end it with a line break"
+        )
+
+
+def _check_units(lines: Lines, layout: Layout, nodes: Nodes) -> None:
+    """A second header, of units or types, has words above numbers and nodes of its own."""
+    first, *others = layout.rows
+    for place, cell in enumerate(first.cells):
+        below = [own for row in others for own in row.cells[place : place + 1] if own]
+        is_word = cell and cell not in MISSING and not NUMBER.fullmatch(cell)
+        is_odd = is_word and len(below) > 2 and all(map(NUMBER.fullmatch, below))
+        if is_odd and all(_count(nodes, end[0]) == 1 for end in nodes.ends):
+            lines.fail(
+                first,
+                f"{cell[:40]!r} stands above numbers, so this row may give the columns' units. "
+                "Remove it, or pass --columns to keep it as an edge",
+            )
 
 
 def _check_sides(lines: Lines, layout: Layout, columns: Columns, nodes: Nodes) -> None:

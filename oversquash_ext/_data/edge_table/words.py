@@ -46,6 +46,7 @@ ATTRIBUTE = (
     | _set("predicate interaction note comment color colour distance length cost capacity")
     | _set("lat lon lng latitude longitude port organism taxid alias aliases synonyms alt")
 )
+NODE_LABEL = _set("target ml y group community cluster partition block fold split degree")
 KINDS = (
     _set("user customer person author actor student member woman reader drug gene")
     | _set("item movie film product book song artist event group tag paper course disease")
