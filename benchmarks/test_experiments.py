@@ -70,6 +70,20 @@ def test_a_tree_step_beside_separate_ops(race, device, type, depth):
     race("tree, fused layers", workload, ours, {"separate ops": theirs}, cpu=Target(each=2))
 
 
+@pytest.mark.parametrize("type", ["gcn", "gat", "ggnn", "gin"])
+def test_a_tree_step_on_whole_permutations(race, device, type):
+    """Both have 1,024 examples at depth 6. The peer's are drawn one by one, as in the paper."""
+
+    def step_of(shuffle):
+        config = preset("paper", type, 6, shuffle=shuffle, eval_every=1)
+        task = TreeTask(config, torch.device(device))
+        stepper, batches = Stepper(task, torch.device(device)), task.steps(0, torch.Generator())[0]
+        return lambda: stepper.step(batches)
+
+    ours, peers = step_of("permutations"), {"single examples": step_of("examples")}
+    race("tree, whole permutations", type, ours, peers, cpu=Target(each=2), same_result=False)
+
+
 @linux_only
 @pytest.mark.parametrize("type", ["gcn", "gat", "ggnn", "gin"])
 def test_the_memory_of_a_run_at_depth_eight(stopwatch, report, tmp_path, type):

@@ -32,8 +32,8 @@ nostruct() {
 sage() {
     for seed in 0 1 2; do
         set -- --model sage --width 64 --grid fa=false,true --seed $seed
-        sweep tu --data "$data/ENZYMES" "$@" --epochs 300
-        sweep tu --data "$data/NCI1" "$@" --epochs 200
+        sweep tu --data "$data/ENZYMES" "$@" --aggregation max --epochs 150
+        sweep tu --data "$data/NCI1" "$@" --aggregation sum --epochs 200
     done
 }
 
@@ -41,12 +41,19 @@ sage() {
 qm9() {
     for seed in 1 2; do
         sweep qm9 --data "$data/qm9-rebuilt" --preset paper --target U0 --divide-by-size \
-            --batch-nodes 2500 --epochs 60 --grid fa=false,true --seed $seed
+            --batch-nodes 2500 --epochs 20 --schedule cosine --grid fa=false,true --seed $seed
     done
 }
 
+# Every run has 12,500 steps: an epoch has half as many at depth 4 as at the others.
 trees() {
-    WORKERS=${WORKERS:-2} sh "$(dirname "$0")/tree_runs.sh" "$out"
+    for budget in 4:1000 5:500 6:500; do
+        set -- --depth "${budget%:*}" --max-epochs "${budget#*:}" --eval-every 50 \
+            --schedule cosine --shuffle permutations
+        sweep tree "$@" --learning-rate 0.01 --grid type=gcn,gat,gin
+        sweep tree "$@" --learning-rate 0.01 --type gcn --fa
+        sweep tree "$@" --learning-rate 0.003 --type ggnn # At 0.01 it stays at chance.
+    done
 }
 
 for part in ${*:-gin nostruct sage qm9 trees}; do

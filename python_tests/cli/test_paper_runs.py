@@ -20,10 +20,9 @@ def test_every_run_is_configured_once_in_a_folder_of_its_own(tmp_path, monkeypat
     program.chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
     script = ["sh", ROOT / "scripts/paper_runs.sh", data, tmp_path / "my runs"]
-    script += ["gin", "nostruct", "sage", "qm9"]
     jobs = []
     monkeypatch.setattr(_sweep, "sweep", lambda own, *_, **__: jobs.extend(own) or [])
     for line in subprocess.check_output(script, text=True).splitlines():
         succeed(*line.split("|"))
-    assert Counter(job.run.experiment for job in jobs) == {"tu": 33, "qm9": 4}
+    assert Counter(job.run.experiment for job in jobs) == {"tu": 33, "qm9": 4, "tree": 15}
     assert len({job.folder for job in jobs}) == len(jobs)
