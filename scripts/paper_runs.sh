@@ -50,9 +50,9 @@ trees() {
     for budget in 4:1000 5:500 6:500; do
         set -- --depth "${budget%:*}" --max-epochs "${budget#*:}" --eval-every 50 \
             --schedule cosine --shuffle permutations
-        sweep tree "$@" --learning-rate 0.01 --grid type=gcn,gat,gin
-        sweep tree "$@" --learning-rate 0.01 --type gcn --fa
-        sweep tree "$@" --learning-rate 0.003 --type ggnn # At 0.01 it stays at chance.
+        sweep tree "$@" --learning-rate 0.01 --type gcn --grid fa=none,all
+        sweep tree "$@" --learning-rate 0.003 --grid type=gat,ggnn
+        sweep tree "$@" --learning-rate 0.001 --type gin
     done
 }
 
