@@ -45,12 +45,13 @@ qm9() {
     done
 }
 
-# Every run has 12,500 steps: an epoch has half as many at depth 4 as at the others.
+# A run has 12,500 steps, since an epoch has half as many at depth 4. The last have 37,500.
 trees() {
-    for budget in 4:1000 5:500 6:500; do
+    for budget in 4:1000 5:500 6:500 4:3000; do
         set -- --depth "${budget%:*}" --max-epochs "${budget#*:}" --eval-every 50 \
             --schedule cosine --shuffle permutations
-        sweep tree "$@" --learning-rate 0.01 --type gcn --grid fa=none,all
+        sweep tree "$@" --learning-rate 0.01 --type gcn
+        [ "$budget" = 4:3000 ] || sweep tree "$@" --learning-rate 0.01 --type gcn --fa
         sweep tree "$@" --learning-rate 0.003 --grid type=gat,ggnn
         sweep tree "$@" --learning-rate 0.001 --type gin
     done

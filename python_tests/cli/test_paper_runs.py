@@ -24,5 +24,5 @@ def test_every_run_is_configured_once_in_a_folder_of_its_own(tmp_path, monkeypat
     monkeypatch.setattr(_sweep, "sweep", lambda own, *_, **__: jobs.extend(own) or [])
     for line in subprocess.check_output(script, text=True).splitlines():
         succeed(*line.split("|"))
-    assert Counter(job.run.experiment for job in jobs) == {"tu": 33, "qm9": 4, "tree": 15}
+    assert Counter(job.run.experiment for job in jobs) == {"tu": 33, "qm9": 4, "tree": 19}
     assert len({job.folder for job in jobs}) == len(jobs)
