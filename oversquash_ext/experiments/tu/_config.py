@@ -8,6 +8,7 @@ from typing import Any
 
 from oversquash_ext._common import Record
 from oversquash_ext._common.errors import UserError, check_choice, check_range
+from oversquash_ext.training._run import without_defaults
 from oversquash_ext.training._task import PRECISIONS
 
 MODELS = ("nostruct", "diffpool", "sage", "dgcnn", "gin")
@@ -80,10 +81,7 @@ class TUConfig:
 
     def record(self) -> Record:
         lists = {"grid": [point.record() for point in self.grid], "folds": list(self.folds)}
-        record = asdict(self) | lists
-        if not self.shares_trainings:
-            del record["shares_trainings"]
-        return record
+        return without_defaults(self) | lists
 
     def continuing(self, stored: Record) -> "TUConfig":
         """A begun run keeps its grid's order, which decides ties, and its trainings."""
